@@ -1,0 +1,105 @@
+//! Contexts, and making one current.
+
+use std::{marker::PhantomData, ops::Deref, ptr};
+
+use crate::{
+    Device, Result, call, query,
+    sys::{CUcontext, CUctx_flags},
+};
+
+/// A context that something else keeps alive. The driver checks the handle on each use.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Context(CUcontext);
+
+// SAFETY: the driver lets any thread use a context.
+unsafe impl Send for Context {}
+// SAFETY: as above.
+unsafe impl Sync for Context {}
+
+impl Context {
+    pub(crate) fn from_raw(raw: CUcontext) -> Option<Self> {
+        (!raw.is_null()).then_some(Self(raw))
+    }
+
+    /// This thread's context.
+    pub fn current() -> Result<Option<Self>> {
+        // SAFETY: the only pointer is to a local.
+        unsafe { query!(|out| cuCtxGetCurrent(out)) }.map(Self::from_raw)
+    }
+
+    /// Makes this context current until the guard drops.
+    pub fn enter(self) -> Result<ContextGuard> {
+        // SAFETY: the handle came from the driver.
+        unsafe { call!(cuCtxPushCurrent_v2(self.0)) }?;
+        Ok(ContextGuard(PhantomData))
+    }
+
+    /// A number that no other context of the process has had; handles are reused.
+    pub fn id(self) -> Result<u64> {
+        // SAFETY: the handle came from the driver.
+        unsafe { query!(|out| cuCtxGetId(self.0, out)) }
+    }
+
+    pub fn device(self) -> Result<Device> {
+        let _current = self.enter()?;
+        // SAFETY: the only pointer is to a local.
+        unsafe { query!(|out| cuCtxGetDevice(out)) }.map(Device)
+    }
+
+    /// Whether the program asked for its threads to sleep, not spin, while they wait for the GPU.
+    pub fn sleeps_while_waiting(self) -> Result<bool> {
+        let _current = self.enter()?;
+        // SAFETY: the only pointer is to a local.
+        let flags: u32 = unsafe { query!(|out| cuCtxGetFlags(out)) }?;
+        Ok(flags & CUctx_flags::CU_CTX_SCHED_BLOCKING_SYNC.0 != 0)
+    }
+
+    /// Bytes of device memory that are free.
+    pub fn free_memory(self) -> Result<usize> {
+        let _current = self.enter()?;
+        let mut total = 0;
+        // SAFETY: both pointers are to locals.
+        unsafe { query!(|out| cuMemGetInfo_v2(out, &mut total)) }
+    }
+}
+
+/// Restores the thread's previous context when dropped.
+#[must_use]
+pub struct ContextGuard(PhantomData<*const ()>);
+
+impl Drop for ContextGuard {
+    fn drop(&mut self) {
+        // SAFETY: pops what `enter` pushed on this thread.
+        let _ = unsafe { call!(cuCtxPopCurrent_v2(&mut ptr::null_mut())) };
+    }
+}
+
+/// Keeps a GPU's primary context, the one that the CUDA runtime uses, alive.
+#[derive(Debug)]
+pub struct PrimaryContext {
+    context: Context,
+    device: Device,
+}
+
+impl PrimaryContext {
+    pub fn retain(device: Device) -> Result<Self> {
+        // SAFETY: the only pointer is to a local.
+        let raw = unsafe { query!(|out| cuDevicePrimaryCtxRetain(out, device.0)) }?;
+        Ok(Self { context: Context(raw), device })
+    }
+}
+
+impl Deref for PrimaryContext {
+    type Target = Context;
+
+    fn deref(&self) -> &Context {
+        &self.context
+    }
+}
+
+impl Drop for PrimaryContext {
+    fn drop(&mut self) {
+        // SAFETY: balances `retain`.
+        let _ = unsafe { call!(cuDevicePrimaryCtxRelease_v2(self.device.0)) };
+    }
+}

@@ -1,0 +1,51 @@
+//! Marks in a stream that the host can wait for.
+
+use crate::{
+    Error, Result, StreamRef, call, query,
+    sys::{CUevent, CUevent_flags, CUresult},
+};
+
+/// An event of the current context, without a timestamp.
+#[derive(Debug)]
+pub struct Event(CUevent);
+
+// SAFETY: the driver lets any thread use an event.
+unsafe impl Send for Event {}
+
+impl Event {
+    /// With `sleeps`, [`synchronize`](Self::synchronize) sleeps where it would spin.
+    ///
+    /// # Safety
+    /// The current context must outlive the event.
+    pub unsafe fn new(sleeps: bool) -> Result<Self> {
+        let blocking = if sleeps { CUevent_flags::CU_EVENT_BLOCKING_SYNC.0 } else { 0 };
+        let flags = CUevent_flags::CU_EVENT_DISABLE_TIMING.0 | blocking;
+        // SAFETY: the only pointer is to a local.
+        unsafe { query!(|out| cuEventCreate(out, flags)) }.map(Self)
+    }
+
+    pub fn record(&self, stream: StreamRef<'_>) -> Result<()> {
+        // SAFETY: both handles are alive.
+        unsafe { call!(cuEventRecord(self.0, stream.as_raw())) }
+    }
+
+    pub fn is_complete(&self) -> Result<bool> {
+        // SAFETY: the event is alive.
+        match unsafe { call!(cuEventQuery(self.0)) } {
+            Err(Error::Call { code: CUresult::CUDA_ERROR_NOT_READY, .. }) => Ok(false),
+            result => result.map(|()| true),
+        }
+    }
+
+    pub fn synchronize(&self) -> Result<()> {
+        // SAFETY: the event is alive.
+        unsafe { call!(cuEventSynchronize(self.0)) }
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: we own the event; the driver keeps a pending one until it completes.
+        let _ = unsafe { call!(cuEventDestroy_v2(self.0)) };
+    }
+}

@@ -1,0 +1,23 @@
+//! The CUDA driver, loaded at run time.
+//!
+//! Three tiers: [`sys`] is the raw API, [`call!`] and [`query!`] turn a missing library, a missing
+//! function or an error code into a [`Result`], and the handles own what they create. Nothing here
+//! panics for want of a driver.
+
+mod context;
+mod device;
+pub mod driver;
+mod error;
+mod event;
+mod memory;
+mod pointer;
+mod stream;
+pub mod sys;
+
+pub use context::{Context, ContextGuard, PrimaryContext};
+pub use device::Device;
+pub use error::{Error, Result};
+pub use event::Event;
+pub use memory::{DeviceBuffer, DevicePtr, PinnedBuffer};
+pub use pointer::{MemoryKind, PointerInfo};
+pub use stream::{RelaxedCapture, Stream, StreamRef};

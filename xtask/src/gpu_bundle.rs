@@ -1,0 +1,82 @@
+//! Packs the command, the tests and the benchmarks into a folder that runs on a GPU machine with no Rust.
+
+use std::{
+    env, fs,
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+};
+
+use anyhow::ensure;
+use serde_json::Value;
+
+const LIMIT: u64 = 25 << 20;
+
+const TEST_SCRIPT: &str = r#"#!/bin/sh
+# Runs busway's tests on this machine's GPU. Arguments go to each test program, as for `cargo test`.
+export BUSWAY_TEST_GPU=1
+bin=$(dirname "$0")/bin
+status=0
+"$bin/engine" "$@" || status=1
+"$bin/conformance" --test-threads=4 "$@" || status=1
+"$bin/cli" --include-ignored "$@" || status=1
+exit $status
+"#;
+
+pub fn pack(root: &Path) -> anyhow::Result<()> {
+    let bundle = root.join("gpu-bundle");
+    if bundle.exists() {
+        fs::remove_dir_all(&bundle)?;
+    }
+    let mut size = 0;
+    let mut add = |file: &Path, folder: &str, name: &str| -> anyhow::Result<()> {
+        fs::create_dir_all(bundle.join(folder))?;
+        size += fs::copy(file, bundle.join(folder).join(name))?;
+        Ok(())
+    };
+    for (name, file) in build(root)? {
+        add(&file, "bin", &name)?;
+    }
+    for entry in fs::read_dir(root.join("benchmarks"))? {
+        let entry = entry?;
+        if entry.path().is_file() {
+            add(&entry.path(), "benchmarks", &entry.file_name().to_string_lossy())?;
+        }
+    }
+    fs::write(bundle.join("test"), TEST_SCRIPT)?;
+    fs::set_permissions(bundle.join("test"), fs::Permissions::from_mode(0o755))?;
+
+    ensure!(size < LIMIT, "the bundle holds {size} bytes, over its limit of {LIMIT}");
+    println!(
+        "{} holds {:.1} MiB. On a GPU machine, in that folder:",
+        bundle.display(),
+        size as f64 / 1048576.0
+    );
+    println!("  ./test\n  python3 benchmarks/run.py");
+    Ok(())
+}
+
+/// Builds in release mode, and returns each file with its name in the bundle.
+fn build(root: &Path) -> anyhow::Result<Vec<(String, PathBuf)>> {
+    let output = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()))
+        .args(["build", "--release", "--message-format=json-render-diagnostics"])
+        .args(["-p", "busway", "-p", "busway-cli", "-p", "native-benchmarks"])
+        .args(["--bins", "--examples", "--test", "*"])
+        .current_dir(root)
+        .stderr(Stdio::inherit())
+        .output()?;
+    ensure!(output.status.success(), "the build failed");
+    let artifact = |message: Value| {
+        let name = message["target"]["name"].as_str()?;
+        if let Some(executable) = message["executable"].as_str() {
+            return Some((name.to_owned(), executable.into()));
+        }
+        let mut files = message["filenames"].as_array()?.iter().filter_map(Value::as_str);
+        let driver = files.find(|file| file.ends_with("/libtest_driver.so"))?;
+        Some(("libtest_driver.so".to_owned(), driver.into()))
+    };
+    let messages: Vec<Value> = serde_json::Deserializer::from_slice(&output.stdout)
+        .into_iter()
+        .collect::<Result<_, _>>()?;
+    Ok(messages.into_iter().filter_map(artifact).collect())
+}

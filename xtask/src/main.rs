@@ -1,0 +1,28 @@
+//! Maintenance tasks, run as `cargo xtask`.
+
+mod bindings;
+mod gpu_bundle;
+
+use std::path::{Path, PathBuf};
+
+use clap::Parser;
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Regenerate the CUDA driver bindings. Needs libclang.
+    Bindings {
+        /// The folder that holds CUDA 13.0's cuda.h, from the toolkit or the nvidia-cuda-runtime wheel.
+        include: PathBuf,
+    },
+    /// Pack the command, tests and benchmarks into gpu-bundle/, for a GPU machine with no Rust.
+    GpuBundle,
+}
+
+fn main() -> anyhow::Result<()> {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is in the workspace");
+    match Task::parse() {
+        Task::Bindings { include } => bindings::generate(root, &include),
+        Task::GpuBundle => gpu_bundle::pack(root),
+    }
+}
