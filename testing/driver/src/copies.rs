@@ -1,0 +1,154 @@
+//! Copies, which block where the real driver's do.
+
+use std::{
+    ptr, slice,
+    sync::{Arc, atomic::Ordering::SeqCst},
+};
+
+use busway_cuda::sys::*;
+
+use crate::{
+    INVALID_VALUE, Outcome, faults, give,
+    memory::{DEVICE_BIT, Kind},
+    state::state,
+    streams::{self, LEGACY, PER_THREAD},
+    timeline::Work,
+};
+
+/// An `Async` upload up to this size is read at once, and does not wait for its stream.
+const BUFFERED: usize = 2 << 20;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Side {
+    Pageable,
+    Pinned,
+    Device,
+}
+
+fn side(start: u64, len: usize) -> Outcome<Side> {
+    let state = state();
+    let Some(mut allocation) = state.allocation_at(start) else {
+        return if start == 0 || start & DEVICE_BIT != 0 {
+            Err(INVALID_VALUE)
+        } else {
+            Ok(Side::Pageable)
+        };
+    };
+    while allocation.end() < start + len as u64 {
+        // Only the mappings of a reservation join up.
+        let joins = |kind| matches!((allocation.kind, kind), (Kind::Mapped(_), Kind::Mapped(_)));
+        allocation = state
+            .allocation_at(allocation.end())
+            .filter(|next| joins(next.kind))
+            .ok_or(INVALID_VALUE)?;
+    }
+    Ok(if allocation.is_pinned() { Side::Pinned } else { Side::Device })
+}
+
+/// Goes backwards, so that a reader who starts early sees old bytes, and in pieces too small for
+/// busway's `memcpy` hook, which a real DMA never meets.
+fn move_bytes(to: u64, from: u64, len: usize) {
+    const PIECE: usize = 256 << 10;
+    let (to, from) = ((to & !DEVICE_BIT) as *mut u8, (from & !DEVICE_BIT) as *const u8);
+    for offset in (0..len).step_by(PIECE).rev() {
+        // SAFETY: the program keeps both ranges valid until its stream has run the copy.
+        unsafe { ptr::copy(from.add(offset), to.add(offset), PIECE.min(len - offset)) };
+    }
+}
+
+fn dma(to: u64, from: u64, len: usize, is_pinned: bool) -> Work {
+    Arc::new(move || {
+        faults::wait_while_held();
+        move_bytes(to, from, len);
+        if is_pinned && faults::CORRUPT_NEXT_DMA.swap(false, SeqCst) {
+            // SAFETY: the byte is inside the destination.
+            unsafe { *((to & !DEVICE_BIT) as *mut u8).add(len / 2) ^= 1 };
+        }
+    })
+}
+
+/// With no `stream` argument the call is a blocking one, on the `default` stream.
+fn copy(to: u64, from: u64, len: usize, stream: Option<CUstream>, default: CUstream) -> Outcome {
+    if len == 0 {
+        return Ok(());
+    }
+    let sides = [side(to, len)?, side(from, len)?];
+    let on = stream.filter(|stream| !stream.is_null()).unwrap_or(default);
+    if stream.is_some()
+        && sides == [Side::Device, Side::Pageable]
+        && len <= BUFFERED
+        && !streams::is_capturing(on)?
+    {
+        let mut staged = vec![0u8; len];
+        move_bytes(staged.as_mut_ptr() as u64, from, len);
+        return streams::enqueue(
+            on,
+            Some(Arc::new(move || dma(to, staged.as_ptr() as u64, len, false)())),
+        )
+        .map(drop);
+    }
+    let done = streams::enqueue(on, Some(dma(to, from, len, sides.contains(&Side::Pinned))))?;
+    if stream.is_none() || sides.contains(&Side::Pageable) {
+        done.wait();
+    }
+    Ok(())
+}
+
+unsafe fn batch(
+    to: *const u64,
+    from: *const u64,
+    lens: *const usize,
+    count: usize,
+    stream: CUstream,
+) -> Outcome {
+    if stream <= LEGACY {
+        return Err(INVALID_VALUE);
+    }
+    // SAFETY: the caller passed arrays of `count` items.
+    let (to, from, lens) = unsafe {
+        (
+            slice::from_raw_parts(to, count),
+            slice::from_raw_parts(from, count),
+            slice::from_raw_parts(lens, count),
+        )
+    };
+    (0..count).try_for_each(|index| copy(to[index], from[index], lens[index], Some(stream), stream))
+}
+
+/// Exports a blocking and an `Async` function, and their per-thread twins.
+macro_rules! copy_exports {
+    ($($blocking:ident $blocking_twin:ident $queued:ident $queued_twin:ident,)*) => {
+        exports! {
+            $(
+                fn $blocking(to: u64, from: u64, len: usize) { copy(to, from, len, None, LEGACY) }
+                fn $blocking_twin(to: u64, from: u64, len: usize) { copy(to, from, len, None, PER_THREAD) }
+                fn $queued(to: u64, from: u64, len: usize, stream: CUstream) { copy(to, from, len, Some(stream), LEGACY) }
+                fn $queued_twin(to: u64, from: u64, len: usize, stream: CUstream) { copy(to, from, len, Some(stream), PER_THREAD) }
+            )*
+            fn cuMemcpyBatchAsync(
+                to: *const u64, from: *const u64, lens: *const usize, count: usize,
+                _attributes: usize, _starts: usize, _attribute_count: usize, failed_index: *mut usize, stream: CUstream,
+            ) {
+                give(failed_index, usize::MAX).and(batch(to, from, lens, count, stream))
+            }
+            fn cuMemcpyBatchAsync_v2(
+                to: *const u64, from: *const u64, lens: *const usize, count: usize,
+                _attributes: usize, _starts: usize, _attribute_count: usize, stream: CUstream,
+            ) {
+                batch(to, from, lens, count, stream)
+            }
+            fn cuMemcpy2D_v2(shape: &CUDA_MEMCPY2D) {
+                (0..shape.Height).try_for_each(|row| {
+                    let to = shape.dstDevice + (row * shape.dstPitch) as u64;
+                    copy(to, shape.srcHost as u64 + (row * shape.srcPitch) as u64, shape.WidthInBytes, None, LEGACY)
+                })
+            }
+        }
+    };
+}
+
+copy_exports! {
+    cuMemcpy cuMemcpy_ptds cuMemcpyAsync cuMemcpyAsync_ptsz,
+    cuMemcpyHtoD_v2 cuMemcpyHtoD_v2_ptds cuMemcpyHtoDAsync_v2 cuMemcpyHtoDAsync_v2_ptsz,
+    cuMemcpyDtoH_v2 cuMemcpyDtoH_v2_ptds cuMemcpyDtoHAsync_v2 cuMemcpyDtoHAsync_v2_ptsz,
+}

@@ -1,0 +1,57 @@
+//! A stand-in for `libcuda.so.1`, for tests on machines with no GPU. It is never shipped, and its
+//! speed means nothing.
+//!
+//! Streams are real threads that pause at random, so a missing wait corrupts data. Where it blocks
+//! and what it refuses follow version 580 of the real driver; the conformance programs run on both.
+//! `TEST_DRIVER_GPUS` sets the number of GPUs (default 1), and `TEST_DRIVER_INTEGRATED` makes them
+//! share the host's memory. [`faults`] has the controls.
+
+#![allow(non_snake_case, clippy::missing_safety_doc, clippy::too_many_arguments)]
+
+/// Exports driver functions, and lists them in `EXPORTS`. Each body gives an [`Outcome`].
+macro_rules! exports {
+    ($(fn $name:ident($($argument:ident: $type:ty),* $(,)?) $body:block)*) => {
+        $(
+            #[unsafe(no_mangle)]
+            pub unsafe extern "C" fn $name($($argument: $type),*) -> CUresult {
+                // SAFETY: the caller keeps the driver API's contract for each pointer.
+                #[allow(unused_unsafe)]
+                crate::answer(stringify!($name), || unsafe { $body })
+            }
+        )*
+
+        pub const EXPORTS: &[(&str, *const ())] = &[$((stringify!($name), $name as *const ())),*];
+    };
+}
+
+mod contexts;
+mod copies;
+pub mod faults;
+mod lookup;
+mod memory;
+mod state;
+mod streams;
+mod timeline;
+
+use busway_cuda::sys::CUresult;
+
+type Outcome<T = ()> = Result<T, CUresult>;
+
+const INVALID_VALUE: CUresult = CUresult::CUDA_ERROR_INVALID_VALUE;
+
+fn answer(function: &str, body: impl FnOnce() -> Outcome) -> CUresult {
+    let outcome = contexts::check_alive(function)
+        .and_then(|()| faults::check(function))
+        .and_then(|()| body());
+    outcome.err().unwrap_or(CUresult::CUDA_SUCCESS)
+}
+
+/// Stores a function's result.
+unsafe fn give<T>(out: *mut T, value: T) -> Outcome {
+    if out.is_null() {
+        return Err(INVALID_VALUE);
+    }
+    // SAFETY: the caller passed a place for the result.
+    unsafe { out.write(value) };
+    Ok(())
+}

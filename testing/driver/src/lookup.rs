@@ -1,0 +1,36 @@
+//! `cuGetProcAddress`.
+
+use std::ffi::{CStr, c_char, c_int};
+
+use busway_cuda::sys::CUresult;
+
+use crate::{contexts, copies, give, memory, streams};
+
+const PER_THREAD_DEFAULT_STREAM: u64 = 2;
+
+fn find(name: &str, version: c_int, flags: u64) -> *const () {
+    let second_since = match name {
+        "cuMemcpyBatchAsync" => 13000,
+        "cuGetProcAddress" => 12000,
+        _ => 3020,
+    };
+    let versions: &[&str] = if version >= second_since { &["_v2", ""] } else { &[""] };
+    let twins: &[&str] =
+        if flags == PER_THREAD_DEFAULT_STREAM { &["_ptds", "_ptsz", ""] } else { &[""] };
+    let all =
+        [contexts::EXPORTS, copies::EXPORTS, memory::EXPORTS, streams::EXPORTS, EXPORTS].concat();
+    let mut candidates = versions
+        .iter()
+        .flat_map(|version| twins.iter().map(move |twin| format!("{name}{version}{twin}")));
+    let found = candidates.find_map(|candidate| all.iter().find(|export| export.0 == candidate));
+    found.map_or(std::ptr::null(), |export| export.1)
+}
+
+exports! {
+    fn cuGetProcAddress(name: *const c_char, out: *mut *const (), version: c_int, flags: u64) {
+        give(out, find(&CStr::from_ptr(name).to_string_lossy(), version, flags))
+    }
+    fn cuGetProcAddress_v2(name: *const c_char, out: *mut *const (), version: c_int, flags: u64, _status: usize) {
+        give(out, find(&CStr::from_ptr(name).to_string_lossy(), version, flags))
+    }
+}

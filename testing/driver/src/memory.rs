@@ -1,0 +1,181 @@
+//! Allocations, and what the driver tells about an address.
+
+use std::{
+    ffi::{c_uint, c_void},
+    ptr, slice,
+};
+
+use busway_cuda::sys::*;
+
+use crate::{
+    INVALID_VALUE, Outcome, contexts, give,
+    state::{Handle, State, state},
+    streams,
+};
+
+/// Set in device addresses, so that a host thread which touches one crashes.
+pub const DEVICE_BIT: u64 = 1 << 62;
+
+const READ_WRITE: u32 = CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE.0;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kind {
+    Device,
+    /// Part of a reservation, with its access flags.
+    Mapped(u32),
+    Managed,
+    Pinned,
+    Registered,
+}
+
+pub struct Allocation {
+    start: u64,
+    pub len: usize,
+    pub kind: Kind,
+    pub context: Handle,
+    device: CUdevice,
+}
+
+impl Allocation {
+    pub fn is_pinned(&self) -> bool {
+        matches!(self.kind, Kind::Pinned | Kind::Registered)
+    }
+
+    pub fn end(&self) -> u64 {
+        self.start + self.len as u64
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        if matches!(self.kind, Kind::Device | Kind::Managed | Kind::Pinned) {
+            // SAFETY: `allocate` mapped it.
+            unsafe { libc::munmap((self.start & !DEVICE_BIT) as *mut c_void, self.len) };
+        }
+    }
+}
+
+impl State {
+    pub fn allocation_at(&self, address: u64) -> Option<&Allocation> {
+        self.allocations
+            .range(..=address)
+            .next_back()
+            .map(|pair| pair.1)
+            .filter(|found| address < found.end())
+    }
+}
+
+fn map(len: usize) -> Outcome<u64> {
+    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+    // SAFETY: a new mapping aliases nothing, and the advice only spares the tests page faults.
+    let address = unsafe {
+        let address =
+            libc::mmap(ptr::null_mut(), len, libc::PROT_READ | libc::PROT_WRITE, flags, -1, 0);
+        libc::madvise(address, len, libc::MADV_HUGEPAGE);
+        address
+    };
+    if address == libc::MAP_FAILED {
+        Err(CUresult::CUDA_ERROR_OUT_OF_MEMORY)
+    } else {
+        Ok(address as u64)
+    }
+}
+
+fn add(start: u64, len: usize, kind: Kind) -> Outcome<u64> {
+    streams::check_no_global_capture()?;
+    let (context, device) = (contexts::current()?, contexts::current_device()?);
+    let mut state = state();
+    if state
+        .allocations
+        .range(..start + len as u64)
+        .next_back()
+        .is_some_and(|(_, other)| other.end() > start)
+    {
+        return Err(CUresult::CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED);
+    }
+    state.allocations.insert(start, Allocation { start, len, kind, context, device });
+    Ok(start)
+}
+
+fn allocate(len: usize, kind: Kind) -> Outcome<u64> {
+    add(map(len)? | if kind == Kind::Device { DEVICE_BIT } else { 0 }, len, kind)
+}
+
+/// Waits for the whole context first, as the real driver does.
+fn free(start: u64) -> Outcome {
+    contexts::synchronize(contexts::current()?);
+    state().allocations.remove(&start).map(drop).ok_or(INVALID_VALUE)
+}
+
+unsafe fn describe(address: u64, attribute: CUpointer_attribute, out: *mut c_void) -> Outcome {
+    use CUpointer_attribute as Attribute;
+    let state = state();
+    let found = state.allocation_at(address);
+    let kind = found.map(|found| found.kind);
+    let reservation =
+        state.reservations.range(..=address).next_back().map(|(&start, &len)| (start, len));
+    let reservation = reservation.filter(|(start, len)| address < start + *len as u64);
+    let (start, len) =
+        reservation.or(found.map(|found| (found.start, found.len))).unwrap_or_default();
+    // SAFETY: the caller passed a place of the attribute's type.
+    unsafe {
+        match attribute {
+            Attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE => {
+                give(out.cast(), found.map_or(0u32, |found| if found.is_pinned() { 1 } else { 2 }))
+            }
+            Attribute::CU_POINTER_ATTRIBUTE_IS_MANAGED => {
+                give(out.cast(), u32::from(kind == Some(Kind::Managed)))
+            }
+            Attribute::CU_POINTER_ATTRIBUTE_ACCESS_FLAGS => give(
+                out.cast(),
+                kind.map_or(
+                    0,
+                    |kind| if let Kind::Mapped(access) = kind { access } else { READ_WRITE },
+                ),
+            ),
+            Attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL => {
+                give(out.cast(), found.map_or(-2, |found| found.device))
+            }
+            Attribute::CU_POINTER_ATTRIBUTE_RANGE_START_ADDR => give(out.cast(), start),
+            Attribute::CU_POINTER_ATTRIBUTE_RANGE_SIZE => give(out.cast(), len),
+            _ => Err(CUresult::CUDA_ERROR_NOT_SUPPORTED),
+        }
+    }
+}
+
+exports! {
+    fn cuMemGetInfo_v2(free: *mut usize, total: *mut usize) { give(free, 64 << 20).and(give(total, 64 << 20)) }
+    fn cuMemAlloc_v2(out: *mut u64, len: usize) { give(out, allocate(len, Kind::Device)?) }
+    fn cuMemAllocAsync(out: *mut u64, len: usize, _stream: CUstream) { give(out, allocate(len, Kind::Device)?) }
+    fn cuMemAllocManaged(out: *mut u64, len: usize, _flags: c_uint) { give(out, allocate(len, Kind::Managed)?) }
+    fn cuMemHostAlloc(out: *mut u64, len: usize, _flags: c_uint) { give(out, allocate(len, Kind::Pinned)?) }
+    fn cuMemAllocHost_v2(out: *mut u64, len: usize) { give(out, allocate(len, Kind::Pinned)?) }
+    fn cuMemHostRegister_v2(start: u64, len: usize, _flags: c_uint) { add(start, len, Kind::Registered).map(drop) }
+    fn cuMemFree_v2(start: u64) { free(start) }
+    fn cuMemFreeHost(start: u64) { free(start) }
+    fn cuMemHostUnregister(start: u64) { free(start) }
+
+    fn cuMemAddressReserve(out: *mut u64, len: usize, _alignment: usize, _hint: u64, _flags: u64) {
+        let start = map(len)? | DEVICE_BIT;
+        state().reservations.insert(start, len);
+        give(out, start)
+    }
+    fn cuMemCreate(out: *mut u64, _len: usize, _properties: *const CUmemAllocationProp, _flags: u64) { give(out, 1) }
+    fn cuMemMap(start: u64, len: usize, _offset: usize, _handle: u64, _flags: u64) { add(start, len, Kind::Mapped(0)).map(drop) }
+    fn cuMemSetAccess(start: u64, len: usize, access: *const CUmemAccessDesc, _count: usize) {
+        for (_, mapping) in state().allocations.range_mut(start..start + len as u64) {
+            mapping.kind = Kind::Mapped((*access).flags.0);
+        }
+        Ok(())
+    }
+
+    fn cuMemGetAddressRange_v2(start: *mut u64, len: *mut usize, address: u64) {
+        let state = state();
+        let found = state.allocation_at(address).ok_or(CUresult::CUDA_ERROR_NOT_FOUND)?;
+        give(start, found.start).and(give(len, found.len))
+    }
+    fn cuPointerGetAttributes(count: c_uint, attributes: *const CUpointer_attribute, outs: *const *mut c_void, address: u64) {
+        let (attributes, outs) = (slice::from_raw_parts(attributes, count as usize), slice::from_raw_parts(outs, count as usize));
+        attributes.iter().zip(outs).try_for_each(|(&attribute, &out)| describe(address, attribute, out))
+    }
+}

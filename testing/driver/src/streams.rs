@@ -1,0 +1,251 @@
+//! Streams, their implicit order, events and graph capture.
+
+use std::{
+    cell::Cell,
+    ffi::{c_uint, c_void},
+    sync::Arc,
+    thread::{self, ThreadId},
+};
+
+use busway_cuda::sys::*;
+
+use crate::{
+    Outcome, contexts, give,
+    state::{Handle, State, state},
+    timeline::{Done, Timeline, Work, sleep_while},
+};
+
+pub const LEGACY: CUstream = std::ptr::without_provenance_mut(1);
+pub const PER_THREAD: CUstream = std::ptr::without_provenance_mut(2);
+
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Legacy,
+    PerThread(ThreadId),
+    Blocking,
+    NonBlocking,
+    Green(Handle),
+}
+
+pub struct Stream {
+    pub context: Handle,
+    kind: Kind,
+    timeline: Timeline,
+    capture: Option<Capture>,
+}
+
+struct Capture {
+    work: Vec<Work>,
+    is_global: bool,
+    is_valid: bool,
+}
+
+pub struct Event {
+    pub context: Handle,
+    done: Done,
+}
+
+thread_local! {
+    static CAPTURE_MODE: Cell<CUstreamCaptureMode> = const { Cell::new(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL) };
+}
+
+impl Stream {
+    pub fn last(&self) -> Done {
+        self.timeline.last.clone()
+    }
+
+    fn is_ordered_with(&self, other: &Self) -> bool {
+        let blocks = |kind| matches!(kind, Kind::Blocking | Kind::PerThread(_));
+        self.context == other.context
+            && ((self.kind == Kind::Legacy && blocks(other.kind))
+                || (blocks(self.kind) && other.kind == Kind::Legacy))
+    }
+}
+
+fn create(state: &mut State, context: Handle, kind: Kind) -> Handle {
+    let handle = state.new_handle();
+    state.streams.insert(
+        handle,
+        Stream { context, kind, timeline: Timeline::new(handle as u64), capture: None },
+    );
+    handle
+}
+
+/// Runs `action` on the stream, which is made on first use if it is a default one.
+fn with_stream<T>(
+    stream: CUstream,
+    action: impl FnOnce(&mut State, Handle) -> Outcome<T>,
+) -> Outcome<T> {
+    let context = contexts::current()?;
+    let mut state = state();
+    let handle = if stream <= PER_THREAD {
+        let kind = if stream == PER_THREAD {
+            Kind::PerThread(thread::current().id())
+        } else {
+            Kind::Legacy
+        };
+        let found = state
+            .streams
+            .iter()
+            .find(|(_, stream)| (stream.context, stream.kind) == (context, kind));
+        found.map(|pair| *pair.0).unwrap_or_else(|| create(&mut state, context, kind))
+    } else {
+        stream as Handle
+    };
+    assert!(state.streams.contains_key(&handle), "use of a destroyed stream");
+    action(&mut state, handle)
+}
+
+fn breaks_a_capture(state: &State, handle: Handle) -> bool {
+    let stream = &state.streams[&handle];
+    stream.kind == Kind::Legacy
+        && state
+            .streams
+            .values()
+            .any(|other| other.capture.is_some() && stream.is_ordered_with(other))
+}
+
+fn invalidate_captures(state: &mut State, applies: impl Fn(&Capture) -> bool) -> bool {
+    let captures = state.streams.values_mut().filter_map(|stream| stream.capture.as_mut());
+    captures.filter(|capture| applies(capture)).map(|capture| capture.is_valid = false).count() > 0
+}
+
+/// For calls that are forbidden while any thread captures in global mode.
+pub fn check_no_global_capture() -> Outcome {
+    let is_relaxed = CAPTURE_MODE.get() == CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+    if !is_relaxed && invalidate_captures(&mut state(), |capture| capture.is_global) {
+        return Err(CUresult::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+    }
+    Ok(())
+}
+
+/// Queues the work, or with `None` only a mark, which on an idle stream is done at once.
+pub fn enqueue(stream: CUstream, work: Option<Work>) -> Outcome<Done> {
+    with_stream(stream, |state, handle| {
+        if breaks_a_capture(state, handle) {
+            invalidate_captures(state, |_| true);
+            return Err(CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT);
+        }
+        let this = &state.streams[&handle];
+        let after: Vec<_> = state
+            .streams
+            .values()
+            .filter(|other| this.is_ordered_with(other))
+            .map(Stream::last)
+            .collect();
+        let this = state.streams.get_mut(&handle).unwrap();
+        Ok(match (&mut this.capture, work) {
+            (Some(capture), work) => {
+                capture.work.extend(work);
+                Done::already()
+            }
+            (None, None) if after.iter().all(Done::is_set) => this.last(),
+            (None, work) => this.timeline.push(after, work.unwrap_or_else(|| Arc::new(|| ()))),
+        })
+    })
+}
+
+pub fn is_capturing(stream: CUstream) -> Outcome<bool> {
+    with_stream(stream, |state, handle| Ok(state.streams[&handle].capture.is_some()))
+}
+
+/// As on the real driver, only the legacy stream's answer covers other streams.
+fn pending(stream: CUstream) -> Outcome<Done> {
+    if stream <= LEGACY {
+        enqueue(stream, None)
+    } else {
+        with_stream(stream, |state, handle| Ok(state.streams[&handle].last()))
+    }
+}
+
+fn recorded(event: CUevent) -> Outcome<Done> {
+    check_no_global_capture()?;
+    Ok(state().events.get(&(event as Handle)).expect("use of a destroyed event").done.clone())
+}
+
+fn query(done: Done) -> Outcome {
+    if done.is_set() { Ok(()) } else { Err(CUresult::CUDA_ERROR_NOT_READY) }
+}
+
+unsafe fn give_stream(out: *mut CUstream, kind: Kind) -> Outcome {
+    let context = contexts::current()?;
+    // SAFETY: passed on from the caller.
+    unsafe { give(out, create(&mut state(), context, kind) as CUstream) }
+}
+
+exports! {
+    fn cuStreamCreate(out: *mut CUstream, flags: c_uint) {
+        give_stream(out, if flags == 0 { Kind::Blocking } else { Kind::NonBlocking })
+    }
+    fn cuGreenCtxStreamCreate(out: *mut CUstream, green: CUgreenCtx, _flags: c_uint, _priority: i32) {
+        give_stream(out, Kind::Green(green as Handle))
+    }
+    fn cuStreamDestroy_v2(stream: CUstream) {
+        state().streams.remove(&(stream as Handle)).expect("use of a destroyed stream");
+        Ok(())
+    }
+    fn cuStreamSynchronize(stream: CUstream) { pending(stream).map(|done| done.wait()) }
+    fn cuStreamQuery(stream: CUstream) { query(pending(stream)?) }
+    fn cuStreamGetCtx(stream: CUstream, out: *mut CUcontext) {
+        with_stream(stream, |state, handle| give(out, state.streams[&handle].context as CUcontext))
+    }
+    fn cuStreamGetGreenCtx(stream: CUstream, out: *mut CUgreenCtx) {
+        with_stream(stream, |state, handle| {
+            give(out, if let Kind::Green(green) = state.streams[&handle].kind { green } else { 0 } as CUgreenCtx)
+        })
+    }
+    fn cuLaunchHostFunc(stream: CUstream, function: CUhostFn, data: *mut c_void) {
+        let data = data as usize;
+        enqueue(stream, Some(Arc::new(move || function.unwrap()(data as *mut c_void)))).map(drop)
+    }
+    fn cuStreamWaitValue32_v2(stream: CUstream, address: CUdeviceptr, value: u32, _at_least: c_uint) {
+        enqueue(stream, Some(Arc::new(move || sleep_while(|| (address as *const u32).read_volatile() < value)))).map(drop)
+    }
+
+    fn cuEventCreate(out: *mut CUevent, _flags: c_uint) {
+        let context = contexts::current()?;
+        let mut state = state();
+        let handle = state.new_handle();
+        state.events.insert(handle, Event { context, done: Done::already() });
+        give(out, handle as CUevent)
+    }
+    fn cuEventDestroy_v2(event: CUevent) {
+        state().events.remove(&(event as Handle)).expect("use of a destroyed event");
+        Ok(())
+    }
+    fn cuEventRecord(event: CUevent, stream: CUstream) {
+        let done = enqueue(stream, None)?;
+        state().events.get_mut(&(event as Handle)).expect("use of a destroyed event").done = done;
+        Ok(())
+    }
+    fn cuEventQuery(event: CUevent) { query(recorded(event)?) }
+    fn cuEventSynchronize(event: CUevent) { recorded(event).map(|done| done.wait()) }
+
+    fn cuThreadExchangeStreamCaptureMode(mode: *mut CUstreamCaptureMode) { give(mode, CAPTURE_MODE.replace(*mode)) }
+    fn cuStreamIsCapturing(stream: CUstream, out: *mut CUstreamCaptureStatus) {
+        if with_stream(stream, |state, handle| Ok(breaks_a_capture(state, handle)))? {
+            return Err(CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT);
+        }
+        give(out, CUstreamCaptureStatus_enum(is_capturing(stream)?.into()))
+    }
+    fn cuStreamBeginCapture_v2(stream: CUstream, mode: CUstreamCaptureMode) {
+        let is_global = mode == CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL;
+        with_stream(stream, |state, handle| {
+            state.streams.get_mut(&handle).unwrap().capture = Some(Capture { work: Vec::new(), is_global, is_valid: true });
+            Ok(())
+        })
+    }
+    fn cuStreamEndCapture(stream: CUstream, out: *mut CUgraph) {
+        with_stream(stream, |state, handle| {
+            let capture = state.streams.get_mut(&handle).unwrap().capture.take().filter(|capture| capture.is_valid);
+            let graph = state.new_handle();
+            state.graphs.insert(graph, capture.ok_or(CUresult::CUDA_ERROR_STREAM_CAPTURE_INVALIDATED)?.work);
+            give(out, graph as CUgraph)
+        })
+    }
+    fn cuGraphInstantiateWithFlags(out: *mut CUgraphExec, graph: CUgraph, _flags: u64) { give(out, graph.cast()) }
+    fn cuGraphLaunch(graph: CUgraphExec, stream: CUstream) {
+        let work = state().graphs[&(graph as Handle)].clone();
+        work.into_iter().try_for_each(|work| enqueue(stream, Some(work)).map(drop))
+    }
+}
