@@ -1,0 +1,223 @@
+//! Takes a copy from its checks to its last byte.
+
+use std::{
+    sync::{
+        Mutex, MutexGuard,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
+};
+
+use busway_cuda::{Context, Device, DeviceBuffer, Event, RelaxedCapture, Result, StreamRef};
+
+use crate::{
+    Admitted, Bypass, Direction, KIB, Transfer, Waiting, Workers, pages, plan,
+    ring::{Rank, Ring, Usage},
+    staging::{self, Landing, Prefault},
+    workers::{Backoff, Crew},
+};
+
+/// Copies that can be staged at a time, each through its own ring.
+const RINGS: usize = 4;
+
+/// After this many failures to pin memory, the platform is taken not to allow it.
+const MAX_PIN_FAILURES: usize = 16;
+
+/// The way that a copy went.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Route {
+    Staged,
+    Driver(Bypass),
+}
+
+/// Fast copies between pageable memory and one context's GPU. Any number of threads may share it.
+///
+/// It pins memory as copies need it, at most 128 MiB over all of a process's engines. Dropping it
+/// unpins that memory, which waits for the GPU to finish its work.
+pub struct Engine {
+    context: Context,
+    gpus: usize,
+    /// `None` for a GPU that needs no staging.
+    workers: Option<&'static Workers>,
+    rings: [Mutex<Option<Ring>>; RINGS],
+    pin_failures: AtomicUsize,
+}
+
+impl Engine {
+    pub fn new(context: Context) -> Result<Self> {
+        let device = context.device()?;
+        Ok(Self {
+            context,
+            gpus: Device::count()?,
+            workers: (!device.shares_host_memory()?).then(|| Workers::near(device)),
+            rings: Default::default(),
+            pin_failures: AtomicUsize::new(0),
+        })
+    }
+
+    /// Copies `source` to the start of `destination` after the stream's earlier work, and returns
+    /// when it is there.
+    ///
+    /// # Panics
+    /// If `source` is longer than `destination`.
+    pub fn upload(
+        &self,
+        destination: &mut DeviceBuffer<'_>,
+        source: &[u8],
+        stream: StreamRef<'_>,
+    ) -> Result<Route> {
+        // SAFETY: both buffers are borrowed until the copy is done, and an upload only reads `source`.
+        unsafe { self.copy_slice(Direction::Upload, &raw const *source, destination, stream) }
+    }
+
+    /// Fills `destination` from the start of `source` after the stream's earlier work, and returns
+    /// when it is full.
+    ///
+    /// # Panics
+    /// If `destination` is longer than `source`.
+    pub fn download(
+        &self,
+        destination: &mut [u8],
+        source: &DeviceBuffer<'_>,
+        stream: StreamRef<'_>,
+    ) -> Result<Route> {
+        // SAFETY: both buffers are borrowed until the copy is done.
+        unsafe { self.copy_slice(Direction::Download, &raw mut *destination, source, stream) }
+    }
+
+    unsafe fn copy_slice(
+        &self,
+        direction: Direction,
+        host: *const [u8],
+        device: &DeviceBuffer<'_>,
+        stream: StreamRef<'_>,
+    ) -> Result<Route> {
+        let len = host.len();
+        assert!(len <= device.len(), "{len} bytes do not fit a device buffer of {}", device.len());
+        let (host, device) = (host.cast_mut().cast(), device.ptr());
+        // SAFETY: passed on from the caller.
+        unsafe {
+            self.copy(Transfer { direction, host, device, len, stream, waiting: Waiting::Allowed })
+        }
+    }
+
+    /// Makes a copy by the faster route, and returns when it is complete.
+    ///
+    /// # Safety
+    /// Both ranges must be valid, with nothing else using the destination.
+    pub unsafe fn copy(&self, transfer: Transfer<'_>) -> Result<Route> {
+        let transfer = Transfer { waiting: Waiting::Allowed, ..transfer };
+        let _current = self.context.enter()?;
+        // SAFETY: passed on from the caller.
+        let Err(reason) = transfer.admit().and_then(|copy| unsafe { self.stage(&copy) }) else {
+            return Ok(Route::Staged);
+        };
+        // SAFETY: passed on from the caller; we wait below.
+        unsafe { transfer.enqueue() }?;
+        transfer.stream.synchronize()?;
+        Ok(Route::Driver(reason))
+    }
+
+    /// Stages a copy, and returns the time it took once its stream was free. The copy is complete,
+    /// or if it may not wait, at least on its stream. After an `Err`, part of the destination may be
+    /// written, and the whole copy must go to the driver.
+    ///
+    /// # Safety
+    /// As for [`copy`](Self::copy). The context that admitted the copy must still be current.
+    pub unsafe fn stage(&self, copy: &Admitted<'_>) -> std::result::Result<Duration, Bypass> {
+        let workers = self.workers.ok_or(Bypass::SharedMemory)?;
+        if copy.context() != self.context {
+            return Err(Bypass::OtherContext);
+        }
+        if self.pin_failures.load(Relaxed) >= MAX_PIN_FAILURES {
+            return Err(Bypass::Failure);
+        }
+        let mut started = Instant::now();
+        let is_fresh = copy.direction == Direction::Download && pages::is_fresh(copy.host_range());
+        plan::check_gain(copy.len, workers.threads(), is_fresh)?;
+        let may_wait = plan::may_wait(copy);
+        if may_wait {
+            // Workers take longer to wake than the calls below take.
+            workers.wake(copy.len / (256 * KIB));
+        }
+
+        let _relaxed = RelaxedCapture::enter()?;
+        // An event also covers the work on other streams that this one is implicitly ordered after.
+        // SAFETY: the program keeps its context alive while it copies.
+        let marker = unsafe { Event::new(self.context.sleeps_while_waiting()?) }?;
+        marker.record(copy.stream)?;
+        let is_busy = !marker.is_complete()?;
+        if is_busy && !may_wait {
+            return Err(Bypass::StreamBusy);
+        }
+        if is_fresh {
+            // SAFETY: the caller vouches for the range.
+            unsafe { pages::prefer_huge(copy.host_range()) };
+        }
+        let mut prefault = Prefault::new(workers, copy.host_range(), is_fresh);
+        if is_busy {
+            wait_and_prefault(&marker, &mut prefault, copy.len)?;
+            started = Instant::now();
+        }
+
+        let mut slot = self.free_ring(workers)?;
+        let ring = slot.as_mut().ok_or(Bypass::EngineBusy)?;
+        ring.pin_for(copy, workers).inspect_err(|_| _ = self.pin_failures.fetch_add(1, Relaxed))?;
+        let crew = Crew::hire(workers).ok_or(Bypass::EngineBusy)?;
+        ring.usage = Usage::Unknown;
+        // SAFETY: the ring is ours, pinned and idle; the caller vouches for the ranges.
+        let result = unsafe {
+            match copy.direction {
+                Direction::Upload => staging::upload(copy, ring, crew),
+                Direction::Download => {
+                    staging::download(copy, ring, crew, &mut prefault).map(|()| Landing::Complete)
+                }
+            }
+        };
+        if result == Ok(Landing::Complete) {
+            ring.usage = Usage::Idle;
+        } else if marker.record(copy.stream).is_ok() {
+            ring.usage = Usage::Until(marker);
+        }
+        result?;
+        Ok(started.elapsed())
+    }
+
+    /// Whether the driver holds memory of ours. While it does, dropping the engine waits for the GPU.
+    pub fn holds_pinned_memory(&self) -> bool {
+        let is_empty =
+            |ring: MutexGuard<'_, Option<Ring>>| !ring.as_ref().is_some_and(Ring::is_registered);
+        !self.rings.iter().all(|slot| slot.try_lock().is_ok_and(is_empty))
+    }
+
+    /// Never waits: a ring's holder can be stalled by another thread's work on its stream.
+    fn free_ring(
+        &self,
+        workers: &Workers,
+    ) -> std::result::Result<MutexGuard<'_, Option<Ring>>, Bypass> {
+        for (index, slot) in self.rings.iter().enumerate() {
+            let Ok(mut slot) = slot.try_lock() else { continue };
+            if slot.is_none() {
+                let rank = if index == 0 { Rank::First } else { Rank::Extra };
+                *slot = Some(Ring::new(self.context, workers, rank, self.gpus)?);
+            }
+            if slot.as_mut().is_some_and(Ring::is_idle) {
+                return Ok(slot);
+            }
+        }
+        Err(Bypass::EngineBusy)
+    }
+}
+
+/// Faults pages for as long as there are any, so that the open-ended wait holds nothing of ours.
+fn wait_and_prefault(earlier_work: &Event, prefault: &mut Prefault<'_>, len: usize) -> Result<()> {
+    let mut backoff = Backoff::default();
+    while !prefault.is_done() {
+        if earlier_work.is_complete()? {
+            return Ok(());
+        }
+        prefault.advance(len);
+        backoff.pause_unless(prefault.help());
+    }
+    earlier_work.synchronize()
+}

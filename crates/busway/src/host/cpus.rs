@@ -1,0 +1,111 @@
+//! Sets of cores, and how many of them are ours to fill.
+
+use std::{env, sync::OnceLock, thread};
+
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
+/// Launchers' counts of a job's processes on this machine: torchrun and accelerate, DeepSpeed,
+/// Open MPI, MPICH, Slurm.
+const LOCAL_RANK_COUNTS: [&str; 5] = [
+    "LOCAL_WORLD_SIZE",
+    "LOCAL_SIZE",
+    "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "MPI_LOCALNRANKS",
+    "SLURM_STEP_TASKS_PER_NODE",
+];
+
+/// A set of logical cores.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Cpus(CpuSet);
+
+impl Cpus {
+    /// The calling thread's affinity when this was first called. Call it before anything, such as
+    /// OpenMP, pins the thread to one core.
+    pub fn at_start() -> Self {
+        static AT_START: OnceLock<Cpus> = OnceLock::new();
+        *AT_START.get_or_init(|| Self(sched_getaffinity(None).unwrap_or_default()))
+    }
+
+    /// Reads the kernel's list form, such as `0-15,32-47`.
+    pub fn parse(list: &str) -> Option<Self> {
+        let mut cpus = Vec::new();
+        for part in list.trim().split(',').filter(|part| !part.is_empty()) {
+            let (first, last) = part.split_once('-').unwrap_or((part, part));
+            cpus.extend(
+                first.parse::<usize>().ok()?..=last.parse::<usize>().ok()?.min(CpuSet::MAX_CPU),
+            );
+        }
+        Some(cpus.into_iter().collect())
+    }
+
+    pub fn count(&self) -> usize {
+        self.0.count() as usize
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = usize> {
+        (0..CpuSet::MAX_CPU).filter(|&cpu| self.0.is_set(cpu))
+    }
+
+    pub fn intersection(&self, other: &Self) -> Self {
+        self.iter().filter(|&cpu| other.0.is_set(cpu)).collect()
+    }
+
+    /// Confines the calling thread to these cores, and says whether the kernel agreed.
+    pub fn confine_this_thread(&self) -> bool {
+        sched_setaffinity(None, &self.0).is_ok()
+    }
+}
+
+impl FromIterator<usize> for Cpus {
+    fn from_iter<I: IntoIterator<Item = usize>>(cpus: I) -> Self {
+        let mut set = CpuSet::new();
+        cpus.into_iter().filter(|&cpu| cpu < CpuSet::MAX_CPU).for_each(|cpu| set.set(cpu));
+        Self(set)
+    }
+}
+
+/// How many threads this process may keep busy: what its cgroup allows, shared among the job's
+/// local ranks.
+pub fn fair_share() -> usize {
+    // The standard library takes the least of the cgroup's quota and the thread's affinity. Asked
+    // from a thread that may run anywhere, it gives the cgroup's limit alone.
+    let cgroup_limit = || {
+        (0..CpuSet::MAX_CPU).collect::<Cpus>().confine_this_thread();
+        thread::available_parallelism().ok()
+    };
+    let limit =
+        thread::Builder::new().spawn(cgroup_limit).ok().and_then(|probe| probe.join().ok()?);
+    let ranks = local_ranks(|name| env::var(name).ok());
+    (limit.map_or(1, usize::from) / ranks).max(1)
+}
+
+fn local_ranks(variable: impl Fn(&str) -> Option<String>) -> usize {
+    // Slurm writes counts such as `4(x2),3`.
+    let leading_count = |value: String| value.trim().split(['(', ',']).next()?.parse().ok();
+    LOCAL_RANK_COUNTS.iter().filter_map(|name| leading_count(variable(name)?)).fold(1, usize::max)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lists_are_read_as_the_kernel_writes_them() {
+        let read = |list| Cpus::parse(list).map(|cpus| cpus.iter().collect::<Vec<_>>());
+        assert_eq!(read("0-2,8,10-11\n"), Some(vec![0, 1, 2, 8, 10, 11]));
+        assert_eq!(read("\n"), Some(vec![]));
+        assert_eq!(read("1022-99999999999"), Some(vec![1022, 1023]));
+        assert_eq!(read("0-x"), None);
+    }
+
+    #[test]
+    fn the_largest_launcher_count_wins() {
+        let ranks = |set: &[(&str, &str)]| {
+            local_ranks(|name| set.iter().find(|pair| pair.0 == name).map(|pair| pair.1.to_owned()))
+        };
+        assert_eq!(ranks(&[]), 1);
+        assert_eq!(ranks(&[("SLURM_STEP_TASKS_PER_NODE", "4(x2),3")]), 4);
+        assert_eq!(ranks(&[("SLURM_STEP_TASKS_PER_NODE", "1"), ("LOCAL_WORLD_SIZE", "8")]), 8);
+        assert_eq!(ranks(&[("LOCAL_WORLD_SIZE", "0"), ("LOCAL_SIZE", "many")]), 1);
+    }
+}

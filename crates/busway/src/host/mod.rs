@@ -1,0 +1,9 @@
+//! The host: which cores this process may use, and which are near a GPU.
+
+mod cache;
+mod cpus;
+mod numa;
+
+pub(crate) use cache::shared_cache_size;
+pub use cpus::{Cpus, fair_share};
+pub use numa::NumaNode;

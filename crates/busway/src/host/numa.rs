@@ -1,0 +1,74 @@
+//! The NUMA node that a GPU hangs from.
+
+use std::{fs, ops::Range, path::Path};
+
+use busway_cuda::Device;
+
+use super::Cpus;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct NumaNode {
+    pub id: usize,
+    pub cpus: Cpus,
+}
+
+impl NumaNode {
+    /// The node nearest to a GPU, where the machine tells. Most virtual machines do not.
+    pub fn near(device: Device) -> Option<Self> {
+        Self::of_pci_device(Path::new("/sys"), &device.pci_address().ok()?)
+    }
+
+    fn of_pci_device(sysfs: &Path, address: &str) -> Option<Self> {
+        let read = |path: String| fs::read_to_string(sysfs.join(path)).ok();
+        let id = read(format!("bus/pci/devices/{address}/numa_node"))?.trim().parse().ok()?;
+        let cpus = Cpus::parse(&read(format!("devices/system/node/node{id}/cpulist"))?)?;
+        Some(Self { id, cpus })
+    }
+
+    /// Asks that the untouched pages of a mapping come from this node while it has any.
+    pub(crate) fn prefer_for(&self, mapping: Range<usize>) {
+        const MPOL_PREFERRED: usize = 1;
+        let mut mask = [0u64; 16];
+        let Some(word) = mask.get_mut(self.id / 64) else { return };
+        *word = 1 << (self.id % 64);
+        let bits = 64 * mask.len();
+        // SAFETY: a placement policy changes no contents, and the mask has `bits` bits.
+        unsafe {
+            libc::syscall(
+                libc::SYS_mbind,
+                mapping.start,
+                mapping.len(),
+                MPOL_PREFERRED,
+                &mask,
+                bits,
+                0usize,
+            )
+        };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_node_comes_from_sysfs_unless_hidden() {
+        let sysfs = tempfile::tempdir().unwrap();
+        for (path, text) in [
+            ("bus/pci/devices/0000:9a:00.0/numa_node", "1\n"),
+            ("bus/pci/devices/0000:01:00.0/numa_node", "-1\n"),
+            ("devices/system/node/node1/cpulist", "4-5,12\n"),
+        ] {
+            let path = sysfs.path().join(path);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, text).unwrap();
+        }
+        let node = |address| NumaNode::of_pci_device(sysfs.path(), address);
+        assert_eq!(
+            node("0000:9a:00.0"),
+            Some(NumaNode { id: 1, cpus: [4, 5, 12].into_iter().collect() })
+        );
+        assert_eq!(node("0000:01:00.0"), None);
+        assert_eq!(node("0000:02:00.0"), None);
+    }
+}

@@ -1,0 +1,78 @@
+//! Every tuned size, and the choices made from a copy's length and the machine.
+
+use crate::{Bypass, Direction, KIB, MIB, Transfer, Waiting, stores::Stores};
+
+pub const MIN_LEN: usize = MIB;
+
+/// An engine's first ring. A download's lap must be well over the workers' private caches together:
+/// the GPU writes lines that they still hold at half the rate.
+pub const FIRST_RING: usize = 48 * MIB;
+
+/// Further rings serve copies that share the link, and need not fill it alone.
+pub const SMALL_RING: usize = 8 * MIB;
+
+/// An upload's lap is shorter, to stay in the shared cache.
+const UPLOAD_LAP: usize = 32 * MIB;
+
+/// The most that one DMA moves. Shorter ones leave the link idle between them: 4 MiB reach 97% of
+/// the pinned rate, 1 MiB 91%.
+pub const CHUNK: usize = 4 * MIB;
+
+/// The least that one DMA moves, while the link would otherwise be idle.
+pub const MIN_CHUNK: usize = 512 * KIB;
+
+/// The driver buffers 2 MiB of an `Async` upload without waiting for its stream, and blocks from
+/// 3 MiB (measured on version 580). This leaves a margin.
+const DRIVER_BLOCKS_FROM: usize = 4 * MIB;
+
+/// Whether the copy may block on its stream.
+pub fn may_wait(transfer: &Transfer<'_>) -> bool {
+    match transfer.waiting {
+        Waiting::Allowed => true,
+        Waiting::AsDriver => {
+            transfer.direction == Direction::Download || transfer.len >= DRIVER_BLOCKS_FROM
+        }
+    }
+}
+
+/// Whether staging beats the driver. Fresh pages always gain, by being faulted in bulk.
+pub fn check_gain(len: usize, threads: usize, is_fresh: bool) -> Result<(), Bypass> {
+    let min_len = match threads {
+        _ if is_fresh => 0,
+        0 | 1 => return Err(Bypass::OneCore),
+        2 | 3 => 2 * MIB,
+        _ => MIN_LEN,
+    };
+    if len >= min_len { Ok(()) } else { Err(Bypass::Small) }
+}
+
+/// How much a thread copies at a time: small enough to start the link early and to share out a
+/// short copy. It divides [`MIN_CHUNK`].
+pub fn piece(len: usize) -> usize {
+    if len <= 16 * MIB { 64 * KIB } else { 128 * KIB }
+}
+
+/// How much of a ring a copy can use.
+pub fn lap(direction: Direction, len: usize) -> usize {
+    let longest = if direction == Direction::Upload { UPLOAD_LAP } else { FIRST_RING };
+    len.min(longest).next_multiple_of(CHUNK)
+}
+
+/// The stores that fill the ring. A streamed byte crosses the memory bus three times, which can cap
+/// an upload below the link's rate. One left in the cache that the GPU reads from crosses once, but
+/// each thread is slower, so it takes many.
+pub fn upload_stores(len: usize, threads: usize, shared_cache: usize) -> Stores {
+    let can_cache = shared_cache >= 3 * UPLOAD_LAP && threads >= 12;
+    if can_cache && len >= 16 * MIB { Stores::Shared } else { Stores::Streaming }
+}
+
+/// How far ahead of a download its fresh pages are faulted: room for a huge page on every thread,
+/// without putting the link's work behind all of it.
+pub const PREFAULT_LEAD: usize = 64 * MIB;
+
+/// The length of a download's next DMA: short at first, so that threads start early, and short at
+/// the end, so that they finish just after the link does.
+pub fn download_chunk(sent: usize, len: usize) -> usize {
+    let ramp = sent.min((len - sent) / 2) / MIN_CHUNK * MIN_CHUNK;
+    ramp.clamp(MIN_CHUNK, CHUNK).min(len - sent)
+}

@@ -1,0 +1,216 @@
+//! The pinned memory that copies are staged through, and the process's budget for it.
+
+use std::{
+    ffi::c_void,
+    mem,
+    ops::Range,
+    ptr,
+    sync::{Mutex, MutexGuard, PoisonError},
+};
+
+use busway_cuda::{Context, Event, MemoryKind, PointerInfo, call};
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+
+use crate::{
+    Bypass, MIB, Transfer, Workers,
+    pages::{self, HUGE_PAGE},
+    plan::{self, CHUNK, FIRST_RING, SMALL_RING},
+    workers::{Crew, Task},
+};
+
+const PROCESS_LIMIT: usize = 128 * MIB;
+
+/// Whether a ring is its engine's first, or serves copies that run beside that one's.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Rank {
+    First,
+    Extra,
+}
+
+#[derive(Debug, Default)]
+struct Budget {
+    spent: usize,
+    first_rings: usize,
+}
+
+impl Budget {
+    fn of_process() -> MutexGuard<'static, Self> {
+        static BUDGET: Mutex<Budget> = Mutex::new(Budget { spent: 0, first_rings: 0 });
+        BUDGET.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Takes a ring's bytes, always leaving a small ring for each GPU that has none.
+    fn take(&mut self, rank: Rank, gpus: usize) -> Option<usize> {
+        let first_rings = self.first_rings + usize::from(rank == Rank::First);
+        let left = PROCESS_LIMIT - self.spent;
+        let spare = left.saturating_sub(gpus.saturating_sub(first_rings) * SMALL_RING);
+        let size = match rank {
+            Rank::First => Some(spare.clamp(SMALL_RING, FIRST_RING)).filter(|&size| size <= left),
+            Rank::Extra => Some(SMALL_RING).filter(|&size| size <= spare),
+        }?;
+        *self = Self { spent: self.spent + size, first_rings };
+        Some(size)
+    }
+
+    fn give_back(&mut self, rank: Rank, size: usize) {
+        self.spent -= size;
+        self.first_rings -= usize::from(rank == Rank::First);
+    }
+}
+
+/// Our own huge pages, registered with the driver only as far as copies have needed them. That is
+/// several times cheaper than `cuMemHostAlloc`, and the memory outlives a device reset.
+pub struct Ring {
+    context: Context,
+    rank: Rank,
+    mapping: Range<usize>,
+    start: usize,
+    capacity: usize,
+    /// Where each registration begins. They are multiples of [`CHUNK`], which no DMA crosses.
+    registrations: Vec<usize>,
+    pinned: usize,
+    lap: usize,
+    /// Bytes of all the copies so far.
+    carried: usize,
+    pub usage: Usage,
+}
+
+/// Whether the GPU may be using a ring.
+pub enum Usage {
+    Idle,
+    Until(Event),
+    /// During a copy, and after one that failed so badly that its end could not be marked.
+    Unknown,
+}
+
+impl Ring {
+    pub fn new(
+        context: Context,
+        workers: &Workers,
+        rank: Rank,
+        gpus: usize,
+    ) -> Result<Self, Bypass> {
+        let capacity = Budget::of_process().take(rank, gpus).ok_or(Bypass::EngineBusy)?;
+        let len = capacity + HUGE_PAGE;
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: a new private mapping aliases nothing.
+        let Ok(address) =
+            (unsafe { mm::mmap_anonymous(ptr::null_mut(), len, access, MapFlags::PRIVATE) })
+        else {
+            Budget::of_process().give_back(rank, capacity);
+            return Err(Bypass::Failure);
+        };
+        let mapping = address as usize..address as usize + len;
+        pages::advise_huge(mapping.clone());
+        // SAFETY: a child never uses the ring, and `fork` would copy every pinned page.
+        let _ = unsafe { mm::madvise(address, len, Advice::LinuxDontFork) };
+        if let Some(node) = workers.node() {
+            node.prefer_for(mapping.clone());
+        }
+        let start = mapping.start.next_multiple_of(HUGE_PAGE);
+        Ok(Self {
+            context,
+            rank,
+            mapping,
+            start,
+            capacity,
+            registrations: Vec::new(),
+            pinned: 0,
+            lap: 0,
+            carried: 0,
+            usage: Usage::Idle,
+        })
+    }
+
+    /// How much of the ring the current copy goes round.
+    pub fn lap(&self) -> usize {
+        self.lap
+    }
+
+    /// Where a copy's byte at `offset` is staged.
+    pub fn at(&self, offset: usize) -> *mut u8 {
+        (self.start + offset % self.lap) as *mut u8
+    }
+
+    /// Whether the driver may still hold any of the ring; it lets go when the context ends.
+    pub fn is_registered(&self) -> bool {
+        let is_unknown = |info: PointerInfo| info.kind == MemoryKind::Pageable;
+        self.pinned > 0 && !PointerInfo::of(self.start as u64).is_ok_and(is_unknown)
+    }
+
+    /// Starts afresh if the context has ended, taking the registrations and the event with it.
+    fn notice_reset(&mut self) {
+        if !self.is_registered() {
+            self.registrations.clear();
+            self.pinned = 0;
+            mem::forget(mem::replace(&mut self.usage, Usage::Idle));
+        }
+    }
+
+    pub fn is_idle(&mut self) -> bool {
+        self.notice_reset();
+        if matches!(&self.usage, Usage::Until(event) if event.is_complete() == Ok(true)) {
+            self.usage = Usage::Idle;
+        }
+        matches!(self.usage, Usage::Idle)
+    }
+
+    /// Readies an idle ring for a copy. Pinning a byte costs about what staging one saves, so the
+    /// ring grows only to a quarter of what it has carried, and even a lone copy gains.
+    pub fn pin_for(&mut self, copy: &Transfer<'_>, workers: &Workers) -> Result<(), Bypass> {
+        self.carried = self.carried.saturating_add(copy.len);
+        let earned = (self.carried / 4).next_multiple_of(CHUNK).clamp(SMALL_RING, self.capacity);
+        self.lap = plan::lap(copy.direction, copy.len).min(earned);
+        if self.lap <= self.pinned {
+            return Ok(());
+        }
+        let range = self.start + self.pinned..self.start + self.lap;
+        if let Some(crew) = Crew::hire(workers) {
+            // SAFETY: populating touches no contents.
+            unsafe { crew.complete(range.len(), |offset| Task::populate(&range, offset)) };
+        }
+        // SAFETY: the range is ours, and stays mapped while it is registered.
+        unsafe { call!(cuMemHostRegister_v2(range.start as *mut c_void, range.len(), 0)) }?;
+        self.registrations.push(range.start);
+        self.pinned = self.lap;
+        Ok(())
+    }
+
+    fn unregister(&self) -> busway_cuda::Result<()> {
+        let _current = self.context.enter()?;
+        // SAFETY: we registered each; the driver waits for the GPU before it lets go.
+        self.registrations
+            .iter()
+            .try_for_each(|&start| unsafe { call!(cuMemHostUnregister(start as *mut c_void)) })
+    }
+}
+
+impl Drop for Ring {
+    fn drop(&mut self) {
+        self.notice_reset();
+        if self.pinned > 0 && self.unregister().is_err() {
+            return;
+        }
+        // SAFETY: neither a worker nor the GPU can reach the mapping now.
+        let _ = unsafe { mm::munmap(self.mapping.start as *mut c_void, self.mapping.len()) };
+        Budget::of_process().give_back(self.rank, self.capacity);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Rank::*, *};
+
+    fn grants(ranks: &[Rank], gpus: usize) -> Vec<usize> {
+        let mut budget = Budget::default();
+        ranks.iter().map(|&rank| budget.take(rank, gpus).unwrap_or(0) / MIB).collect()
+    }
+
+    #[test]
+    fn every_gpu_gets_a_ring_within_the_limit() {
+        assert_eq!(grants(&[First; 9], 8), [48, 32, 8, 8, 8, 8, 8, 8, 0]);
+        assert_eq!(grants(&[First, Extra, Extra, Extra, First, Extra], 8), [48, 8, 8, 8, 8, 0]);
+        assert_eq!(grants(&[First, Extra, First, Extra], 2), [48, 8, 48, 8]);
+        assert_eq!(grants(&[First; 2], 32), [8, 8]);
+    }
+}

@@ -1,0 +1,49 @@
+//! The link fills the ring; workers follow it.
+
+use busway_cuda::Result;
+
+use super::{Prefault, link::Link};
+use crate::{
+    Transfer, plan,
+    ring::Ring,
+    stores::Stores,
+    workers::{Backoff, Crew, Task},
+};
+
+/// # Safety
+/// The transfer's ranges must be valid, and the ring pinned for it and idle.
+pub unsafe fn download(
+    transfer: &Transfer<'_>,
+    ring: &Ring,
+    mut crew: Crew<'_>,
+    prefault: &mut Prefault<'_>,
+) -> Result<()> {
+    let len = transfer.len;
+    let piece = plan::piece(len);
+    let mut link = Link::new(transfer, ring);
+    let mut backoff = Backoff::default();
+    let task_at = |offset| Task::Copy {
+        to: transfer.host.wrapping_add(offset),
+        from: ring.at(offset),
+        len: piece.min(len - offset),
+        stores: Stores::Streaming,
+    };
+    loop {
+        let delivered = crew.finished();
+        if delivered == len {
+            return Ok(());
+        }
+        let populated = prefault.advance(delivered + plan::PREFAULT_LEAD);
+        loop {
+            let chunk = plan::download_chunk(link.sent(), len).min(link.room());
+            if chunk == 0 || link.sent() + chunk > delivered + ring.lap() {
+                break;
+            }
+            // SAFETY: what the ring held a lap before this chunk has been delivered.
+            unsafe { link.send(chunk) }?;
+        }
+        // SAFETY: these pieces have landed, and no DMA returns to them until they are delivered.
+        let released = unsafe { crew.release(link.landed()?.min(populated), task_at) };
+        backoff.pause_unless(released || crew.help() || prefault.help());
+    }
+}

@@ -1,0 +1,141 @@
+//! One job's use of the pool: a range of bytes, released to the workers piece by piece.
+
+use std::{
+    hint,
+    sync::atomic::Ordering::*,
+    thread,
+    time::{Duration, Instant},
+};
+
+use super::{
+    QUEUES, Task, Workers,
+    queue::{Queue, WINDOW},
+};
+
+/// Holds a queue. Dropping it waits for every task that was released.
+pub struct Crew<'w> {
+    workers: &'w Workers,
+    index: usize,
+    next_ticket: u64,
+    oldest_unfinished: u64,
+    released: usize,
+    finished: usize,
+}
+
+impl<'w> Crew<'w> {
+    /// `None` while every queue is taken.
+    pub fn hire(workers: &'w Workers) -> Option<Self> {
+        let first_free = |taken: u32| taken.trailing_ones() as usize;
+        let take = |taken| (first_free(taken) < QUEUES).then(|| taken | 1 << first_free(taken));
+        let index = first_free(workers.taken.fetch_update(SeqCst, SeqCst, take).ok()?);
+        let ticket = workers.queues[index].next_ticket();
+        Some(Self {
+            workers,
+            index,
+            next_ticket: ticket,
+            oldest_unfinished: ticket,
+            released: 0,
+            finished: 0,
+        })
+    }
+
+    pub fn threads(&self) -> usize {
+        self.workers.threads
+    }
+
+    fn queue(&self) -> &'w Queue {
+        &self.workers.queues[self.index]
+    }
+
+    /// Queues the job's next pieces that end by `limit`, as far as there is room. `task_at` gives
+    /// the piece that starts at an offset. Says whether it queued any.
+    ///
+    /// # Safety
+    /// Each task must be safe to run until [`finished`](Self::finished) passes it or the crew drops.
+    pub unsafe fn release(&mut self, limit: usize, task_at: impl Fn(usize) -> Task) -> bool {
+        let first_ticket = self.next_ticket;
+        while self.released < limit && self.next_ticket - self.oldest_unfinished < WINDOW {
+            let task = task_at(self.released);
+            if self.released + task.len() > limit {
+                break;
+            }
+            // SAFETY: we are this queue's producer, and the slot is free.
+            unsafe { self.queue().push(self.next_ticket, task) };
+            self.next_ticket += 1;
+            self.released += task.len();
+        }
+        let released_any = self.next_ticket > first_ticket;
+        if released_any {
+            self.workers.wake(self.queue().unclaimed() as usize / 2);
+        }
+        released_any
+    }
+
+    /// How many bytes from the job's start are done.
+    pub fn finished(&mut self) -> usize {
+        // SAFETY: we are this queue's producer.
+        while let Some(len) = unsafe { self.queue().finished_len(self.oldest_unfinished) } {
+            self.oldest_unfinished += 1;
+            self.finished += len;
+        }
+        self.finished
+    }
+
+    /// Runs a task on this thread, and says whether there was one.
+    pub fn help(&self) -> bool {
+        self.queue().run_one()
+    }
+
+    /// Runs a whole job of `len` bytes.
+    ///
+    /// # Safety
+    /// Each task must be safe to run until this returns.
+    pub unsafe fn complete(mut self, len: usize, task_at: impl Fn(usize) -> Task) {
+        let mut backoff = Backoff::default();
+        while self.finished() < len {
+            // SAFETY: passed on from the caller.
+            unsafe { self.release(len, &task_at) };
+            backoff.pause_unless(self.help());
+        }
+    }
+}
+
+impl Drop for Crew<'_> {
+    fn drop(&mut self) {
+        let mut backoff = Backoff::default();
+        while self.finished() < self.released {
+            backoff.pause_unless(self.help());
+        }
+        self.workers.taken.fetch_and(!(1 << self.index), SeqCst);
+    }
+}
+
+/// Paces a caller with nothing to do. What it waits for is usually microseconds away, but may be a
+/// worker that needs this very core, or another thread's kernel on the same stream.
+#[derive(Default)]
+pub struct Backoff {
+    idle_since: Option<Instant>,
+}
+
+impl Backoff {
+    const SPIN: Duration = Duration::from_micros(100);
+    const YIELD: Duration = Duration::from_millis(2);
+    const NAP: rustix::thread::Timespec = rustix::thread::Timespec { tv_sec: 0, tv_nsec: 50_000 };
+
+    pub fn idle_time(&self) -> Duration {
+        self.idle_since.map_or(Duration::ZERO, |since| since.elapsed())
+    }
+
+    pub fn pause_unless(&mut self, progressed: bool) {
+        if progressed {
+            self.idle_since = None;
+            return;
+        }
+        match self.idle_since.get_or_insert_with(Instant::now).elapsed() {
+            idle if idle < Self::SPIN => hint::spin_loop(),
+            idle if idle < Self::YIELD => thread::yield_now(),
+            // Not libc's sleep, where a thread can be cancelled.
+            _ => drop(rustix::thread::nanosleep(&Self::NAP)),
+        }
+    }
+}
