@@ -1,0 +1,39 @@
+//! An engine for each of the program's contexts.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use busway::Engine;
+use busway_cuda::{Context, Result};
+
+use crate::guard;
+
+type Engines = Vec<(u64, Arc<Engine>)>;
+
+/// The lock is never held across a call that can wait for the GPU.
+fn engines() -> MutexGuard<'static, Engines> {
+    static ENGINES: Mutex<Engines> = Mutex::new(Vec::new());
+    guard::watch_for_fork();
+    ENGINES.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub fn for_context(context: Context) -> Result<Arc<Engine>> {
+    let id = context.id()?;
+    let find =
+        |engines: &Engines| engines.iter().find(|entry| entry.0 == id).map(|entry| entry.1.clone());
+    if let Some(engine) = find(&engines()) {
+        return Ok(engine);
+    }
+    let engine = Arc::new(Engine::new(context)?);
+    let mut engines = engines();
+    Ok(find(&engines).unwrap_or_else(|| {
+        engines.push((id, engine.clone()));
+        engine
+    }))
+}
+
+/// Frees the rings of contexts that have ended. A live context's are never freed: unpinning waits
+/// for the GPU, and has deadlocked NCCL.
+pub fn drop_ended() {
+    // Only this lock's holder can add a user, so an engine with none cannot start to pin.
+    engines().retain(|(_, engine)| Arc::strong_count(engine) > 1 || engine.holds_pinned_memory());
+}

@@ -1,0 +1,52 @@
+//! The start of CUDA in a process, and the end of its contexts.
+
+use std::{
+    ffi::c_uint,
+    process,
+    sync::atomic::{AtomicU32, Ordering::Relaxed},
+};
+
+use busway_cuda::{
+    MemoryKind, PointerInfo,
+    sys::{CUcontext, CUdevice, CUresult},
+};
+
+use crate::{engines, guard, pinned, tally};
+
+fn started(result: CUresult) -> CUresult {
+    static COUNTED_PROCESS: AtomicU32 = AtomicU32::new(0);
+    guard::unnoticed(|| {
+        tally::join();
+        if result != CUresult::CUDA_SUCCESS {
+            tally::current().init_error.store(result.0, Relaxed);
+        } else if COUNTED_PROCESS.swap(process::id(), Relaxed) != process::id() {
+            tally::current().cuda_processes.fetch_add(1, Relaxed);
+        }
+    });
+    result
+}
+
+/// Ending a context frees its pinned memory, and a release may or may not end one. So afterwards we
+/// ask the driver what is left.
+fn may_end_context(driver: impl FnOnce() -> CUresult) -> CUresult {
+    if guard::is_forked_child() {
+        return driver();
+    }
+    let is_pinned = |start: usize| {
+        let info = guard::unnoticed(|| PointerInfo::of(start as u64));
+        matches!(info, Some(Ok(PointerInfo { kind: MemoryKind::Pinned, .. })))
+    };
+    let result = pinned::suspend_during(driver, is_pinned);
+    guard::unnoticed(engines::drop_ended);
+    result
+}
+
+driver_hooks! {
+    fn cuInit(flags: c_uint) [driver] { started(driver()) }
+    fn cuCtxDestroy(context: CUcontext) [driver] { may_end_context(driver) }
+    fn cuCtxDestroy_v2(context: CUcontext) [driver] { may_end_context(driver) }
+    fn cuDevicePrimaryCtxReset(device: CUdevice) [driver] { may_end_context(driver) }
+    fn cuDevicePrimaryCtxReset_v2(device: CUdevice) [driver] { may_end_context(driver) }
+    fn cuDevicePrimaryCtxRelease(device: CUdevice) [driver] { may_end_context(driver) }
+    fn cuDevicePrimaryCtxRelease_v2(device: CUdevice) [driver] { may_end_context(driver) }
+}

@@ -1,0 +1,152 @@
+//! The second door: `memcpy`, `memmove` and `memset`, for programs that stage copies by themselves.
+//!
+//! These run everywhere: before constructors, inside the driver, in host callbacks and in signal
+//! handlers. So nothing here calls CUDA, allocates or takes a lock.
+
+use std::{
+    arch::naked_asm,
+    ffi::c_int,
+    mem,
+    sync::atomic::{AtomicUsize, Ordering::*},
+    time::Instant,
+};
+
+use super::dlsym;
+use crate::{guard, pinned, tally, verify};
+
+/// A shorter copy is over before sleeping workers have woken.
+pub const MIN_COPY: usize = 2 << 20;
+/// Above the pieces that workers fill, which go through `memset` again.
+const MIN_FILL: usize = 4 << 20;
+
+/// Calls of this length or more leave the fast path. Zero until the next functions are known.
+static SLOW_PATH_FROM: AtomicUsize = AtomicUsize::new(0);
+static NEXT_MEMCPY: AtomicUsize = AtomicUsize::new(0);
+static NEXT_MEMMOVE: AtomicUsize = AtomicUsize::new(0);
+static NEXT_MEMSET: AtomicUsize = AtomicUsize::new(0);
+
+pub fn find_next_functions() {
+    let all = [(c"memcpy", &NEXT_MEMCPY), (c"memmove", &NEXT_MEMMOVE), (c"memset", &NEXT_MEMSET)];
+    for (name, next) in all {
+        let Some(address) = dlsym::next_definition(name) else { return };
+        next.store(address, Release);
+    }
+    SLOW_PATH_FROM.store(usize::MAX, Release);
+}
+
+/// Starts looking at large calls, now that the program has pinned memory.
+pub fn open_door() {
+    SLOW_PATH_FROM.fetch_min(MIN_COPY, Release);
+}
+
+/// Exports `$name`: one comparison and a jump to the next definition. Compiled code could itself be
+/// turned into a call to `$name`, and would need relocations that may not have been made yet.
+macro_rules! export {
+    ($name:ident, $next:ident, $large:path, $early:path) => {
+        #[cfg_attr(busway_preload, unsafe(no_mangle))]
+        #[unsafe(naked)]
+        unsafe extern "C" fn $name() {
+            naked_asm!(
+                "cmp rdx, [rip + {slow_path_from}]",
+                "jae 2f",
+                "jmp [rip + {next}]",
+                "2:",
+                "mov rcx, [rip + {next}]",
+                "test rcx, rcx",
+                "jz {early}",
+                "jmp {large}",
+                slow_path_from = sym SLOW_PATH_FROM,
+                next = sym $next,
+                large = sym $large,
+                early = sym $early,
+            )
+        }
+    };
+}
+
+export!(memcpy, NEXT_MEMCPY, large_copy, early_move);
+export!(memmove, NEXT_MEMMOVE, large_copy, early_move);
+export!(memset, NEXT_MEMSET, large_fill, early_fill);
+
+/// `memmove` until the real one is known.
+#[unsafe(naked)]
+unsafe extern "C" fn early_move() {
+    naked_asm!(
+        "mov rax, rdi",
+        "mov rcx, rdi",
+        "sub rcx, rsi",
+        "cmp rcx, rdx",
+        "jb 2f", // The destination starts inside the source: go backwards.
+        "mov rcx, rdx",
+        "rep movsb",
+        "ret",
+        "2:",
+        "mov cl, [rsi + rdx - 1]",
+        "mov [rdi + rdx - 1], cl",
+        "dec rdx",
+        "jnz 2b",
+        "ret",
+    )
+}
+
+/// `memset` until the real one is known.
+#[unsafe(naked)]
+unsafe extern "C" fn early_fill() {
+    naked_asm!("mov r8, rdi", "mov eax, esi", "mov rcx, rdx", "rep stosb", "mov rax, r8", "ret")
+}
+
+unsafe extern "C" fn large_copy(to: *mut u8, from: *const u8, len: usize, next: usize) -> *mut u8 {
+    let take_over = || {
+        let sides = [to as usize, from as usize].map(|start| start..start.saturating_add(len));
+        let overlap = sides[0].start < sides[1].end && sides[1].start < sides[0].end;
+        let Some(workers) = (!overlap).then(|| pinned::workers_for_copy(sides)).flatten() else {
+            return false;
+        };
+        let (started, tally) = (Instant::now(), tally::current());
+        // SAFETY: these are the program's arguments to `memcpy`, and they do not overlap.
+        unsafe {
+            if !workers.try_copy(to, from, len) {
+                return false;
+            }
+            tally.host_copies.add_timed(len, started.elapsed());
+            !tally.verifies() || verify::host_copy(to, from, len)
+        }
+    };
+    if len >= MIN_COPY && !guard::is_forked_child() && guard::unnoticed(take_over) == Some(true) {
+        return to;
+    }
+    // SAFETY: `next` is the function that the program called.
+    unsafe {
+        mem::transmute::<usize, unsafe extern "C" fn(*mut u8, *const u8, usize) -> *mut u8>(next)(
+            to, from, len,
+        )
+    }
+}
+
+/// JAX, like `std::vector`, zeroes a download's destination first, and so takes all of its page
+/// faults on one thread before any copy begins.
+unsafe extern "C" fn large_fill(to: *mut u8, byte: c_int, len: usize, next: usize) -> *mut u8 {
+    let take_over = || {
+        let Some(workers) = pinned::workers_for_staging(len) else { return false };
+        let (started, tally) = (Instant::now(), tally::current());
+        // SAFETY: these are the program's arguments to `memset`.
+        unsafe {
+            if pinned::overlaps(&(to as usize..(to as usize).saturating_add(len)))
+                || !workers.try_fill_fresh(to, byte as u8, len)
+            {
+                return false;
+            }
+            tally.host_fills.add_timed(len, started.elapsed());
+            !tally.verifies() || verify::host_fill(to, byte as u8, len)
+        }
+    };
+    if len >= MIN_FILL && !guard::is_forked_child() && guard::unnoticed(take_over) == Some(true) {
+        return to;
+    }
+    // SAFETY: `next` is the function that the program called.
+    unsafe {
+        mem::transmute::<usize, unsafe extern "C" fn(*mut u8, c_int, usize) -> *mut u8>(next)(
+            to, byte, len,
+        )
+    }
+}

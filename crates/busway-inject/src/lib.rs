@@ -1,0 +1,29 @@
+//! The hooks that `busway run` preloads into other programs.
+//!
+//! Only a build with `--cfg busway_preload` exports them. Without it this is an ordinary library,
+//! which gives the command its side of the [`tally`].
+//!
+//! Everything here runs inside someone else's process: it must not crash, hang, print or change
+//! `errno`, and it hands a call to the real function whenever it is in doubt.
+
+#![cfg_attr(not(busway_preload), allow(dead_code))]
+
+mod engines;
+mod guard;
+mod hooks;
+mod pinned;
+mod takeover;
+pub mod tally;
+mod verify;
+
+/// Runs before every other library's constructor (`-z initfirst`), so before OpenMP can pin the
+/// main thread. The C library is not fully set up yet.
+extern "C" fn at_load() {
+    busway::host::Cpus::at_start();
+    hooks::memory::find_next_functions();
+}
+
+#[cfg(busway_preload)]
+#[used]
+#[unsafe(link_section = ".init_array")]
+static AT_LOAD: extern "C" fn() = at_load;

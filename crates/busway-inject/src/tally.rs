@@ -1,0 +1,145 @@
+//! Counters that all of a command's processes share with `busway run`.
+//!
+//! They live in a memory file that `busway run` holds open, so they need no disk and survive a
+//! process that is killed or calls `_exit`.
+
+use std::{
+    env, fs, io,
+    os::fd::{AsRawFd, OwnedFd},
+    process, ptr,
+    sync::atomic::{AtomicPtr, AtomicU32, AtomicU64, Ordering::*},
+    time::Duration,
+};
+
+use busway::Bypass;
+use rustix::{
+    fs::{MemfdFlags, SealFlags},
+    mm::{self, MapFlags, ProtFlags},
+    rand::GetRandomFlags,
+};
+
+/// Holds `PATH:NAME` of the memory file.
+pub const VARIABLE: &str = "BUSWAY_TALLY";
+
+#[repr(C, align(64))]
+pub struct Counter {
+    pub count: AtomicU64,
+    pub bytes: AtomicU64,
+    pub nanoseconds: AtomicU64,
+}
+
+impl Counter {
+    #[inline]
+    pub(crate) fn add(&self, bytes: usize) {
+        self.count.fetch_add(1, Relaxed);
+        self.bytes.fetch_add(bytes as u64, Relaxed);
+    }
+
+    pub(crate) fn add_timed(&self, bytes: usize, time: Duration) {
+        self.add(bytes);
+        self.nanoseconds.fetch_add(time.as_nanos() as u64, Relaxed);
+    }
+}
+
+/// All zeros is the empty tally.
+#[repr(C)]
+pub struct Tally {
+    pub uploads: Counter,
+    pub downloads: Counter,
+    /// `memcpy` and `memmove` into or out of pinned memory.
+    pub host_copies: Counter,
+    /// `memset` of a fresh buffer that a download will fill.
+    pub host_fills: Counter,
+    pub verified: Counter,
+    pub mismatched: Counter,
+    bypassed: [Counter; Bypass::ALL.len()],
+    pub cuda_processes: AtomicU64,
+    /// Look-ups of a copy function that the driver answered with one we do not know.
+    pub unknown_entry_points: AtomicU64,
+    /// The last error from `cuInit`, or zero.
+    pub init_error: AtomicU32,
+    verify: AtomicU32,
+}
+
+impl Tally {
+    pub fn bypassed(&self, reason: Bypass) -> &Counter {
+        &self.bypassed[reason as usize]
+    }
+
+    pub(crate) fn verifies(&self) -> bool {
+        self.verify.load(Relaxed) != 0
+    }
+}
+
+/// The command's side of the tally.
+pub struct SharedTally {
+    file: OwnedFd,
+    name: String,
+    tally: &'static Tally,
+}
+
+impl SharedTally {
+    /// With `verify`, the processes compare each copy that they take over.
+    pub fn create(verify: bool) -> io::Result<Self> {
+        let mut token = [0; 8];
+        rustix::rand::getrandom(&mut token, GetRandomFlags::empty())?;
+        let name = format!("busway-{:016x}", u64::from_ne_bytes(token));
+        let file =
+            rustix::fs::memfd_create(&name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        rustix::fs::ftruncate(&file, size_of::<Tally>() as u64)?;
+        rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK)?;
+        let tally = map(&file)?;
+        tally.verify.store(verify.into(), Relaxed);
+        Ok(Self { file, name, tally })
+    }
+
+    /// The value of [`VARIABLE`] that leads a process here.
+    pub fn address(&self) -> String {
+        format!("/proc/{}/fd/{}:{}", process::id(), self.file.as_raw_fd(), self.name)
+    }
+
+    pub fn get(&self) -> &Tally {
+        self.tally
+    }
+}
+
+fn map(file: &OwnedFd) -> io::Result<&'static Tally> {
+    if rustix::fs::fstat(file)?.st_size != size_of::<Tally>() as i64 {
+        return Err(io::ErrorKind::InvalidData.into());
+    }
+    let access = ProtFlags::READ | ProtFlags::WRITE;
+    // SAFETY: the file has the tally's size and cannot shrink, any bytes are a valid tally, and the
+    // mapping is never removed.
+    unsafe {
+        let address =
+            mm::mmap(ptr::null_mut(), size_of::<Tally>(), access, MapFlags::SHARED, file, 0)?;
+        Ok(&*address.cast())
+    }
+}
+
+// SAFETY: all zeros is a valid tally.
+static PRIVATE: Tally = unsafe { std::mem::zeroed() };
+static CURRENT: AtomicPtr<Tally> = AtomicPtr::new((&raw const PRIVATE).cast_mut());
+
+/// This process's tally: the shared one once [`join`] has found it.
+#[inline]
+pub(crate) fn current() -> &'static Tally {
+    // SAFETY: only static references are stored.
+    unsafe { &*CURRENT.load(Acquire) }
+}
+
+/// Switches to the tally that the environment names, if it is still there.
+pub(crate) fn join() {
+    let find = || {
+        let address = env::var(VARIABLE).ok()?;
+        let (path, name) = address.split_once(':')?;
+        // The variable can outlive `busway run`, and the path then leads to a stranger's file.
+        fs::read_link(path).ok()?.to_str()?.strip_prefix("/memfd:")?.strip_prefix(name)?;
+        map(&fs::File::options().read(true).write(true).open(path).ok()?.into()).ok()
+    };
+    if ptr::eq(current(), &PRIVATE)
+        && let Some(tally) = find()
+    {
+        CURRENT.store(ptr::from_ref(tally).cast_mut(), Release);
+    }
+}

@@ -1,0 +1,65 @@
+//! `--verify`: compares each copy that we made with what the driver reads.
+
+use std::slice;
+
+use busway::Transfer;
+use busway_cuda::{RelaxedCapture, call};
+
+use crate::tally;
+
+const WINDOW: usize = 8 << 20;
+
+/// Counts the outcome, and returns false if the copy must be made again.
+///
+/// # Safety
+/// The transfer's ranges must be valid.
+pub unsafe fn device_copy(transfer: &Transfer<'_>) -> bool {
+    let compare = || -> busway_cuda::Result<bool> {
+        let _relaxed = RelaxedCapture::enter()?;
+        let mut window = vec![0u8; WINDOW.min(transfer.len)];
+        for offset in (0..transfer.len).step_by(WINDOW) {
+            let window = &mut window[..WINDOW.min(transfer.len - offset)];
+            let (device, stream) = (transfer.device + offset as u64, transfer.stream.as_raw());
+            // SAFETY: a download to pageable memory is complete on return; the caller vouches for the rest.
+            let is_equal = unsafe {
+                call!(cuMemcpyDtoHAsync_v2(
+                    window.as_mut_ptr().cast(),
+                    device,
+                    window.len(),
+                    stream
+                ))?;
+                window == slice::from_raw_parts(transfer.host.add(offset), window.len())
+            };
+            if !is_equal {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    };
+    compare().is_ok_and(|is_equal| count(is_equal, transfer.len))
+}
+
+/// As [`device_copy`], between host ranges.
+///
+/// # Safety
+/// Both ranges must be readable.
+pub unsafe fn host_copy(to: *const u8, from: *const u8, len: usize) -> bool {
+    // SAFETY: passed on from the caller.
+    count(unsafe { slice::from_raw_parts(to, len) == slice::from_raw_parts(from, len) }, len)
+}
+
+/// As [`device_copy`], for a fill.
+///
+/// # Safety
+/// The range must be readable.
+pub unsafe fn host_fill(to: *const u8, byte: u8, len: usize) -> bool {
+    // SAFETY: passed on from the caller.
+    let bytes = unsafe { slice::from_raw_parts(to, len) };
+    count(bytes.iter().fold(0, |difference, actual| difference | (actual ^ byte)) == 0, len)
+}
+
+fn count(is_equal: bool, len: usize) -> bool {
+    let tally = tally::current();
+    if is_equal { &tally.verified } else { &tally.mismatched }.add(len);
+    is_equal
+}
