@@ -1,0 +1,166 @@
+//! `busway run`.
+
+use std::{
+    cmp::Reverse,
+    env,
+    ffi::{OsStr, OsString},
+    io,
+    path::Path,
+    process::{Command, ExitCode},
+    sync::atomic::Ordering::Relaxed,
+};
+
+use anyhow::Context;
+use busway::Bypass;
+use busway_cuda::Device;
+use busway_data::{
+    Bytes, Count, Nanos,
+    run_summary::{Copies, LeftAlone, RunSummary, TakenOver, Verification},
+};
+use busway_inject::tally::{self, Counter, SharedTally, Tally};
+use busway_render::{Render, to_text};
+use clap::Args;
+
+use crate::{
+    child::Relay,
+    exit,
+    output::{Output, notice},
+    preload::{ASAN_OPTION, Preload},
+};
+
+/// Make a program's copies to and from the GPU fast, without changing it
+#[derive(Args)]
+#[command(override_usage = "busway run [OPTIONS] -- COMMAND...")]
+pub struct Run {
+    /// Print no summary
+    #[arg(short, long)]
+    quiet: bool,
+    /// Compare every copy that busway makes with its source (slow)
+    #[arg(long)]
+    verify: bool,
+    #[command(flatten)]
+    output: Output,
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+impl Run {
+    pub fn execute(self) -> anyhow::Result<ExitCode> {
+        self.output.check()?;
+        let relay = Relay::new();
+        let mut command = Command::new(&self.command[0]);
+        command.args(&self.command[1..]);
+
+        let tally = self.preload_into(&mut command);
+        let no_gpu = missing_gpu();
+        if let Err(error) = &tally {
+            notice(format_args!("{error:#}. Running the command without busway."));
+        } else if let Some(error) = no_gpu.as_ref().filter(|_| self.prints_text()) {
+            notice(format_args!("no GPU to speed up: {error}. Running the command anyway."));
+        }
+
+        let status = match relay.run(&mut command) {
+            Ok(status) => status,
+            Err(error) => return Ok(cannot_start(&self.command[0], &error)),
+        };
+        let Ok(tally) = tally else { return Ok(status.into()) };
+
+        let mut summary = summarise(tally.get(), self.verify);
+        let has_differences = summary.verification.is_some_and(|check| check.different.0 > 0);
+        let was_said = no_gpu.is_some() && summary.cuda_processes.0 == 0 && self.prints_text();
+        summary.cuda_error = summary.cuda_error.or(no_gpu.map(|error| error.to_string()));
+        if self.output.has_file() || has_differences || !(self.quiet || was_said) {
+            // The command's status matters more than our summary.
+            self.output
+                .write(&summary, |summary| to_text(&summary.document()), io::stderr())
+                .unwrap_or_else(|error| notice(format_args!("{error:#}")));
+        }
+        Ok(if status == 0 && has_differences { exit::GATE_FAILED } else { status }.into())
+    }
+
+    fn prints_text(&self) -> bool {
+        !self.quiet && (self.output.has_file() || !self.output.is_json())
+    }
+
+    fn preload_into(&self, command: &mut Command) -> anyhow::Result<SharedTally> {
+        let preload = Preload::cached()?;
+        let tally =
+            SharedTally::create(self.verify).context("cannot share counters with the command")?;
+        let mut asan_options = OsString::from(ASAN_OPTION);
+        if let Some(own) = env::var_os("ASAN_OPTIONS") {
+            asan_options.extend([OsStr::new(":"), &own]);
+        }
+        command
+            .env("LD_PRELOAD", preload.added_to(&env::var_os("LD_PRELOAD").unwrap_or_default()))
+            .env("ASAN_OPTIONS", asan_options)
+            .env(tally::VARIABLE, tally.address());
+        Ok(tally)
+    }
+}
+
+/// Starting the driver takes longer than busway may add, so device nodes are taken at their word. If
+/// CUDA then fails in the command, the summary says why.
+fn missing_gpu() -> Option<busway_cuda::Error> {
+    let has_device_node =
+        ["/dev/nvidiactl", "/dev/dxg"].iter().any(|node| Path::new(node).exists());
+    if has_device_node { None } else { Device::get(0).err() }
+}
+
+/// Explains, and gives the status that a shell would.
+fn cannot_start(program: &OsStr, error: &io::Error) -> ExitCode {
+    let (fix, status) = match error.kind() {
+        io::ErrorKind::NotFound if Path::new(program).is_file() => (
+            "If it is here, start it as ./NAME; if it is a script, check its #! line and line endings",
+            127,
+        ),
+        io::ErrorKind::NotFound if program.as_encoded_bytes().contains(&b' ') => {
+            ("Give the program and its arguments as separate words, or use `sh -c '...'`", 127)
+        }
+        io::ErrorKind::NotFound if program.as_encoded_bytes().contains(&b'=') => {
+            ("Set variables before `busway run`, not after it", 127)
+        }
+        io::ErrorKind::NotFound => ("Check its spelling and PATH", 127),
+        _ => ("Make it executable with `chmod +x`, or name its interpreter first", 126),
+    };
+    notice(format_args!("cannot run {program:?}: {error}. {fix}."));
+    ExitCode::from(status)
+}
+
+fn summarise(tally: &Tally, verified: bool) -> RunSummary {
+    let copies = |counter: &Counter| Copies {
+        count: Count(counter.count.load(Relaxed)),
+        bytes: Bytes(counter.bytes.load(Relaxed)),
+        time: Nanos(counter.nanoseconds.load(Relaxed)),
+    };
+    let left_alone = |&reason: &Bypass| {
+        let Copies { count, bytes, .. } = copies(tally.bypassed(reason));
+        (count.0 > 0).then(|| LeftAlone {
+            id: reason.id().into(),
+            reason: reason.describe().into(),
+            count,
+            bytes,
+        })
+    };
+    let mut left_alone: Vec<_> = Bypass::ALL.iter().filter_map(left_alone).collect();
+    left_alone.sort_by_key(|left| Reverse(left.bytes));
+    let init_result = busway_cuda::sys::cudaError_enum(tally.init_error.load(Relaxed));
+    RunSummary {
+        cuda_processes: Count(tally.cuda_processes.load(Relaxed)),
+        cuda_error: busway_cuda::Error::check("cuInit", init_result)
+            .err()
+            .map(|error| error.to_string()),
+        taken_over: TakenOver {
+            uploads: copies(&tally.uploads),
+            downloads: copies(&tally.downloads),
+            host_copies: copies(&tally.host_copies),
+            host_fills: copies(&tally.host_fills),
+        },
+        left_alone,
+        unknown_entry_points: Count(tally.unknown_entry_points.load(Relaxed)),
+        verification: verified.then(|| Verification {
+            equal: copies(&tally.verified).count,
+            different: copies(&tally.mismatched).count,
+        }),
+    }
+}

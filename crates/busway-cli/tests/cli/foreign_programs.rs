@@ -1,0 +1,161 @@
+//! Programs that only another toolchain can make, under `busway run`.
+
+use std::{
+    env, fs,
+    path::PathBuf,
+    process::{Command, Stdio},
+};
+
+use tempfile::TempDir;
+
+use crate::common::{busway, plain, printed, run_with_summary, text};
+
+const DIRECT: &str = include_str!("programs/direct.c");
+const LOADER: &str = include_str!("programs/loader.c");
+const LIBRARY: &str = include_str!("programs/library.c");
+const TRAINING: &str = include_str!("programs/training.py");
+
+struct Workshop(TempDir);
+
+impl Workshop {
+    fn new() -> Self {
+        Self(tempfile::tempdir().unwrap())
+    }
+
+    fn compile(&self, compiler: &str, name: &str, source: &str, flags: &[&str]) -> PathBuf {
+        let (program, file) = (self.0.path().join(name), self.0.path().join(format!("{name}.c")));
+        fs::write(&file, source).unwrap();
+        printed(
+            Command::new(compiler)
+                .args(["-fno-builtin", "-o"])
+                .arg(&program)
+                .arg(file)
+                .args(flags)
+                .output()
+                .unwrap(),
+        );
+        program
+    }
+
+    /// Links against the test driver, whose soname leads to the real one on a GPU.
+    fn with_driver(&self, flags: &[&str]) -> PathBuf {
+        let driver = test_support::driver_dir().join("libcuda.so.1");
+        self.compile("cc", "direct", DIRECT, &[&[driver.to_str().unwrap()], flags].concat())
+    }
+}
+
+/// Whether an optional tool works. CI has them all, so there a missing one fails the test.
+fn has(tool: &str, arguments: &[&str]) -> bool {
+    let status = Command::new(tool).args(arguments).stdin(Stdio::null()).output();
+    let works = status.is_ok_and(|output| output.status.success());
+    assert!(works || env::var_os("CI").is_none(), "CI lacks {tool} {arguments:?}");
+    works
+}
+
+#[track_caller]
+fn assert_taken_over(program: PathBuf, variables: &[(&str, &str)]) -> String {
+    let (output, summary) =
+        run_with_summary(|run| run.arg(program).envs(variables.iter().copied()));
+    let stdout = printed(output);
+    assert_eq!(
+        (summary.taken_over.uploads.count.0, summary.taken_over.downloads.count.0),
+        (1, 1),
+        "{summary:#?}"
+    );
+    stdout
+}
+
+#[test]
+fn a_directly_linked_program_is_taken_over() {
+    let workshop = Workshop::new();
+    assert_taken_over(workshop.with_driver(&[]), &[]);
+}
+
+#[test]
+fn openmp_pinning_the_main_thread_does_not_pin_the_workers() {
+    let workshop = Workshop::new();
+    let stdout =
+        assert_taken_over(workshop.with_driver(&["-fopenmp"]), &[("OMP_PROC_BIND", "true")]);
+    assert_eq!(stdout, "cores 1\n");
+}
+
+#[test]
+fn address_sanitizer_runs_and_still_checks_memcpy() {
+    if !has("cc", &["-fsanitize=address", "-shared", "-xc", "-", "-o", "/dev/null"]) {
+        return;
+    }
+    let workshop = Workshop::new();
+    let program = workshop.with_driver(&["-fsanitize=address"]);
+    // CUDA needs the address range that the sanitizer would protect.
+    assert_taken_over(program.clone(), &[("ASAN_OPTIONS", "protect_shadow_gap=0:detect_leaks=0")]);
+    let output = busway().arg("run").arg(program).arg("overflow").output().unwrap();
+    assert!(text(&output.stderr).contains("heap-buffer-overflow"), "{output:?}");
+}
+
+#[test]
+fn musl_and_static_programs_run_even_as_grandchildren() {
+    let workshop = Workshop::new();
+    let source = "#include <stdio.h>\nint main(void) { return puts(\"ran\") < 0; }";
+    let mut programs = vec![workshop.compile("cc", "static", source, &["-static"])];
+    if has("musl-gcc", &["--version"]) {
+        programs.push(workshop.compile("musl-gcc", "musl", source, &[]));
+    }
+    for program in programs {
+        let output = busway().args(["run", "-q", "env"]).arg(program).output().unwrap();
+        assert_eq!((text(&output.stderr), printed(output)), (String::new(), "ran\n".to_owned()));
+    }
+}
+
+#[test]
+fn another_interposer_is_not_bypassed() {
+    let workshop = Workshop::new();
+    let shim = workshop.compile("cc", "shim.so", LIBRARY, &["-shared", "-fPIC", "-DINTERPOSE"]);
+    let program = workshop.with_driver(&[]);
+    for order in ["$0:$LD_PRELOAD", "$LD_PRELOAD:$0"] {
+        let script = format!(r#"LD_PRELOAD={order} "$1""#);
+        let output =
+            busway().args(["run", "sh", "-c", &script]).args([&shim, &program]).output().unwrap();
+        assert_eq!(printed(output), "shim\n", "{order}");
+    }
+}
+
+#[test]
+fn the_loader_behaves_as_without_busway() {
+    let workshop = Workshop::new();
+    let [linked, plugin] = ["linked.so", "plugin.so"].map(|name| {
+        let name_flag = format!("-DNAME={}", name.trim_end_matches(".so"));
+        workshop.compile("cc", name, LIBRARY, &["-shared", "-fPIC", "-Wl,-z,now", &name_flag])
+    });
+    let program =
+        workshop.compile("cc", "loader", LOADER, &["-Wl,--no-as-needed", linked.to_str().unwrap()]);
+    let expected = "\
+        memmove before constructors: aabcd bcddd xxxdd\n\
+        a plugin finds its own symbol: 1\n\
+        RTLD_NEXT goes past its caller: 1\n\
+        a driver seems loaded: 0 0, with an error: 1\n\
+        threads: 1, libgcc_s loaded: 0\n";
+    assert_eq!(printed(plain(&program).arg(&plugin).output().unwrap()), expected);
+    assert_eq!(printed(busway().arg("run").args([program, plugin]).output().unwrap()), expected);
+}
+
+#[test]
+#[ignore = "needs a GPU and PyTorch"]
+fn pytorch_training_gives_identical_losses() {
+    let workshop = Workshop::new();
+    let script = workshop.0.path().join("training.py");
+    fs::write(&script, TRAINING).unwrap();
+    // Under busway first, so that the compiler runs there too. The second run reuses its kernels.
+    let cache = ("TORCHINDUCTOR_CACHE_DIR", workshop.0.path());
+    let (output, summary) =
+        run_with_summary(|run| run.arg("python3").arg(&script).env(cache.0, cache.1));
+    let losses = printed(output);
+    assert_eq!(losses.lines().count(), 4 * 12);
+    assert_eq!(
+        losses,
+        printed(plain("python3").arg(&script).env(cache.0, cache.1).output().unwrap())
+    );
+    assert!(
+        summary.taken_over.uploads.count.0 >= 36 && summary.taken_over.downloads.count.0 >= 48,
+        "{summary:#?}"
+    );
+}

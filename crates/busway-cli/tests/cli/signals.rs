@@ -1,0 +1,115 @@
+//! Signals reach the command as if busway were not there.
+
+use std::{
+    fs::File,
+    io::{BufRead, BufReader, Read, Write},
+    os::{fd::FromRawFd, unix::process::CommandExt},
+    process::{Child, ChildStdout, Stdio},
+    ptr,
+};
+
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
+
+use crate::common::{busway, plain, printed};
+
+/// Starts a script that ends by waiting, and returns once it has set its traps.
+fn start(traps: &str) -> (Child, BufReader<ChildStdout>) {
+    let script = format!("{traps}; echo ready; while :; do sleep 0.02; done");
+    let mut child = busway()
+        .args(["run", "-q", "sh", "-c", &script])
+        .process_group(0)
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let mut stdout = BufReader::new(child.stdout.take().unwrap());
+    assert_eq!(next_line(&mut stdout), "ready");
+    (child, stdout)
+}
+
+fn next_line(reader: &mut impl BufRead) -> String {
+    reader.lines().next().unwrap().unwrap().trim().to_owned()
+}
+
+fn send(child: &Child, signal: Signal) {
+    kill_process(Pid::from_child(child), signal).unwrap();
+}
+
+#[test]
+fn signals_are_relayed() {
+    let (mut child, mut stdout) = start("trap 'echo usr1' USR1; trap 'echo hup' HUP");
+    for (signal, name) in [(Signal::USR1, "usr1"), (Signal::HUP, "hup")] {
+        send(&child, signal);
+        assert_eq!(next_line(&mut stdout), name);
+    }
+    send(&child, Signal::TERM);
+    assert_eq!(child.wait().unwrap().code(), Some(128 + 15));
+}
+
+#[test]
+fn the_job_stops_and_continues() {
+    let (mut child, mut stdout) = start("trap 'echo cont' CONT");
+    send(&child, Signal::TSTP);
+    assert!(
+        waitpid(Some(Pid::from_child(&child)), WaitOptions::UNTRACED).unwrap().unwrap().1.stopped()
+    );
+    send(&child, Signal::CONT);
+    assert_eq!(next_line(&mut stdout), "cont");
+    send(&child, Signal::TERM);
+    assert_eq!(child.wait().unwrap().code(), Some(128 + 15));
+}
+
+#[test]
+fn killing_busway_kills_the_command() {
+    let (mut child, mut stdout) = start(":");
+    child.kill().unwrap();
+    child.wait().unwrap();
+    assert_eq!(stdout.read(&mut [0]).unwrap(), 0, "the pipe closes when the command is gone");
+}
+
+/// A second Ctrl-C means "abort" to many programs. The terminal's copy is kept from this command,
+/// which leaves the foreground group, so any that arrives is busway's.
+#[test]
+fn ctrl_c_is_not_sent_twice() {
+    let (mut terminal, mut device) = (0, 0);
+    // SAFETY: the outputs are locals, and each descriptor gets one owner.
+    let (mut terminal, device) = unsafe {
+        assert_eq!(
+            libc::openpty(&mut terminal, &mut device, ptr::null_mut(), ptr::null(), ptr::null()),
+            0
+        );
+        (File::from_raw_fd(terminal), File::from_raw_fd(device))
+    };
+    let script = "trap 'echo int' INT; trap 'echo term; exit' TERM; echo ready; while :; do sleep 0.02; done";
+    let mut command = plain("setsid");
+    command
+        .arg("--ctty")
+        .arg(busway().get_program())
+        .args(["run", "-q", "setsid", "sh", "-c", script]);
+    let mut child = command.stdin(device).stdout(Stdio::piped()).spawn().unwrap();
+    let mut stdout = BufReader::new(child.stdout.take().unwrap());
+    assert_eq!(next_line(&mut stdout), "ready");
+
+    terminal.write_all(b"\x03").unwrap();
+    // The terminal echoes the key after it has sent the signal.
+    terminal.read_exact(&mut [0; 2]).unwrap();
+    send(&child, Signal::TERM);
+    assert_eq!(next_line(&mut stdout), "term");
+    assert_eq!(child.wait().unwrap().code(), Some(0));
+}
+
+#[test]
+fn masks_dispositions_and_descriptors_are_inherited_unchanged() {
+    let state = |program: &[&str], through_busway: bool, ignored: &str| {
+        let mut command = plain("env");
+        command.args([&format!("--ignore-signal={ignored}"), "--block-signal=USR2"]);
+        if through_busway {
+            command.arg(busway().get_program()).args(["run", "-q"]);
+        }
+        printed(command.args(program).output().unwrap())
+    };
+    for program in [&["grep", "^Sig[BI]", "/proc/self/status"][..], &["ls", "/proc/self/fd"]] {
+        for ignored in ["HUP", "PIPE,CHLD"] {
+            assert_eq!(state(program, true, ignored), state(program, false, ignored));
+        }
+    }
+}

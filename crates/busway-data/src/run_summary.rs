@@ -1,0 +1,53 @@
+//! What `busway run` did to a command's copies.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Bytes, Count, Nanos};
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct RunSummary {
+    /// Processes of the command that started CUDA.
+    pub cuda_processes: Count,
+    /// Why CUDA could not start, if that is known.
+    pub cuda_error: Option<String>,
+    pub taken_over: TakenOver,
+    /// Most bytes first.
+    pub left_alone: Vec<LeftAlone>,
+    /// Look-ups of a copy function that the driver answered with one busway does not know.
+    pub unknown_entry_points: Count,
+    /// Present with `--verify`.
+    pub verification: Option<Verification>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct TakenOver {
+    pub uploads: Copies,
+    pub downloads: Copies,
+    /// `memcpy` and `memmove` into or out of pinned memory.
+    pub host_copies: Copies,
+    /// `memset` of fresh buffers.
+    pub host_fills: Copies,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct Copies {
+    pub count: Count,
+    pub bytes: Bytes,
+    /// Summed over the copies, without their waits for earlier GPU work.
+    #[serde(rename = "dur_ns")]
+    pub time: Nanos,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct LeftAlone {
+    pub id: String,
+    pub reason: String,
+    pub count: Count,
+    pub bytes: Bytes,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Verification {
+    pub equal: Count,
+    pub different: Count,
+}

@@ -1,0 +1,57 @@
+//! What `busway demo` shows on a GPU.
+
+use busway_data::{
+    round_trip::{Legs, RoundTrip},
+    stats::Timing,
+};
+
+use crate::{Document, Render};
+
+/// A smaller ratio than this is not called a gain.
+const CLEAR_GAIN: f64 = 1.1;
+
+impl Render for RoundTrip {
+    fn document(&self) -> Document {
+        let speed_up = |legs: &Legs| self.plain.total().0 as f64 / legs.total().0.max(1) as f64;
+        let rate = |leg: Timing| {
+            let rate = self.bytes.per(leg.median).map(|rate| rate.to_string()).unwrap_or_default();
+            format!("{rate} ±{:2.0}%", 100.0 * leg.spread)
+        };
+        let row = |(route, legs): (&str, &Legs)| {
+            vec![
+                route.to_owned(),
+                rate(legs.up),
+                rate(legs.down),
+                legs.total().to_string(),
+                format!("{:.1}×", speed_up(legs)),
+            ]
+        };
+
+        let mut document = Document::default();
+        let trip = format!("{} to the {} and back", self.bytes, self.gpu);
+        let gains = speed_up(&self.engine) >= CLEAR_GAIN;
+        document.sentence(if gains {
+            format!("busway moved {trip} {:.1}× as fast as a plain copy.", speed_up(&self.engine))
+        } else {
+            format!("busway moved {trip} no faster than a plain copy.")
+        });
+        let routes = [
+            ("plain", &self.plain),
+            ("busway", &self.engine),
+            ("the link's limit (pinned)", &self.pinned),
+        ];
+        document.table(&["", "up", "down", "round trip", "speed-up"], routes.map(row));
+        document.sentence(format!(
+            "Medians of {} trips, every byte checked. Plain and busway download into new memory.",
+            self.plain.up.samples
+        ));
+        if let Some(reason) = &self.engine_bypass {
+            document.sentence(format!("busway left copies to the driver: {reason}."));
+        }
+        if gains {
+            document
+                .advice("The same for your program, unchanged", "busway run -- python train.py");
+        }
+        document
+    }
+}
