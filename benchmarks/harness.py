@@ -1,0 +1,97 @@
+"""Runs a workload with and without busway, and has the two take turns.
+
+A workload reads lines `CASE BYTES` on stdin, and answers each with the seconds that it took.
+"""
+
+import statistics
+import subprocess
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+# The GPU bundle has the programs beside this folder.
+BIN = Path(__file__).resolve().parent.parent / "bin"
+BUSWAY = [str(BIN / "busway"), "run", "--quiet", "--"]
+
+
+@dataclass(frozen=True)
+class Times:
+    """Median seconds, and half the interquartile range of the paired ratios over their median."""
+
+    plain: float
+    busway: float
+    spread: float
+
+    @property
+    def speed_up(self) -> float:
+        return self.plain / self.busway
+
+
+def take_turns(plain: Callable[[], float], busway: Callable[[], float], samples: int) -> Times:
+    """Warms each up once, then alternates, swapping who goes first."""
+    plain(), busway()
+    pairs = [
+        (plain(), busway()) if turn % 2 else (busway(), plain())[::-1] for turn in range(samples)
+    ]
+    low, middle, high = statistics.quantiles(pair[0] / pair[1] for pair in pairs)
+    medians = [statistics.median(side) for side in zip(*pairs, strict=True)]
+    return Times(medians[0], medians[1], (high - low) / 2 / middle)
+
+
+class Processes:
+    """Copies of one workload, which run each case at the same time."""
+
+    def __init__(self, command: Sequence[str], count: int) -> None:
+        self.all = [
+            subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+            for _ in range(count)
+        ]
+
+    def time(self, case: str, size: int = 0) -> float:
+        """The slowest process's seconds."""
+        for process in self.all:
+            print(case, size, file=process.stdin, flush=True)
+        answers = [process.stdout.readline() if process.stdout else "" for process in self.all]
+        if "" in answers:
+            raise RuntimeError(f"{self.all[0].args!r} ended early")
+        return max(map(float, answers))
+
+    def finish(self) -> None:
+        """Ends the workload, whose last act may be to check its bytes."""
+        for process in self.all:
+            process.communicate()
+            if process.returncode:
+                raise RuntimeError(f"{process.args!r} failed")
+
+
+@dataclass(frozen=True)
+class Pair:
+    plain: Processes
+    busway: Processes
+    # Put before each case that the plain side runs.
+    prefix: str = ""
+
+    def compare(self, case: str, size: int = 0, samples: int = 9) -> Times:
+        return take_turns(
+            lambda: self.plain.time(self.prefix + case, size),
+            lambda: self.busway.time(case, size),
+            samples,
+        )
+
+
+@contextmanager
+def side_by_side(command: Sequence[str], count: int = 1) -> Iterator[Pair]:
+    """The workload without busway and with it, `count` processes of each."""
+    pair = Pair(Processes(command, count), Processes([*BUSWAY, *command], count))
+    yield pair
+    pair.plain.finish()
+    pair.busway.finish()
+
+
+@contextmanager
+def in_one_process(command: Sequence[str], cores: Sequence[int]) -> Iterator[Pair]:
+    """One process under busway on these cores, whose `direct-` cases go past the hooks."""
+    process = Processes(["taskset", "--cpu-list", ",".join(map(str, cores)), *BUSWAY, *command], 1)
+    yield Pair(process, process, "direct-")
+    process.finish()
