@@ -50,9 +50,9 @@ fn open(flags: libc::c_int) -> Result<Box<Api>> {
 #[macro_export]
 macro_rules! call {
     ($function:ident($($argument:expr),* $(,)?)) => {
-        match $crate::driver::load().map(|api| &api.$function) {
-            Ok(Ok(function)) => $crate::Error::check(stringify!($function), function($($argument),*)),
-            Ok(Err(_)) => Err($crate::Error::OldDriver(stringify!($function))),
+        match $crate::driver::load().map(|api| api.$function) {
+            Ok(Some(function)) => $crate::Error::check(stringify!($function), function($($argument),*)),
+            Ok(None) => Err($crate::Error::OldDriver(stringify!($function))),
             Err(error) => Err(error),
         }
     };

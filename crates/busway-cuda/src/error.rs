@@ -67,7 +67,7 @@ impl fmt::Display for Error {
 impl std::error::Error for Error {}
 
 fn name_of(code: CUresult) -> Option<&'static str> {
-    let get_name = driver::loaded()?.cuGetErrorName.as_ref().ok()?;
+    let get_name = driver::loaded()?.cuGetErrorName?;
     let mut name = ptr::null();
     // SAFETY: on success the driver stores a pointer to a static C string.
     unsafe {

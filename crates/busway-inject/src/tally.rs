@@ -8,7 +8,7 @@ use std::{
     os::fd::{AsRawFd, OwnedFd},
     process, ptr,
     sync::atomic::{AtomicPtr, AtomicU32, AtomicU64, Ordering::*},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use busway::Bypass;
@@ -38,6 +38,12 @@ impl Counter {
     pub(crate) fn add_timed(&self, bytes: usize, time: Duration) {
         self.add(bytes);
         self.nanoseconds.fetch_add(time.as_nanos() as u64, Relaxed);
+    }
+
+    /// Times `attempt`, and counts it if it succeeds.
+    pub(crate) fn count_if(&self, bytes: usize, attempt: impl FnOnce() -> bool) -> bool {
+        let started = Instant::now();
+        attempt().then(|| self.add_timed(bytes, started.elapsed())).is_some()
     }
 }
 
@@ -141,5 +147,13 @@ pub(crate) fn join() {
         && let Some(tally) = find()
     {
         CURRENT.store(ptr::from_ref(tally).cast_mut(), Release);
+    }
+}
+
+/// Counts this process as a user of CUDA, once.
+pub(crate) fn count_this_process() {
+    static COUNTED: AtomicU32 = AtomicU32::new(0);
+    if COUNTED.swap(process::id(), Relaxed) != process::id() {
+        current().cuda_processes.fetch_add(1, Relaxed);
     }
 }

@@ -33,9 +33,13 @@ impl Render for RunSummary {
         } else if let Some(error) = &self.cuda_error {
             document.sentence(format!("busway had nothing to speed up: {error}."));
         } else {
-            document.sentence("busway had nothing to speed up: the command never used CUDA.");
-            document
-                .advice("If a server or a container does the work, start that with", "busway env");
+            document.sentence(
+                "busway had nothing to speed up: as far as it saw, the command never used CUDA.",
+            );
+            document.advice(
+                "If a server, a sandbox or another user does the work, start that with",
+                "busway env",
+            );
         }
 
         let row = |(kind, copies): (&str, Copies)| {

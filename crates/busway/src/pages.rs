@@ -2,7 +2,10 @@
 
 use std::{ffi::c_void, fs, ops::Range};
 
-use rustix::mm::{self, Advice, MsyncFlags};
+use rustix::{
+    io::Errno,
+    mm::{self, Advice},
+};
 
 use crate::MIB;
 
@@ -16,11 +19,21 @@ fn page_start(address: usize) -> usize {
     address / PAGE * PAGE
 }
 
-/// Whether every page of the range is part of some mapping.
+/// Whether both ends of the range are part of some mapping.
 pub fn is_mapped(range: Range<usize>) -> bool {
-    let start = page_start(range.start);
-    // SAFETY: with `ASYNC`, msync only checks the range.
-    unsafe { mm::msync(start as *mut c_void, range.end - start, MsyncFlags::ASYNC) }.is_ok()
+    // SAFETY: one page needs one byte of output.
+    let is_mapped =
+        |address| unsafe { libc::mincore(page_start(address) as *mut c_void, 1, &mut 0) } == 0;
+    is_mapped(range.start) && is_mapped(range.end - 1)
+}
+
+/// Whether touching the address would raise SIGBUS. Always false before Linux 5.14.
+pub fn is_past_end_of_file(address: usize) -> bool {
+    // SAFETY: the advice only faults the page in.
+    unsafe {
+        mm::madvise(page_start(address) as *mut c_void, 1, Advice::LinuxPopulateRead)
+            == Err(Errno::FAULT)
+    }
 }
 
 /// Whether no page of the range has been touched, apart from its ends, where allocators write.

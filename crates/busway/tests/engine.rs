@@ -8,7 +8,7 @@ use std::{
 
 use busway::{
     Bypass, Engine, Route,
-    cuda::{Device, DeviceBuffer, PinnedBuffer, PrimaryContext, Stream, StreamRef},
+    cuda::{Device, DeviceBuffer, PinnedBuffer, PrimaryContext, Stream, StreamRef, call},
 };
 use proptest::{
     prelude::*,
@@ -23,6 +23,8 @@ const MARGIN: usize = 4200;
 fn take_turn() -> (PrimaryContext, MutexGuard<'static, ()>) {
     static TURN: Mutex<()> = Mutex::new(());
     let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+    // SAFETY: the default action ends a test that hangs.
+    unsafe { libc::alarm(120) };
     test_support::load_driver();
     (PrimaryContext::retain(Device::get(0).unwrap()).unwrap(), turn)
 }
@@ -201,4 +203,23 @@ fn dropping_an_engine_returns_its_pinned_memory() {
         );
     }
     assert!(on_gpu() || test_support::pinned_bytes() == 0);
+}
+
+#[test]
+fn an_engine_pins_again_after_a_device_reset() {
+    let (context, _turn) = take_turn();
+    let (engine, bytes) = (Engine::new(*context).unwrap(), noise(6, 8 * MIB));
+    for _ in 0..2 {
+        let mut buffer = DeviceBuffer::new(&context, bytes.len()).unwrap();
+        assert_eq!(engine.upload(&mut buffer, &bytes, StreamRef::LEGACY), Ok(Route::Staged));
+        assert!(engine.holds_pinned_memory());
+        drop(buffer);
+        // SAFETY: nothing of the context's is in use, and retaining it starts it again.
+        unsafe {
+            call!(cuDevicePrimaryCtxReset_v2(0)).unwrap();
+            call!(cuDevicePrimaryCtxRetain(&mut std::ptr::null_mut(), 0)).unwrap();
+            call!(cuDevicePrimaryCtxRelease_v2(0)).unwrap();
+        }
+        assert!(!engine.holds_pinned_memory());
+    }
 }

@@ -9,7 +9,10 @@ use busway_render::{Document, Render, to_text};
 use clap::Args;
 use serde::Serialize;
 
-use crate::output::{Output, notice};
+use crate::{
+    output::{Output, notice},
+    preload,
+};
 
 /// Time a round trip to the GPU, plain and through busway
 #[derive(Args)]
@@ -30,6 +33,7 @@ enum Outcome {
 
 impl Demo {
     pub fn execute(self) -> anyhow::Result<ExitCode> {
+        preload::escape()?;
         self.output.check()?;
         let outcome = match Device::count() {
             Err(error) if self.gpu.is_none() => Outcome::NoGpu(error.to_string()),

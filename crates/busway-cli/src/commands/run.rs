@@ -48,7 +48,7 @@ pub struct Run {
 impl Run {
     pub fn execute(self) -> anyhow::Result<ExitCode> {
         self.output.check()?;
-        let relay = Relay::new();
+        let mut relay = Relay::new();
         let mut command = Command::new(&self.command[0]);
         command.args(&self.command[1..]);
 
@@ -60,13 +60,19 @@ impl Run {
             notice(format_args!("no GPU to speed up: {error}. Running the command anyway."));
         }
 
-        let status = match relay.run(&mut command) {
+        // `-o` may name stdout.
+        let status = match relay.run(&mut command, self.output.has_file()) {
             Ok(status) => status,
             Err(error) => return Ok(cannot_start(&self.command[0], &error)),
         };
-        let Ok(tally) = tally else { return Ok(status.into()) };
+        let has_differences = tally.is_ok_and(|tally| self.report(tally.get(), no_gpu));
+        relay.repeat_interrupt(status);
+        Ok(if status == 0 && has_differences { exit::GATE_FAILED } else { status }.into())
+    }
 
-        let mut summary = summarise(tally.get(), self.verify);
+    /// Writes the summary where one is wanted, and says whether verification found a difference.
+    fn report(&self, tally: &Tally, no_gpu: Option<busway_cuda::Error>) -> bool {
+        let mut summary = summarise(tally, self.verify);
         let has_differences = summary.verification.is_some_and(|check| check.different.0 > 0);
         let was_said = no_gpu.is_some() && summary.cuda_processes.0 == 0 && self.prints_text();
         summary.cuda_error = summary.cuda_error.or(no_gpu.map(|error| error.to_string()));
@@ -76,7 +82,7 @@ impl Run {
                 .write(&summary, |summary| to_text(&summary.document()), io::stderr())
                 .unwrap_or_else(|error| notice(format_args!("{error:#}")));
         }
-        Ok(if status == 0 && has_differences { exit::GATE_FAILED } else { status }.into())
+        has_differences
     }
 
     fn prints_text(&self) -> bool {
@@ -92,7 +98,7 @@ impl Run {
             asan_options.extend([OsStr::new(":"), &own]);
         }
         command
-            .env("LD_PRELOAD", preload.added_to(&env::var_os("LD_PRELOAD").unwrap_or_default()))
+            .env("LD_PRELOAD", preload.added_to_environment())
             .env("ASAN_OPTIONS", asan_options)
             .env(tally::VARIABLE, tally.address());
         Ok(tally)

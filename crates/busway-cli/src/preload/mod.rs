@@ -3,14 +3,17 @@
 mod cache;
 
 use std::{
-    ffi::{OsStr, OsString},
+    env,
+    ffi::OsString,
     fs::{self, Permissions},
     io::{self, Write},
     os::unix::{
         ffi::{OsStrExt, OsStringExt},
         fs::{PermissionsExt, symlink},
+        process::CommandExt,
     },
     path::{Path, PathBuf},
+    process::Command,
 };
 
 use anyhow::{Context, bail};
@@ -63,14 +66,48 @@ impl Preload {
     }
 
     /// `LD_PRELOAD` with this library after the user's own, and without any other copy of busway's.
-    pub fn added_to(&self, existing: &OsStr) -> OsString {
-        let entry = self.entry();
-        let is_kept = |path: &&[u8]| !path.is_empty() && !path.ends_with(LOADER_NAME.as_bytes());
-        let mut entries: Vec<_> =
-            existing.as_bytes().split(|byte| b" :".contains(byte)).filter(is_kept).collect();
-        entries.push(entry.as_os_str().as_bytes());
-        OsString::from_vec(entries.join(&b':'))
+    pub fn added_to_environment(&self) -> OsString {
+        let mut entries = other_preloads();
+        if !entries.is_empty() {
+            entries.push(":");
+        }
+        entries.push(self.entry());
+        entries
     }
+}
+
+fn preloads() -> Vec<Vec<u8>> {
+    let all = env::var_os("LD_PRELOAD").unwrap_or_default();
+    all.as_bytes()
+        .split(|byte| b" :".contains(byte))
+        .filter(|entry| !entry.is_empty())
+        .map(Vec::from)
+        .collect()
+}
+
+fn is_ours(entry: &[u8]) -> bool {
+    let names = PLATFORMS.map(file_name);
+    names
+        .iter()
+        .map(String::as_str)
+        .chain([LOADER_NAME])
+        .any(|name| entry.ends_with(name.as_bytes()))
+}
+
+fn other_preloads() -> OsString {
+    let others: Vec<_> = preloads().into_iter().filter(|entry| !is_ours(entry)).collect();
+    OsString::from_vec(others.join(&b':'))
+}
+
+/// Starts this command afresh if busway's own library is preloaded into it, since its plain copies
+/// would not be plain.
+pub fn escape() -> anyhow::Result<()> {
+    if preloads().iter().any(|entry| is_ours(entry)) {
+        let mut again = Command::new(env::current_exe()?);
+        let error = again.args(env::args_os().skip(1)).env("LD_PRELOAD", other_preloads()).exec();
+        return Err(error).context("cannot restart without busway's library. Unset LD_PRELOAD");
+    }
+    Ok(())
 }
 
 fn file_name(platform: &str) -> String {

@@ -1,6 +1,6 @@
 //! `busway demo`. On the test driver its figures mean nothing, so only its shape is checked.
 
-use crate::common::{busway, printed, text};
+use crate::common::{busway, printed, run_with_summary, text};
 
 #[test]
 fn it_compares_three_routes() {
@@ -36,4 +36,11 @@ fn without_a_gpu_it_says_so_and_fails_only_if_one_was_named() {
     let named = demo(&["--gpu", "0"]);
     assert_eq!(named.status.code(), Some(3));
     assert!(text(&named.stderr).contains("CUDA_VISIBLE_DEVICES"));
+}
+
+#[test]
+fn its_plain_copies_stay_plain_under_the_preload() {
+    let (output, summary) = run_with_summary(|run| run.arg(busway().get_program()).arg("demo"));
+    assert!(printed(output).starts_with("busway moved "));
+    assert_eq!(summary.taken_over, Default::default());
 }

@@ -13,6 +13,8 @@ use crate::common::{busway, plain, printed, run_with_summary, text};
 const DIRECT: &str = include_str!("programs/direct.c");
 const LOADER: &str = include_str!("programs/loader.c");
 const LIBRARY: &str = include_str!("programs/library.c");
+const PLUGIN: &str = include_str!("programs/plugin.c");
+const INTERRUPTED: &str = include_str!("programs/interrupted.c");
 const TRAINING: &str = include_str!("programs/training.py");
 
 struct Workshop(TempDir);
@@ -35,6 +37,15 @@ impl Workshop {
                 .unwrap(),
         );
         program
+    }
+
+    /// A program that loads a plugin, and the plugin.
+    fn plugin(&self, flags: &[&str]) -> [PathBuf; 2] {
+        let host = r#"#include <dlfcn.h>
+            int main(int n, char **v) { return ((int (*)())dlsym(dlopen(v[1], RTLD_NOW), "upload"))(); }"#;
+        let plugin =
+            self.compile("cc", "plugin.so", PLUGIN, &[&["-shared", "-fPIC"], flags].concat());
+        [self.compile("cc", "host", host, &[]), plugin]
     }
 
     /// Links against the test driver, whose soname leads to the real one on a GPU.
@@ -88,7 +99,9 @@ fn address_sanitizer_runs_and_still_checks_memcpy() {
     let program = workshop.with_driver(&["-fsanitize=address"]);
     // CUDA needs the address range that the sanitizer would protect.
     assert_taken_over(program.clone(), &[("ASAN_OPTIONS", "protect_shadow_gap=0:detect_leaks=0")]);
-    let output = busway().arg("run").arg(program).arg("overflow").output().unwrap();
+    let mut overflow = busway();
+    overflow.env("ASAN_OPTIONS", "protect_shadow_gap=0").arg("run").arg(program).arg("overflow");
+    let output = overflow.output().unwrap();
     assert!(text(&output.stderr).contains("heap-buffer-overflow"), "{output:?}");
 }
 
@@ -117,6 +130,56 @@ fn another_interposer_is_not_bypassed() {
             busway().args(["run", "sh", "-c", &script]).args([&shim, &program]).output().unwrap();
         assert_eq!(printed(output), "shim\n", "{order}");
     }
+}
+
+#[test]
+fn a_shim_that_hooks_dlsym_after_us_is_not_bypassed() {
+    let workshop = Workshop::new();
+    let shim = workshop.compile("cc", "shim.so", LIBRARY, &["-shared", "-fPIC", "-DHOOK_DLSYM"]);
+    let script = r#"LD_PRELOAD=$LD_PRELOAD:$0 exec "$@""#;
+    let (output, summary) =
+        run_with_summary(|run| run.args(["sh", "-c", script]).arg(shim).args(workshop.plugin(&[])));
+    assert!(printed(output).contains("shim saw cuMemAlloc_v2"));
+    assert_eq!(summary.taken_over.uploads.count.0, 1);
+}
+
+#[test]
+fn a_plugin_may_name_its_variables_after_the_driver_and_pin_in_its_constructor() {
+    let workshop = Workshop::new();
+    for flags in [&["-O0"][..], &["-O2", "-Wl,-z,now,-z,relro"]] {
+        let (output, summary) =
+            run_with_summary(|run| run.args(["timeout", "60"]).args(workshop.plugin(flags)));
+        assert_eq!(printed(output), "copied\n");
+        assert_eq!(summary.taken_over.uploads.count.0, 1);
+    }
+}
+
+#[test]
+fn jumps_and_cancellation_behave_as_without_busway() {
+    let workshop = Workshop::new();
+    let driver = test_support::driver_dir().join("libcuda.so.1");
+    let program =
+        workshop.compile("cc", "interrupted", INTERRUPTED, &[driver.to_str().unwrap(), "-pthread"]);
+    // The real driver has cancellation points of its own.
+    let cancels = (!test_support::on_gpu()).then_some("cancel");
+    let (output, summary) = run_with_summary(|run| run.arg(program).args(cancels));
+    assert_eq!(printed(output), "survived\n");
+    assert!(summary.taken_over.host_copies.count.0 > 0);
+}
+
+#[test]
+fn a_stale_tally_address_never_writes_to_another_file() {
+    let workshop = Workshop::new();
+    let (program, file) = (workshop.with_driver(&[]), workshop.0.path().join("other"));
+    // The file is made to look like the tally in all but its name.
+    let script = r#"truncate -r "${BUSWAY_TALLY%:*}" "$1"; exec 7<>"$1"
+                    BUSWAY_TALLY=/proc/$$/fd/7:${BUSWAY_TALLY#*:} "$0""#;
+    let (output, summary) =
+        run_with_summary(|run| run.args(["sh", "-c", script]).args([&program, &file]));
+    printed(output);
+    let content = fs::read(file).unwrap();
+    assert!(!content.is_empty() && content.iter().all(|&byte| byte == 0));
+    assert_eq!(summary.cuda_processes.0, 0);
 }
 
 #[test]

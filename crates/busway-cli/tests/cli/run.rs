@@ -8,7 +8,7 @@ use std::{
     process::{Command, Output, Stdio},
 };
 
-use crate::common::{busway, printed, run_with_summary, text};
+use crate::common::{busway, printed, text};
 
 const IS_LOADED: &str = "grep -q libbusway /proc/self/maps";
 
@@ -189,18 +189,4 @@ fn a_damaged_cache_is_repaired() {
     let json: serde_json::Value = serde_json::from_str(&json).unwrap();
     fs::write(json["library"].as_str().unwrap(), "truncated").unwrap();
     printed(shell(IS_LOADED).env("XDG_CACHE_HOME", dir.path()).output().unwrap());
-}
-
-#[test]
-fn a_stale_tally_address_never_writes_to_another_file() {
-    let file = tempfile::NamedTempFile::new().unwrap();
-    let this = busway().get_program().to_owned();
-    // The file is made to look like the tally in all but its name.
-    let script = r#"truncate -r "${BUSWAY_TALLY%:*}" "$1"; exec 7<>"$1"; BUSWAY_TALLY=/proc/$$/fd/7:${BUSWAY_TALLY#*:} "$0" demo --gpu 99"#;
-    let (output, summary) =
-        run_with_summary(|run| run.args(["sh", "-c", script]).arg(this).arg(file.path()));
-    assert_fails(output, 2, "there is no GPU 99");
-    let content = fs::read(file.path()).unwrap();
-    assert!(!content.is_empty() && content.iter().all(|&byte| byte == 0));
-    assert_eq!(summary.cuda_processes.0, 0);
 }

@@ -3,12 +3,15 @@
 use std::{
     fs::File,
     io::{BufRead, BufReader, Read, Write},
-    os::{fd::FromRawFd, unix::process::CommandExt},
+    os::{
+        fd::FromRawFd,
+        unix::process::{CommandExt, ExitStatusExt},
+    },
     process::{Child, ChildStdout, Stdio},
     ptr,
 };
 
-use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, kill_process_group, waitpid};
 
 use crate::common::{busway, plain, printed};
 
@@ -18,6 +21,7 @@ fn start(traps: &str) -> (Child, BufReader<ChildStdout>) {
     let mut child = busway()
         .args(["run", "-q", "sh", "-c", &script])
         .process_group(0)
+        .stderr(Stdio::null())
         .stdout(Stdio::piped())
         .spawn()
         .unwrap();
@@ -66,35 +70,64 @@ fn killing_busway_kills_the_command() {
     assert_eq!(stdout.read(&mut [0]).unwrap(), 0, "the pipe closes when the command is gone");
 }
 
-/// A second Ctrl-C means "abort" to many programs. The terminal's copy is kept from this command,
-/// which leaves the foreground group, so any that arrives is busway's.
 #[test]
-fn ctrl_c_is_not_sent_twice() {
-    let (mut terminal, mut device) = (0, 0);
-    // SAFETY: the outputs are locals, and each descriptor gets one owner.
-    let (mut terminal, device) = unsafe {
-        assert_eq!(
-            libc::openpty(&mut terminal, &mut device, ptr::null_mut(), ptr::null(), ptr::null()),
-            0
-        );
-        (File::from_raw_fd(terminal), File::from_raw_fd(device))
-    };
-    let script = "trap 'echo int' INT; trap 'echo term; exit' TERM; echo ready; while :; do sleep 0.02; done";
-    let mut command = plain("setsid");
-    command
-        .arg("--ctty")
-        .arg(busway().get_program())
-        .args(["run", "-q", "setsid", "sh", "-c", script]);
-    let mut child = command.stdin(device).stdout(Stdio::piped()).spawn().unwrap();
-    let mut stdout = BufReader::new(child.stdout.take().unwrap());
-    assert_eq!(next_line(&mut stdout), "ready");
-
-    terminal.write_all(b"\x03").unwrap();
-    // The terminal echoes the key after it has sent the signal.
-    terminal.read_exact(&mut [0; 2]).unwrap();
+fn a_signal_to_the_whole_group_arrives_once() {
+    let (mut child, mut stdout) = start("trap 'echo hup' HUP; trap 'echo usr1' USR1");
+    send(&child, Signal::USR1);
+    assert_eq!(next_line(&mut stdout), "usr1");
+    // With busway stopped, the command takes the group's signal before any second one could come.
+    send(&child, Signal::STOP);
+    waitpid(Some(Pid::from_child(&child)), WaitOptions::UNTRACED).unwrap();
+    kill_process_group(Pid::from_child(&child), Signal::HUP).unwrap();
+    assert_eq!(next_line(&mut stdout), "hup");
+    send(&child, Signal::CONT);
+    for (signal, name) in [(Signal::USR1, "usr1"), (Signal::HUP, "hup")] {
+        send(&child, signal);
+        assert_eq!(next_line(&mut stdout), name);
+    }
     send(&child, Signal::TERM);
-    assert_eq!(next_line(&mut stdout), "term");
-    assert_eq!(child.wait().unwrap().code(), Some(0));
+    assert_eq!(child.wait().unwrap().code(), Some(128 + 15));
+}
+
+/// `timeout` moves to a group of its own, which the terminal does not signal.
+#[test]
+fn ctrl_c_stops_the_command_and_the_script_around_it() {
+    for wrapper in ["", "timeout 60"] {
+        let (mut terminal, mut device) = (0, 0);
+        // SAFETY: the outputs are locals, and each descriptor gets one owner.
+        let (mut terminal, device) = unsafe {
+            assert_eq!(
+                libc::openpty(
+                    &mut terminal,
+                    &mut device,
+                    ptr::null_mut(),
+                    ptr::null(),
+                    ptr::null()
+                ),
+                0
+            );
+            (File::from_raw_fd(terminal), File::from_raw_fd(device))
+        };
+        let script =
+            format!(r#""$0" run -q {wrapper} sh -c 'echo ready; exec sleep 60'; echo carried on"#);
+        let mut command = plain("setsid");
+        command.args(["--ctty", "bash", "-c", &script]).arg(busway().get_program());
+        let mut child = command.stdin(device).stdout(Stdio::piped()).spawn().unwrap();
+        let mut stdout = BufReader::new(child.stdout.take().unwrap());
+        assert_eq!(next_line(&mut stdout), "ready");
+        terminal.write_all(b"\x03").unwrap();
+        assert_eq!(child.wait().unwrap().signal(), Some(libc::SIGINT), "{wrapper}");
+    }
+}
+
+#[test]
+fn a_reader_sees_the_end_of_stdout_while_the_command_runs() {
+    let mut command = busway();
+    command.args(["run", "-q", "sh", "-c", "exec >&-; read reply"]);
+    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    assert_eq!(child.stdout.take().unwrap().read(&mut [0]).unwrap(), 0);
+    child.stdin.take().unwrap().write_all(b"\n").unwrap();
+    assert!(child.wait().unwrap().success());
 }
 
 #[test]

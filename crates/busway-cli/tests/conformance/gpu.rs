@@ -127,3 +127,14 @@ impl Gate {
         self.0.store(1, SeqCst);
     }
 }
+
+pub unsafe fn in_forked_child(work: impl FnOnce()) {
+    let child = libc::fork();
+    if child == 0 {
+        work();
+        libc::_exit(0);
+    }
+    let mut status = -1;
+    libc::waitpid(child, &mut status, 0);
+    assert_eq!(status, 0);
+}

@@ -11,6 +11,8 @@ pub const RULES: &[Rule] = &[
     rule!(copies_in_and_out_of_pinned_memory, "host_copies" = 9).verified(),
     rule!(other_host_copies_are_left_alone, "host_copies" = 0),
     rule!(ranges_go_with_their_memory, "host_copies" = 2),
+    rule!(freed_and_io_memory_are_left_alone, "host_copies" = 0).on_test_driver(),
+    rule!(a_forked_child_copies_alone, "host_copies" = 1).on_test_driver(),
     rule!(copies_in_callbacks_and_signal_handlers, "host_copies" = 2),
     rule!(fresh_staging_buffers_are_zeroed_in_parallel, "host_fills" = 1).verified(),
 ];
@@ -61,7 +63,6 @@ unsafe fn copies_in_and_out_of_pinned_memory() {
     {
         let (bytes, pinned) = (noise(seed as u64, LEN), &mut pinned[9..][..LEN]);
         memcpy(pinned, &bytes);
-        // At once, so that the GPU would miss unfenced stores.
         upload(device, pinned, LEGACY).unwrap();
         assert_holds(device, &bytes, LEGACY);
         let (mut fresh, mut touched) = (vec![0; LEN], vec![1; LEN]);
@@ -102,6 +103,33 @@ unsafe fn ranges_go_with_their_memory() {
     call!(cuCtxDestroy_v2(context)).unwrap();
     memcpy(ended, &bytes);
     memcpy(survivor, &bytes);
+}
+
+unsafe fn freed_and_io_memory_are_left_alone() {
+    start();
+    let (bytes, io, freed) = (noise(1, LARGE), mapped_memory(LARGE), pinned_memory(LARGE, 0));
+    call!(cuMemHostRegister_v2(io.as_mut_ptr().cast(), io.len(), CU_MEMHOSTREGISTER_IOMEMORY))
+        .unwrap();
+    memcpy(io, &bytes);
+
+    let address = freed.as_mut_ptr().cast();
+    call!(cuMemFreeHost(address)).unwrap();
+    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED_NOREPLACE;
+    assert_eq!(
+        libc::mmap(address, LARGE, libc::PROT_READ | libc::PROT_WRITE, flags, -1, 0),
+        address
+    );
+    memcpy(freed, &bytes);
+}
+
+unsafe fn a_forked_child_copies_alone() {
+    start();
+    let (bytes, pinned) = (noise(1, LARGE), pinned_memory(LARGE, 0));
+    in_forked_child(|| {
+        memcpy(pinned, &bytes);
+        assert!(*pinned == bytes);
+    });
+    memcpy(pinned, &bytes);
 }
 
 unsafe fn copies_in_callbacks_and_signal_handlers() {

@@ -103,11 +103,14 @@ unsafe fn short_upload_does_not_wait_for_other_streams() {
     };
     hold_dmas(true);
     upload(device, &noise(2, BUFFERED), stream).unwrap();
+    // This one must not take the ring from under the last. The real driver has no buffer left for it.
+    let second = (!test_support::on_gpu()).then(|| device_memory(BUFFERED));
+    second.inspect(|&second| upload(second, &noise(3, BUFFERED), non_blocking_stream()).unwrap());
     gate.open();
     hold_dmas(false);
-    // This must not take the ring from under the first upload.
-    round_trip(3, LARGE, non_blocking_stream());
+    call!(cuCtxSynchronize()).unwrap();
     assert_holds(device, &noise(2, BUFFERED), stream);
+    second.inspect(|&second| assert_holds(second, &noise(3, BUFFERED), stream));
 }
 
 /// More threads wait on a stream than busway has rings, and a copy on another stream still passes.

@@ -26,17 +26,6 @@ pub const RULES: &[Rule] = &[
         .exiting_with(1),
 ];
 
-unsafe fn in_forked_child(work: impl FnOnce()) {
-    let child = libc::fork();
-    if child == 0 {
-        work();
-        libc::_exit(0);
-    }
-    let mut status = -1;
-    libc::waitpid(child, &mut status, 0);
-    assert_eq!(status, 0);
-}
-
 /// Starts threads that copy until the process ends, and returns once each has made a copy.
 unsafe fn copy_for_ever(threads: usize) {
     let (started, has_started) = mpsc::channel();

@@ -927,195 +927,142 @@ pub type CUdevResource_v1 = CUdevResource_st;
 pub type CUdevResource = CUdevResource_v1;
 pub struct Api {
     __library: ::libloading::Library,
-    pub cuGetErrorName: Result<
+    pub cuGetErrorName: Option<
         unsafe extern "C" fn(error: CUresult, pStr: *mut *const ::std::os::raw::c_char) -> CUresult,
-        ::libloading::Error,
     >,
-    pub cuInit: Result<
-        unsafe extern "C" fn(Flags: ::std::os::raw::c_uint) -> CUresult,
-        ::libloading::Error,
-    >,
-    pub cuDriverGetVersion: Result<
-        unsafe extern "C" fn(driverVersion: *mut ::std::os::raw::c_int) -> CUresult,
-        ::libloading::Error,
-    >,
-    pub cuDeviceGet: Result<
+    pub cuInit: Option<unsafe extern "C" fn(Flags: ::std::os::raw::c_uint) -> CUresult>,
+    pub cuDriverGetVersion:
+        Option<unsafe extern "C" fn(driverVersion: *mut ::std::os::raw::c_int) -> CUresult>,
+    pub cuDeviceGet: Option<
         unsafe extern "C" fn(device: *mut CUdevice, ordinal: ::std::os::raw::c_int) -> CUresult,
-        ::libloading::Error,
     >,
-    pub cuDeviceGetCount: Result<
-        unsafe extern "C" fn(count: *mut ::std::os::raw::c_int) -> CUresult,
-        ::libloading::Error,
-    >,
-    pub cuDeviceGetName: Result<
+    pub cuDeviceGetCount:
+        Option<unsafe extern "C" fn(count: *mut ::std::os::raw::c_int) -> CUresult>,
+    pub cuDeviceGetName: Option<
         unsafe extern "C" fn(
             name: *mut ::std::os::raw::c_char,
             len: ::std::os::raw::c_int,
             dev: CUdevice,
         ) -> CUresult,
-        ::libloading::Error,
     >,
-    pub cuDeviceGetAttribute: Result<
+    pub cuDeviceGetAttribute: Option<
         unsafe extern "C" fn(
             pi: *mut ::std::os::raw::c_int,
             attrib: CUdevice_attribute,
             dev: CUdevice,
         ) -> CUresult,
-        ::libloading::Error,
     >,
-    pub cuDevicePrimaryCtxRetain: Result<
-        unsafe extern "C" fn(pctx: *mut CUcontext, dev: CUdevice) -> CUresult,
-        ::libloading::Error,
-    >,
-    pub cuDevicePrimaryCtxRelease_v2:
-        Result<unsafe extern "C" fn(dev: CUdevice) -> CUresult, ::libloading::Error>,
-    pub cuDevicePrimaryCtxReset_v2:
-        Result<unsafe extern "C" fn(dev: CUdevice) -> CUresult, ::libloading::Error>,
-    pub cuCtxDestroy_v2:
-        Result<unsafe extern "C" fn(ctx: CUcontext) -> CUresult, ::libloading::Error>,
-    pub cuCtxPushCurrent_v2:
-        Result<unsafe extern "C" fn(ctx: CUcontext) -> CUresult, ::libloading::Error>,
-    pub cuCtxPopCurrent_v2:
-        Result<unsafe extern "C" fn(pctx: *mut CUcontext) -> CUresult, ::libloading::Error>,
-    pub cuCtxSetCurrent:
-        Result<unsafe extern "C" fn(ctx: CUcontext) -> CUresult, ::libloading::Error>,
-    pub cuCtxGetCurrent:
-        Result<unsafe extern "C" fn(pctx: *mut CUcontext) -> CUresult, ::libloading::Error>,
-    pub cuCtxGetDevice:
-        Result<unsafe extern "C" fn(device: *mut CUdevice) -> CUresult, ::libloading::Error>,
-    pub cuCtxGetFlags: Result<
-        unsafe extern "C" fn(flags: *mut ::std::os::raw::c_uint) -> CUresult,
-        ::libloading::Error,
-    >,
-    pub cuCtxGetId: Result<
+    pub cuDevicePrimaryCtxRetain:
+        Option<unsafe extern "C" fn(pctx: *mut CUcontext, dev: CUdevice) -> CUresult>,
+    pub cuDevicePrimaryCtxRelease_v2: Option<unsafe extern "C" fn(dev: CUdevice) -> CUresult>,
+    pub cuDevicePrimaryCtxReset_v2: Option<unsafe extern "C" fn(dev: CUdevice) -> CUresult>,
+    pub cuCtxDestroy_v2: Option<unsafe extern "C" fn(ctx: CUcontext) -> CUresult>,
+    pub cuCtxPushCurrent_v2: Option<unsafe extern "C" fn(ctx: CUcontext) -> CUresult>,
+    pub cuCtxPopCurrent_v2: Option<unsafe extern "C" fn(pctx: *mut CUcontext) -> CUresult>,
+    pub cuCtxSetCurrent: Option<unsafe extern "C" fn(ctx: CUcontext) -> CUresult>,
+    pub cuCtxGetCurrent: Option<unsafe extern "C" fn(pctx: *mut CUcontext) -> CUresult>,
+    pub cuCtxGetDevice: Option<unsafe extern "C" fn(device: *mut CUdevice) -> CUresult>,
+    pub cuCtxGetFlags: Option<unsafe extern "C" fn(flags: *mut ::std::os::raw::c_uint) -> CUresult>,
+    pub cuCtxGetId: Option<
         unsafe extern "C" fn(ctx: CUcontext, ctxId: *mut ::std::os::raw::c_ulonglong) -> CUresult,
-        ::libloading::Error,
     >,
-    pub cuCtxSynchronize: Result<unsafe extern "C" fn() -> CUresult, ::libloading::Error>,
-    pub cuMemGetInfo_v2: Result<
-        unsafe extern "C" fn(free: *mut usize, total: *mut usize) -> CUresult,
-        ::libloading::Error,
-    >,
-    pub cuMemAlloc_v2: Result<
-        unsafe extern "C" fn(dptr: *mut CUdeviceptr, bytesize: usize) -> CUresult,
-        ::libloading::Error,
-    >,
-    pub cuMemFree_v2:
-        Result<unsafe extern "C" fn(dptr: CUdeviceptr) -> CUresult, ::libloading::Error>,
-    pub cuMemGetAddressRange_v2: Result<
+    pub cuCtxSynchronize: Option<unsafe extern "C" fn() -> CUresult>,
+    pub cuMemGetInfo_v2:
+        Option<unsafe extern "C" fn(free: *mut usize, total: *mut usize) -> CUresult>,
+    pub cuMemAlloc_v2:
+        Option<unsafe extern "C" fn(dptr: *mut CUdeviceptr, bytesize: usize) -> CUresult>,
+    pub cuMemFree_v2: Option<unsafe extern "C" fn(dptr: CUdeviceptr) -> CUresult>,
+    pub cuMemGetAddressRange_v2: Option<
         unsafe extern "C" fn(
             pbase: *mut CUdeviceptr,
             psize: *mut usize,
             dptr: CUdeviceptr,
         ) -> CUresult,
-        ::libloading::Error,
     >,
-    pub cuMemAllocHost_v2: Result<
+    pub cuMemAllocHost_v2: Option<
         unsafe extern "C" fn(pp: *mut *mut ::std::os::raw::c_void, bytesize: usize) -> CUresult,
-        ::libloading::Error,
     >,
-    pub cuMemFreeHost: Result<
-        unsafe extern "C" fn(p: *mut ::std::os::raw::c_void) -> CUresult,
-        ::libloading::Error,
-    >,
-    pub cuMemHostAlloc: Result<
+    pub cuMemFreeHost: Option<unsafe extern "C" fn(p: *mut ::std::os::raw::c_void) -> CUresult>,
+    pub cuMemHostAlloc: Option<
         unsafe extern "C" fn(
             pp: *mut *mut ::std::os::raw::c_void,
             bytesize: usize,
             Flags: ::std::os::raw::c_uint,
         ) -> CUresult,
-        ::libloading::Error,
     >,
-    pub cuMemAllocManaged: Result<
+    pub cuMemAllocManaged: Option<
         unsafe extern "C" fn(
             dptr: *mut CUdeviceptr,
             bytesize: usize,
             flags: ::std::os::raw::c_uint,
         ) -> CUresult,
-        ::libloading::Error,
     >,
-    pub cuDeviceGetPCIBusId: Result<
+    pub cuDeviceGetPCIBusId: Option<
         unsafe extern "C" fn(
             pciBusId: *mut ::std::os::raw::c_char,
             len: ::std::os::raw::c_int,
             dev: CUdevice,
         ) -> CUresult,
-        ::libloading::Error,
     >,
-    pub cuMemHostRegister_v2: Result<
+    pub cuMemHostRegister_v2: Option<
         unsafe extern "C" fn(
             p: *mut ::std::os::raw::c_void,
             bytesize: usize,
             Flags: ::std::os::raw::c_uint,
         ) -> CUresult,
-        ::libloading::Error,
     >,
-    pub cuMemHostUnregister: Result<
-        unsafe extern "C" fn(p: *mut ::std::os::raw::c_void) -> CUresult,
-        ::libloading::Error,
-    >,
-    pub cuMemcpy_ptds: Result<
+    pub cuMemHostUnregister:
+        Option<unsafe extern "C" fn(p: *mut ::std::os::raw::c_void) -> CUresult>,
+    pub cuMemcpy_ptds: Option<
         unsafe extern "C" fn(dst: CUdeviceptr, src: CUdeviceptr, ByteCount: usize) -> CUresult,
-        ::libloading::Error,
     >,
-    pub cuMemcpyHtoD_v2_ptds: Result<
+    pub cuMemcpyHtoD_v2_ptds: Option<
         unsafe extern "C" fn(
             dstDevice: CUdeviceptr,
             srcHost: *const ::std::os::raw::c_void,
             ByteCount: usize,
         ) -> CUresult,
-        ::libloading::Error,
     >,
-    pub cuMemcpyDtoH_v2_ptds: Result<
+    pub cuMemcpyDtoH_v2_ptds: Option<
         unsafe extern "C" fn(
             dstHost: *mut ::std::os::raw::c_void,
             srcDevice: CUdeviceptr,
             ByteCount: usize,
         ) -> CUresult,
-        ::libloading::Error,
     >,
-    pub cuMemcpy2D_v2_ptds:
-        Result<unsafe extern "C" fn(pCopy: *const CUDA_MEMCPY2D) -> CUresult, ::libloading::Error>,
+    pub cuMemcpy2D_v2_ptds: Option<unsafe extern "C" fn(pCopy: *const CUDA_MEMCPY2D) -> CUresult>,
     pub cuMemcpy2DUnaligned_v2_ptds:
-        Result<unsafe extern "C" fn(pCopy: *const CUDA_MEMCPY2D) -> CUresult, ::libloading::Error>,
-    pub cuMemcpy3D_v2_ptds:
-        Result<unsafe extern "C" fn(pCopy: *const CUDA_MEMCPY3D) -> CUresult, ::libloading::Error>,
-    pub cuMemcpyAsync_ptsz: Result<
+        Option<unsafe extern "C" fn(pCopy: *const CUDA_MEMCPY2D) -> CUresult>,
+    pub cuMemcpy3D_v2_ptds: Option<unsafe extern "C" fn(pCopy: *const CUDA_MEMCPY3D) -> CUresult>,
+    pub cuMemcpyAsync_ptsz: Option<
         unsafe extern "C" fn(
             dst: CUdeviceptr,
             src: CUdeviceptr,
             ByteCount: usize,
             hStream: CUstream,
         ) -> CUresult,
-        ::libloading::Error,
     >,
-    pub cuMemcpyHtoDAsync_v2_ptsz: Result<
+    pub cuMemcpyHtoDAsync_v2_ptsz: Option<
         unsafe extern "C" fn(
             dstDevice: CUdeviceptr,
             srcHost: *const ::std::os::raw::c_void,
             ByteCount: usize,
             hStream: CUstream,
         ) -> CUresult,
-        ::libloading::Error,
     >,
-    pub cuMemcpyDtoHAsync_v2_ptsz: Result<
+    pub cuMemcpyDtoHAsync_v2_ptsz: Option<
         unsafe extern "C" fn(
             dstHost: *mut ::std::os::raw::c_void,
             srcDevice: CUdeviceptr,
             ByteCount: usize,
             hStream: CUstream,
         ) -> CUresult,
-        ::libloading::Error,
     >,
-    pub cuMemcpy2DAsync_v2_ptsz: Result<
-        unsafe extern "C" fn(pCopy: *const CUDA_MEMCPY2D, hStream: CUstream) -> CUresult,
-        ::libloading::Error,
-    >,
-    pub cuMemcpy3DAsync_v2_ptsz: Result<
-        unsafe extern "C" fn(pCopy: *const CUDA_MEMCPY3D, hStream: CUstream) -> CUresult,
-        ::libloading::Error,
-    >,
-    pub cuMemcpyBatchAsync_v2_ptsz: Result<
+    pub cuMemcpy2DAsync_v2_ptsz:
+        Option<unsafe extern "C" fn(pCopy: *const CUDA_MEMCPY2D, hStream: CUstream) -> CUresult>,
+    pub cuMemcpy3DAsync_v2_ptsz:
+        Option<unsafe extern "C" fn(pCopy: *const CUDA_MEMCPY3D, hStream: CUstream) -> CUresult>,
+    pub cuMemcpyBatchAsync_v2_ptsz: Option<
         unsafe extern "C" fn(
             dsts: *mut CUdeviceptr,
             srcs: *mut CUdeviceptr,
@@ -1126,9 +1073,8 @@ pub struct Api {
             numAttrs: usize,
             hStream: CUstream,
         ) -> CUresult,
-        ::libloading::Error,
     >,
-    pub cuMemAddressReserve: Result<
+    pub cuMemAddressReserve: Option<
         unsafe extern "C" fn(
             ptr: *mut CUdeviceptr,
             size: usize,
@@ -1136,18 +1082,16 @@ pub struct Api {
             addr: CUdeviceptr,
             flags: ::std::os::raw::c_ulonglong,
         ) -> CUresult,
-        ::libloading::Error,
     >,
-    pub cuMemCreate: Result<
+    pub cuMemCreate: Option<
         unsafe extern "C" fn(
             handle: *mut CUmemGenericAllocationHandle,
             size: usize,
             prop: *const CUmemAllocationProp,
             flags: ::std::os::raw::c_ulonglong,
         ) -> CUresult,
-        ::libloading::Error,
     >,
-    pub cuMemMap: Result<
+    pub cuMemMap: Option<
         unsafe extern "C" fn(
             ptr: CUdeviceptr,
             size: usize,
@@ -1155,55 +1099,43 @@ pub struct Api {
             handle: CUmemGenericAllocationHandle,
             flags: ::std::os::raw::c_ulonglong,
         ) -> CUresult,
-        ::libloading::Error,
     >,
-    pub cuMemSetAccess: Result<
+    pub cuMemSetAccess: Option<
         unsafe extern "C" fn(
             ptr: CUdeviceptr,
             size: usize,
             desc: *const CUmemAccessDesc,
             count: usize,
         ) -> CUresult,
-        ::libloading::Error,
     >,
-    pub cuPointerGetAttributes: Result<
+    pub cuPointerGetAttributes: Option<
         unsafe extern "C" fn(
             numAttributes: ::std::os::raw::c_uint,
             attributes: *mut CUpointer_attribute,
             data: *mut *mut ::std::os::raw::c_void,
             ptr: CUdeviceptr,
         ) -> CUresult,
-        ::libloading::Error,
     >,
-    pub cuStreamCreate: Result<
+    pub cuStreamCreate: Option<
         unsafe extern "C" fn(phStream: *mut CUstream, Flags: ::std::os::raw::c_uint) -> CUresult,
-        ::libloading::Error,
     >,
-    pub cuThreadExchangeStreamCaptureMode: Result<
-        unsafe extern "C" fn(mode: *mut CUstreamCaptureMode) -> CUresult,
-        ::libloading::Error,
-    >,
-    pub cuStreamDestroy_v2:
-        Result<unsafe extern "C" fn(hStream: CUstream) -> CUresult, ::libloading::Error>,
-    pub cuEventCreate: Result<
+    pub cuThreadExchangeStreamCaptureMode:
+        Option<unsafe extern "C" fn(mode: *mut CUstreamCaptureMode) -> CUresult>,
+    pub cuStreamDestroy_v2: Option<unsafe extern "C" fn(hStream: CUstream) -> CUresult>,
+    pub cuEventCreate: Option<
         unsafe extern "C" fn(phEvent: *mut CUevent, Flags: ::std::os::raw::c_uint) -> CUresult,
-        ::libloading::Error,
     >,
-    pub cuEventQuery:
-        Result<unsafe extern "C" fn(hEvent: CUevent) -> CUresult, ::libloading::Error>,
-    pub cuEventSynchronize:
-        Result<unsafe extern "C" fn(hEvent: CUevent) -> CUresult, ::libloading::Error>,
-    pub cuEventDestroy_v2:
-        Result<unsafe extern "C" fn(hEvent: CUevent) -> CUresult, ::libloading::Error>,
-    pub cuGraphInstantiateWithFlags: Result<
+    pub cuEventQuery: Option<unsafe extern "C" fn(hEvent: CUevent) -> CUresult>,
+    pub cuEventSynchronize: Option<unsafe extern "C" fn(hEvent: CUevent) -> CUresult>,
+    pub cuEventDestroy_v2: Option<unsafe extern "C" fn(hEvent: CUevent) -> CUresult>,
+    pub cuGraphInstantiateWithFlags: Option<
         unsafe extern "C" fn(
             phGraphExec: *mut CUgraphExec,
             hGraph: CUgraph,
             flags: ::std::os::raw::c_ulonglong,
         ) -> CUresult,
-        ::libloading::Error,
     >,
-    pub cuGetProcAddress_v2: Result<
+    pub cuGetProcAddress_v2: Option<
         unsafe extern "C" fn(
             symbol: *const ::std::os::raw::c_char,
             pfn: *mut *mut ::std::os::raw::c_void,
@@ -1211,129 +1143,106 @@ pub struct Api {
             flags: cuuint64_t,
             symbolStatus: *mut CUdriverProcAddressQueryResult,
         ) -> CUresult,
-        ::libloading::Error,
     >,
-    pub cuGreenCtxCreate: Result<
+    pub cuGreenCtxCreate: Option<
         unsafe extern "C" fn(
             phCtx: *mut CUgreenCtx,
             desc: CUdevResourceDesc,
             dev: CUdevice,
             flags: ::std::os::raw::c_uint,
         ) -> CUresult,
-        ::libloading::Error,
     >,
-    pub cuDeviceGetDevResource: Result<
+    pub cuDeviceGetDevResource: Option<
         unsafe extern "C" fn(
             device: CUdevice,
             resource: *mut CUdevResource,
             type_: CUdevResourceType,
         ) -> CUresult,
-        ::libloading::Error,
     >,
-    pub cuDevResourceGenerateDesc: Result<
+    pub cuDevResourceGenerateDesc: Option<
         unsafe extern "C" fn(
             phDesc: *mut CUdevResourceDesc,
             resources: *mut CUdevResource,
             nbResources: ::std::os::raw::c_uint,
         ) -> CUresult,
-        ::libloading::Error,
     >,
-    pub cuStreamGetGreenCtx: Result<
-        unsafe extern "C" fn(hStream: CUstream, phCtx: *mut CUgreenCtx) -> CUresult,
-        ::libloading::Error,
-    >,
-    pub cuGreenCtxStreamCreate: Result<
+    pub cuStreamGetGreenCtx:
+        Option<unsafe extern "C" fn(hStream: CUstream, phCtx: *mut CUgreenCtx) -> CUresult>,
+    pub cuGreenCtxStreamCreate: Option<
         unsafe extern "C" fn(
             phStream: *mut CUstream,
             greenCtx: CUgreenCtx,
             flags: ::std::os::raw::c_uint,
             priority: ::std::os::raw::c_int,
         ) -> CUresult,
-        ::libloading::Error,
     >,
-    pub cuMemHostRegister: Result<
+    pub cuMemHostRegister: Option<
         unsafe extern "C" fn(
             p: *mut ::std::os::raw::c_void,
             bytesize: usize,
             Flags: ::std::os::raw::c_uint,
         ) -> CUresult,
-        ::libloading::Error,
     >,
-    pub cuCtxCreate_v2: Result<
+    pub cuCtxCreate_v2: Option<
         unsafe extern "C" fn(
             pctx: *mut CUcontext,
             flags: ::std::os::raw::c_uint,
             dev: CUdevice,
         ) -> CUresult,
-        ::libloading::Error,
     >,
-    pub cuCtxDestroy: Result<unsafe extern "C" fn(ctx: CUcontext) -> CUresult, ::libloading::Error>,
-    pub cuDevicePrimaryCtxRelease:
-        Result<unsafe extern "C" fn(dev: CUdevice) -> CUresult, ::libloading::Error>,
-    pub cuDevicePrimaryCtxReset:
-        Result<unsafe extern "C" fn(dev: CUdevice) -> CUresult, ::libloading::Error>,
-    pub cuMemcpyHtoD_v2: Result<
+    pub cuCtxDestroy: Option<unsafe extern "C" fn(ctx: CUcontext) -> CUresult>,
+    pub cuDevicePrimaryCtxRelease: Option<unsafe extern "C" fn(dev: CUdevice) -> CUresult>,
+    pub cuDevicePrimaryCtxReset: Option<unsafe extern "C" fn(dev: CUdevice) -> CUresult>,
+    pub cuMemcpyHtoD_v2: Option<
         unsafe extern "C" fn(
             dstDevice: CUdeviceptr,
             srcHost: *const ::std::os::raw::c_void,
             ByteCount: usize,
         ) -> CUresult,
-        ::libloading::Error,
     >,
-    pub cuMemcpyDtoH_v2: Result<
+    pub cuMemcpyDtoH_v2: Option<
         unsafe extern "C" fn(
             dstHost: *mut ::std::os::raw::c_void,
             srcDevice: CUdeviceptr,
             ByteCount: usize,
         ) -> CUresult,
-        ::libloading::Error,
     >,
-    pub cuMemcpy2D_v2:
-        Result<unsafe extern "C" fn(pCopy: *const CUDA_MEMCPY2D) -> CUresult, ::libloading::Error>,
+    pub cuMemcpy2D_v2: Option<unsafe extern "C" fn(pCopy: *const CUDA_MEMCPY2D) -> CUresult>,
     pub cuMemcpy2DUnaligned_v2:
-        Result<unsafe extern "C" fn(pCopy: *const CUDA_MEMCPY2D) -> CUresult, ::libloading::Error>,
-    pub cuMemcpy3D_v2:
-        Result<unsafe extern "C" fn(pCopy: *const CUDA_MEMCPY3D) -> CUresult, ::libloading::Error>,
-    pub cuMemcpyHtoDAsync_v2: Result<
+        Option<unsafe extern "C" fn(pCopy: *const CUDA_MEMCPY2D) -> CUresult>,
+    pub cuMemcpy3D_v2: Option<unsafe extern "C" fn(pCopy: *const CUDA_MEMCPY3D) -> CUresult>,
+    pub cuMemcpyHtoDAsync_v2: Option<
         unsafe extern "C" fn(
             dstDevice: CUdeviceptr,
             srcHost: *const ::std::os::raw::c_void,
             ByteCount: usize,
             hStream: CUstream,
         ) -> CUresult,
-        ::libloading::Error,
     >,
-    pub cuMemcpyDtoHAsync_v2: Result<
+    pub cuMemcpyDtoHAsync_v2: Option<
         unsafe extern "C" fn(
             dstHost: *mut ::std::os::raw::c_void,
             srcDevice: CUdeviceptr,
             ByteCount: usize,
             hStream: CUstream,
         ) -> CUresult,
-        ::libloading::Error,
     >,
-    pub cuMemcpy2DAsync_v2: Result<
-        unsafe extern "C" fn(pCopy: *const CUDA_MEMCPY2D, hStream: CUstream) -> CUresult,
-        ::libloading::Error,
-    >,
-    pub cuMemcpy3DAsync_v2: Result<
-        unsafe extern "C" fn(pCopy: *const CUDA_MEMCPY3D, hStream: CUstream) -> CUresult,
-        ::libloading::Error,
-    >,
-    pub cuMemcpy: Result<
+    pub cuMemcpy2DAsync_v2:
+        Option<unsafe extern "C" fn(pCopy: *const CUDA_MEMCPY2D, hStream: CUstream) -> CUresult>,
+    pub cuMemcpy3DAsync_v2:
+        Option<unsafe extern "C" fn(pCopy: *const CUDA_MEMCPY3D, hStream: CUstream) -> CUresult>,
+    pub cuMemcpy: Option<
         unsafe extern "C" fn(dst: CUdeviceptr, src: CUdeviceptr, ByteCount: usize) -> CUresult,
-        ::libloading::Error,
     >,
-    pub cuMemcpyAsync: Result<
+    pub cuMemcpyAsync: Option<
         unsafe extern "C" fn(
             dst: CUdeviceptr,
             src: CUdeviceptr,
             ByteCount: usize,
             hStream: CUstream,
         ) -> CUresult,
-        ::libloading::Error,
     >,
-    pub cuMemcpyBatchAsync: Result<
+    pub cuMemcpyBatchAsync: Option<
         unsafe extern "C" fn(
             dsts: *mut CUdeviceptr,
             srcs: *mut CUdeviceptr,
@@ -1345,9 +1254,8 @@ pub struct Api {
             failIdx: *mut usize,
             hStream: CUstream,
         ) -> CUresult,
-        ::libloading::Error,
     >,
-    pub cuMemcpyBatchAsync_ptsz: Result<
+    pub cuMemcpyBatchAsync_ptsz: Option<
         unsafe extern "C" fn(
             dsts: *mut CUdeviceptr,
             srcs: *mut CUdeviceptr,
@@ -1359,9 +1267,8 @@ pub struct Api {
             failIdx: *mut usize,
             hStream: CUstream,
         ) -> CUresult,
-        ::libloading::Error,
     >,
-    pub cuMemcpyBatchAsync_v2: Result<
+    pub cuMemcpyBatchAsync_v2: Option<
         unsafe extern "C" fn(
             dsts: *mut CUdeviceptr,
             srcs: *mut CUdeviceptr,
@@ -1372,72 +1279,53 @@ pub struct Api {
             numAttrs: usize,
             hStream: CUstream,
         ) -> CUresult,
-        ::libloading::Error,
     >,
-    pub cuStreamGetCtx: Result<
-        unsafe extern "C" fn(hStream: CUstream, pctx: *mut CUcontext) -> CUresult,
-        ::libloading::Error,
-    >,
-    pub cuStreamQuery:
-        Result<unsafe extern "C" fn(hStream: CUstream) -> CUresult, ::libloading::Error>,
-    pub cuStreamSynchronize:
-        Result<unsafe extern "C" fn(hStream: CUstream) -> CUresult, ::libloading::Error>,
-    pub cuEventRecord: Result<
-        unsafe extern "C" fn(hEvent: CUevent, hStream: CUstream) -> CUresult,
-        ::libloading::Error,
-    >,
-    pub cuLaunchHostFunc: Result<
+    pub cuStreamGetCtx:
+        Option<unsafe extern "C" fn(hStream: CUstream, pctx: *mut CUcontext) -> CUresult>,
+    pub cuStreamQuery: Option<unsafe extern "C" fn(hStream: CUstream) -> CUresult>,
+    pub cuStreamSynchronize: Option<unsafe extern "C" fn(hStream: CUstream) -> CUresult>,
+    pub cuEventRecord: Option<unsafe extern "C" fn(hEvent: CUevent, hStream: CUstream) -> CUresult>,
+    pub cuLaunchHostFunc: Option<
         unsafe extern "C" fn(
             hStream: CUstream,
             fn_: CUhostFn,
             userData: *mut ::std::os::raw::c_void,
         ) -> CUresult,
-        ::libloading::Error,
     >,
-    pub cuStreamWaitValue32_v2: Result<
+    pub cuStreamWaitValue32_v2: Option<
         unsafe extern "C" fn(
             stream: CUstream,
             addr: CUdeviceptr,
             value: cuuint32_t,
             flags: ::std::os::raw::c_uint,
         ) -> CUresult,
-        ::libloading::Error,
     >,
-    pub cuStreamBeginCapture_v2: Result<
-        unsafe extern "C" fn(hStream: CUstream, mode: CUstreamCaptureMode) -> CUresult,
-        ::libloading::Error,
-    >,
-    pub cuStreamEndCapture: Result<
-        unsafe extern "C" fn(hStream: CUstream, phGraph: *mut CUgraph) -> CUresult,
-        ::libloading::Error,
-    >,
-    pub cuStreamIsCapturing: Result<
+    pub cuStreamBeginCapture_v2:
+        Option<unsafe extern "C" fn(hStream: CUstream, mode: CUstreamCaptureMode) -> CUresult>,
+    pub cuStreamEndCapture:
+        Option<unsafe extern "C" fn(hStream: CUstream, phGraph: *mut CUgraph) -> CUresult>,
+    pub cuStreamIsCapturing: Option<
         unsafe extern "C" fn(
             hStream: CUstream,
             captureStatus: *mut CUstreamCaptureStatus,
         ) -> CUresult,
-        ::libloading::Error,
     >,
-    pub cuGraphLaunch: Result<
-        unsafe extern "C" fn(hGraph: CUgraphExec, hStream: CUstream) -> CUresult,
-        ::libloading::Error,
-    >,
-    pub cuMemAllocAsync: Result<
+    pub cuGraphLaunch:
+        Option<unsafe extern "C" fn(hGraph: CUgraphExec, hStream: CUstream) -> CUresult>,
+    pub cuMemAllocAsync: Option<
         unsafe extern "C" fn(
             dptr: *mut CUdeviceptr,
             bytesize: usize,
             hStream: CUstream,
         ) -> CUresult,
-        ::libloading::Error,
     >,
-    pub cuGetProcAddress: Result<
+    pub cuGetProcAddress: Option<
         unsafe extern "C" fn(
             symbol: *const ::std::os::raw::c_char,
             pfn: *mut *mut ::std::os::raw::c_void,
             cudaVersion: ::std::os::raw::c_int,
             flags: cuuint64_t,
         ) -> CUresult,
-        ::libloading::Error,
     >,
 }
 impl Api {
@@ -1453,135 +1341,150 @@ impl Api {
         L: Into<::libloading::Library>,
     {
         let __library = library.into();
-        let cuGetErrorName = unsafe { __library.get(b"cuGetErrorName\0") }.map(|sym| *sym);
-        let cuInit = unsafe { __library.get(b"cuInit\0") }.map(|sym| *sym);
-        let cuDriverGetVersion = unsafe { __library.get(b"cuDriverGetVersion\0") }.map(|sym| *sym);
-        let cuDeviceGet = unsafe { __library.get(b"cuDeviceGet\0") }.map(|sym| *sym);
-        let cuDeviceGetCount = unsafe { __library.get(b"cuDeviceGetCount\0") }.map(|sym| *sym);
-        let cuDeviceGetName = unsafe { __library.get(b"cuDeviceGetName\0") }.map(|sym| *sym);
+        let cuGetErrorName = unsafe { __library.get(b"cuGetErrorName\0") }.ok().map(|sym| *sym);
+        let cuInit = unsafe { __library.get(b"cuInit\0") }.ok().map(|sym| *sym);
+        let cuDriverGetVersion =
+            unsafe { __library.get(b"cuDriverGetVersion\0") }.ok().map(|sym| *sym);
+        let cuDeviceGet = unsafe { __library.get(b"cuDeviceGet\0") }.ok().map(|sym| *sym);
+        let cuDeviceGetCount = unsafe { __library.get(b"cuDeviceGetCount\0") }.ok().map(|sym| *sym);
+        let cuDeviceGetName = unsafe { __library.get(b"cuDeviceGetName\0") }.ok().map(|sym| *sym);
         let cuDeviceGetAttribute =
-            unsafe { __library.get(b"cuDeviceGetAttribute\0") }.map(|sym| *sym);
+            unsafe { __library.get(b"cuDeviceGetAttribute\0") }.ok().map(|sym| *sym);
         let cuDevicePrimaryCtxRetain =
-            unsafe { __library.get(b"cuDevicePrimaryCtxRetain\0") }.map(|sym| *sym);
+            unsafe { __library.get(b"cuDevicePrimaryCtxRetain\0") }.ok().map(|sym| *sym);
         let cuDevicePrimaryCtxRelease_v2 =
-            unsafe { __library.get(b"cuDevicePrimaryCtxRelease_v2\0") }.map(|sym| *sym);
+            unsafe { __library.get(b"cuDevicePrimaryCtxRelease_v2\0") }.ok().map(|sym| *sym);
         let cuDevicePrimaryCtxReset_v2 =
-            unsafe { __library.get(b"cuDevicePrimaryCtxReset_v2\0") }.map(|sym| *sym);
-        let cuCtxDestroy_v2 = unsafe { __library.get(b"cuCtxDestroy_v2\0") }.map(|sym| *sym);
+            unsafe { __library.get(b"cuDevicePrimaryCtxReset_v2\0") }.ok().map(|sym| *sym);
+        let cuCtxDestroy_v2 = unsafe { __library.get(b"cuCtxDestroy_v2\0") }.ok().map(|sym| *sym);
         let cuCtxPushCurrent_v2 =
-            unsafe { __library.get(b"cuCtxPushCurrent_v2\0") }.map(|sym| *sym);
-        let cuCtxPopCurrent_v2 = unsafe { __library.get(b"cuCtxPopCurrent_v2\0") }.map(|sym| *sym);
-        let cuCtxSetCurrent = unsafe { __library.get(b"cuCtxSetCurrent\0") }.map(|sym| *sym);
-        let cuCtxGetCurrent = unsafe { __library.get(b"cuCtxGetCurrent\0") }.map(|sym| *sym);
-        let cuCtxGetDevice = unsafe { __library.get(b"cuCtxGetDevice\0") }.map(|sym| *sym);
-        let cuCtxGetFlags = unsafe { __library.get(b"cuCtxGetFlags\0") }.map(|sym| *sym);
-        let cuCtxGetId = unsafe { __library.get(b"cuCtxGetId\0") }.map(|sym| *sym);
-        let cuCtxSynchronize = unsafe { __library.get(b"cuCtxSynchronize\0") }.map(|sym| *sym);
-        let cuMemGetInfo_v2 = unsafe { __library.get(b"cuMemGetInfo_v2\0") }.map(|sym| *sym);
-        let cuMemAlloc_v2 = unsafe { __library.get(b"cuMemAlloc_v2\0") }.map(|sym| *sym);
-        let cuMemFree_v2 = unsafe { __library.get(b"cuMemFree_v2\0") }.map(|sym| *sym);
+            unsafe { __library.get(b"cuCtxPushCurrent_v2\0") }.ok().map(|sym| *sym);
+        let cuCtxPopCurrent_v2 =
+            unsafe { __library.get(b"cuCtxPopCurrent_v2\0") }.ok().map(|sym| *sym);
+        let cuCtxSetCurrent = unsafe { __library.get(b"cuCtxSetCurrent\0") }.ok().map(|sym| *sym);
+        let cuCtxGetCurrent = unsafe { __library.get(b"cuCtxGetCurrent\0") }.ok().map(|sym| *sym);
+        let cuCtxGetDevice = unsafe { __library.get(b"cuCtxGetDevice\0") }.ok().map(|sym| *sym);
+        let cuCtxGetFlags = unsafe { __library.get(b"cuCtxGetFlags\0") }.ok().map(|sym| *sym);
+        let cuCtxGetId = unsafe { __library.get(b"cuCtxGetId\0") }.ok().map(|sym| *sym);
+        let cuCtxSynchronize = unsafe { __library.get(b"cuCtxSynchronize\0") }.ok().map(|sym| *sym);
+        let cuMemGetInfo_v2 = unsafe { __library.get(b"cuMemGetInfo_v2\0") }.ok().map(|sym| *sym);
+        let cuMemAlloc_v2 = unsafe { __library.get(b"cuMemAlloc_v2\0") }.ok().map(|sym| *sym);
+        let cuMemFree_v2 = unsafe { __library.get(b"cuMemFree_v2\0") }.ok().map(|sym| *sym);
         let cuMemGetAddressRange_v2 =
-            unsafe { __library.get(b"cuMemGetAddressRange_v2\0") }.map(|sym| *sym);
-        let cuMemAllocHost_v2 = unsafe { __library.get(b"cuMemAllocHost_v2\0") }.map(|sym| *sym);
-        let cuMemFreeHost = unsafe { __library.get(b"cuMemFreeHost\0") }.map(|sym| *sym);
-        let cuMemHostAlloc = unsafe { __library.get(b"cuMemHostAlloc\0") }.map(|sym| *sym);
-        let cuMemAllocManaged = unsafe { __library.get(b"cuMemAllocManaged\0") }.map(|sym| *sym);
+            unsafe { __library.get(b"cuMemGetAddressRange_v2\0") }.ok().map(|sym| *sym);
+        let cuMemAllocHost_v2 =
+            unsafe { __library.get(b"cuMemAllocHost_v2\0") }.ok().map(|sym| *sym);
+        let cuMemFreeHost = unsafe { __library.get(b"cuMemFreeHost\0") }.ok().map(|sym| *sym);
+        let cuMemHostAlloc = unsafe { __library.get(b"cuMemHostAlloc\0") }.ok().map(|sym| *sym);
+        let cuMemAllocManaged =
+            unsafe { __library.get(b"cuMemAllocManaged\0") }.ok().map(|sym| *sym);
         let cuDeviceGetPCIBusId =
-            unsafe { __library.get(b"cuDeviceGetPCIBusId\0") }.map(|sym| *sym);
+            unsafe { __library.get(b"cuDeviceGetPCIBusId\0") }.ok().map(|sym| *sym);
         let cuMemHostRegister_v2 =
-            unsafe { __library.get(b"cuMemHostRegister_v2\0") }.map(|sym| *sym);
+            unsafe { __library.get(b"cuMemHostRegister_v2\0") }.ok().map(|sym| *sym);
         let cuMemHostUnregister =
-            unsafe { __library.get(b"cuMemHostUnregister\0") }.map(|sym| *sym);
-        let cuMemcpy_ptds = unsafe { __library.get(b"cuMemcpy_ptds\0") }.map(|sym| *sym);
+            unsafe { __library.get(b"cuMemHostUnregister\0") }.ok().map(|sym| *sym);
+        let cuMemcpy_ptds = unsafe { __library.get(b"cuMemcpy_ptds\0") }.ok().map(|sym| *sym);
         let cuMemcpyHtoD_v2_ptds =
-            unsafe { __library.get(b"cuMemcpyHtoD_v2_ptds\0") }.map(|sym| *sym);
+            unsafe { __library.get(b"cuMemcpyHtoD_v2_ptds\0") }.ok().map(|sym| *sym);
         let cuMemcpyDtoH_v2_ptds =
-            unsafe { __library.get(b"cuMemcpyDtoH_v2_ptds\0") }.map(|sym| *sym);
-        let cuMemcpy2D_v2_ptds = unsafe { __library.get(b"cuMemcpy2D_v2_ptds\0") }.map(|sym| *sym);
+            unsafe { __library.get(b"cuMemcpyDtoH_v2_ptds\0") }.ok().map(|sym| *sym);
+        let cuMemcpy2D_v2_ptds =
+            unsafe { __library.get(b"cuMemcpy2D_v2_ptds\0") }.ok().map(|sym| *sym);
         let cuMemcpy2DUnaligned_v2_ptds =
-            unsafe { __library.get(b"cuMemcpy2DUnaligned_v2_ptds\0") }.map(|sym| *sym);
-        let cuMemcpy3D_v2_ptds = unsafe { __library.get(b"cuMemcpy3D_v2_ptds\0") }.map(|sym| *sym);
-        let cuMemcpyAsync_ptsz = unsafe { __library.get(b"cuMemcpyAsync_ptsz\0") }.map(|sym| *sym);
+            unsafe { __library.get(b"cuMemcpy2DUnaligned_v2_ptds\0") }.ok().map(|sym| *sym);
+        let cuMemcpy3D_v2_ptds =
+            unsafe { __library.get(b"cuMemcpy3D_v2_ptds\0") }.ok().map(|sym| *sym);
+        let cuMemcpyAsync_ptsz =
+            unsafe { __library.get(b"cuMemcpyAsync_ptsz\0") }.ok().map(|sym| *sym);
         let cuMemcpyHtoDAsync_v2_ptsz =
-            unsafe { __library.get(b"cuMemcpyHtoDAsync_v2_ptsz\0") }.map(|sym| *sym);
+            unsafe { __library.get(b"cuMemcpyHtoDAsync_v2_ptsz\0") }.ok().map(|sym| *sym);
         let cuMemcpyDtoHAsync_v2_ptsz =
-            unsafe { __library.get(b"cuMemcpyDtoHAsync_v2_ptsz\0") }.map(|sym| *sym);
+            unsafe { __library.get(b"cuMemcpyDtoHAsync_v2_ptsz\0") }.ok().map(|sym| *sym);
         let cuMemcpy2DAsync_v2_ptsz =
-            unsafe { __library.get(b"cuMemcpy2DAsync_v2_ptsz\0") }.map(|sym| *sym);
+            unsafe { __library.get(b"cuMemcpy2DAsync_v2_ptsz\0") }.ok().map(|sym| *sym);
         let cuMemcpy3DAsync_v2_ptsz =
-            unsafe { __library.get(b"cuMemcpy3DAsync_v2_ptsz\0") }.map(|sym| *sym);
+            unsafe { __library.get(b"cuMemcpy3DAsync_v2_ptsz\0") }.ok().map(|sym| *sym);
         let cuMemcpyBatchAsync_v2_ptsz =
-            unsafe { __library.get(b"cuMemcpyBatchAsync_v2_ptsz\0") }.map(|sym| *sym);
+            unsafe { __library.get(b"cuMemcpyBatchAsync_v2_ptsz\0") }.ok().map(|sym| *sym);
         let cuMemAddressReserve =
-            unsafe { __library.get(b"cuMemAddressReserve\0") }.map(|sym| *sym);
-        let cuMemCreate = unsafe { __library.get(b"cuMemCreate\0") }.map(|sym| *sym);
-        let cuMemMap = unsafe { __library.get(b"cuMemMap\0") }.map(|sym| *sym);
-        let cuMemSetAccess = unsafe { __library.get(b"cuMemSetAccess\0") }.map(|sym| *sym);
+            unsafe { __library.get(b"cuMemAddressReserve\0") }.ok().map(|sym| *sym);
+        let cuMemCreate = unsafe { __library.get(b"cuMemCreate\0") }.ok().map(|sym| *sym);
+        let cuMemMap = unsafe { __library.get(b"cuMemMap\0") }.ok().map(|sym| *sym);
+        let cuMemSetAccess = unsafe { __library.get(b"cuMemSetAccess\0") }.ok().map(|sym| *sym);
         let cuPointerGetAttributes =
-            unsafe { __library.get(b"cuPointerGetAttributes\0") }.map(|sym| *sym);
-        let cuStreamCreate = unsafe { __library.get(b"cuStreamCreate\0") }.map(|sym| *sym);
+            unsafe { __library.get(b"cuPointerGetAttributes\0") }.ok().map(|sym| *sym);
+        let cuStreamCreate = unsafe { __library.get(b"cuStreamCreate\0") }.ok().map(|sym| *sym);
         let cuThreadExchangeStreamCaptureMode =
-            unsafe { __library.get(b"cuThreadExchangeStreamCaptureMode\0") }.map(|sym| *sym);
-        let cuStreamDestroy_v2 = unsafe { __library.get(b"cuStreamDestroy_v2\0") }.map(|sym| *sym);
-        let cuEventCreate = unsafe { __library.get(b"cuEventCreate\0") }.map(|sym| *sym);
-        let cuEventQuery = unsafe { __library.get(b"cuEventQuery\0") }.map(|sym| *sym);
-        let cuEventSynchronize = unsafe { __library.get(b"cuEventSynchronize\0") }.map(|sym| *sym);
-        let cuEventDestroy_v2 = unsafe { __library.get(b"cuEventDestroy_v2\0") }.map(|sym| *sym);
+            unsafe { __library.get(b"cuThreadExchangeStreamCaptureMode\0") }.ok().map(|sym| *sym);
+        let cuStreamDestroy_v2 =
+            unsafe { __library.get(b"cuStreamDestroy_v2\0") }.ok().map(|sym| *sym);
+        let cuEventCreate = unsafe { __library.get(b"cuEventCreate\0") }.ok().map(|sym| *sym);
+        let cuEventQuery = unsafe { __library.get(b"cuEventQuery\0") }.ok().map(|sym| *sym);
+        let cuEventSynchronize =
+            unsafe { __library.get(b"cuEventSynchronize\0") }.ok().map(|sym| *sym);
+        let cuEventDestroy_v2 =
+            unsafe { __library.get(b"cuEventDestroy_v2\0") }.ok().map(|sym| *sym);
         let cuGraphInstantiateWithFlags =
-            unsafe { __library.get(b"cuGraphInstantiateWithFlags\0") }.map(|sym| *sym);
+            unsafe { __library.get(b"cuGraphInstantiateWithFlags\0") }.ok().map(|sym| *sym);
         let cuGetProcAddress_v2 =
-            unsafe { __library.get(b"cuGetProcAddress_v2\0") }.map(|sym| *sym);
-        let cuGreenCtxCreate = unsafe { __library.get(b"cuGreenCtxCreate\0") }.map(|sym| *sym);
+            unsafe { __library.get(b"cuGetProcAddress_v2\0") }.ok().map(|sym| *sym);
+        let cuGreenCtxCreate = unsafe { __library.get(b"cuGreenCtxCreate\0") }.ok().map(|sym| *sym);
         let cuDeviceGetDevResource =
-            unsafe { __library.get(b"cuDeviceGetDevResource\0") }.map(|sym| *sym);
+            unsafe { __library.get(b"cuDeviceGetDevResource\0") }.ok().map(|sym| *sym);
         let cuDevResourceGenerateDesc =
-            unsafe { __library.get(b"cuDevResourceGenerateDesc\0") }.map(|sym| *sym);
+            unsafe { __library.get(b"cuDevResourceGenerateDesc\0") }.ok().map(|sym| *sym);
         let cuStreamGetGreenCtx =
-            unsafe { __library.get(b"cuStreamGetGreenCtx\0") }.map(|sym| *sym);
+            unsafe { __library.get(b"cuStreamGetGreenCtx\0") }.ok().map(|sym| *sym);
         let cuGreenCtxStreamCreate =
-            unsafe { __library.get(b"cuGreenCtxStreamCreate\0") }.map(|sym| *sym);
-        let cuMemHostRegister = unsafe { __library.get(b"cuMemHostRegister\0") }.map(|sym| *sym);
-        let cuCtxCreate_v2 = unsafe { __library.get(b"cuCtxCreate_v2\0") }.map(|sym| *sym);
-        let cuCtxDestroy = unsafe { __library.get(b"cuCtxDestroy\0") }.map(|sym| *sym);
+            unsafe { __library.get(b"cuGreenCtxStreamCreate\0") }.ok().map(|sym| *sym);
+        let cuMemHostRegister =
+            unsafe { __library.get(b"cuMemHostRegister\0") }.ok().map(|sym| *sym);
+        let cuCtxCreate_v2 = unsafe { __library.get(b"cuCtxCreate_v2\0") }.ok().map(|sym| *sym);
+        let cuCtxDestroy = unsafe { __library.get(b"cuCtxDestroy\0") }.ok().map(|sym| *sym);
         let cuDevicePrimaryCtxRelease =
-            unsafe { __library.get(b"cuDevicePrimaryCtxRelease\0") }.map(|sym| *sym);
+            unsafe { __library.get(b"cuDevicePrimaryCtxRelease\0") }.ok().map(|sym| *sym);
         let cuDevicePrimaryCtxReset =
-            unsafe { __library.get(b"cuDevicePrimaryCtxReset\0") }.map(|sym| *sym);
-        let cuMemcpyHtoD_v2 = unsafe { __library.get(b"cuMemcpyHtoD_v2\0") }.map(|sym| *sym);
-        let cuMemcpyDtoH_v2 = unsafe { __library.get(b"cuMemcpyDtoH_v2\0") }.map(|sym| *sym);
-        let cuMemcpy2D_v2 = unsafe { __library.get(b"cuMemcpy2D_v2\0") }.map(|sym| *sym);
+            unsafe { __library.get(b"cuDevicePrimaryCtxReset\0") }.ok().map(|sym| *sym);
+        let cuMemcpyHtoD_v2 = unsafe { __library.get(b"cuMemcpyHtoD_v2\0") }.ok().map(|sym| *sym);
+        let cuMemcpyDtoH_v2 = unsafe { __library.get(b"cuMemcpyDtoH_v2\0") }.ok().map(|sym| *sym);
+        let cuMemcpy2D_v2 = unsafe { __library.get(b"cuMemcpy2D_v2\0") }.ok().map(|sym| *sym);
         let cuMemcpy2DUnaligned_v2 =
-            unsafe { __library.get(b"cuMemcpy2DUnaligned_v2\0") }.map(|sym| *sym);
-        let cuMemcpy3D_v2 = unsafe { __library.get(b"cuMemcpy3D_v2\0") }.map(|sym| *sym);
+            unsafe { __library.get(b"cuMemcpy2DUnaligned_v2\0") }.ok().map(|sym| *sym);
+        let cuMemcpy3D_v2 = unsafe { __library.get(b"cuMemcpy3D_v2\0") }.ok().map(|sym| *sym);
         let cuMemcpyHtoDAsync_v2 =
-            unsafe { __library.get(b"cuMemcpyHtoDAsync_v2\0") }.map(|sym| *sym);
+            unsafe { __library.get(b"cuMemcpyHtoDAsync_v2\0") }.ok().map(|sym| *sym);
         let cuMemcpyDtoHAsync_v2 =
-            unsafe { __library.get(b"cuMemcpyDtoHAsync_v2\0") }.map(|sym| *sym);
-        let cuMemcpy2DAsync_v2 = unsafe { __library.get(b"cuMemcpy2DAsync_v2\0") }.map(|sym| *sym);
-        let cuMemcpy3DAsync_v2 = unsafe { __library.get(b"cuMemcpy3DAsync_v2\0") }.map(|sym| *sym);
-        let cuMemcpy = unsafe { __library.get(b"cuMemcpy\0") }.map(|sym| *sym);
-        let cuMemcpyAsync = unsafe { __library.get(b"cuMemcpyAsync\0") }.map(|sym| *sym);
-        let cuMemcpyBatchAsync = unsafe { __library.get(b"cuMemcpyBatchAsync\0") }.map(|sym| *sym);
+            unsafe { __library.get(b"cuMemcpyDtoHAsync_v2\0") }.ok().map(|sym| *sym);
+        let cuMemcpy2DAsync_v2 =
+            unsafe { __library.get(b"cuMemcpy2DAsync_v2\0") }.ok().map(|sym| *sym);
+        let cuMemcpy3DAsync_v2 =
+            unsafe { __library.get(b"cuMemcpy3DAsync_v2\0") }.ok().map(|sym| *sym);
+        let cuMemcpy = unsafe { __library.get(b"cuMemcpy\0") }.ok().map(|sym| *sym);
+        let cuMemcpyAsync = unsafe { __library.get(b"cuMemcpyAsync\0") }.ok().map(|sym| *sym);
+        let cuMemcpyBatchAsync =
+            unsafe { __library.get(b"cuMemcpyBatchAsync\0") }.ok().map(|sym| *sym);
         let cuMemcpyBatchAsync_ptsz =
-            unsafe { __library.get(b"cuMemcpyBatchAsync_ptsz\0") }.map(|sym| *sym);
+            unsafe { __library.get(b"cuMemcpyBatchAsync_ptsz\0") }.ok().map(|sym| *sym);
         let cuMemcpyBatchAsync_v2 =
-            unsafe { __library.get(b"cuMemcpyBatchAsync_v2\0") }.map(|sym| *sym);
-        let cuStreamGetCtx = unsafe { __library.get(b"cuStreamGetCtx\0") }.map(|sym| *sym);
-        let cuStreamQuery = unsafe { __library.get(b"cuStreamQuery\0") }.map(|sym| *sym);
+            unsafe { __library.get(b"cuMemcpyBatchAsync_v2\0") }.ok().map(|sym| *sym);
+        let cuStreamGetCtx = unsafe { __library.get(b"cuStreamGetCtx\0") }.ok().map(|sym| *sym);
+        let cuStreamQuery = unsafe { __library.get(b"cuStreamQuery\0") }.ok().map(|sym| *sym);
         let cuStreamSynchronize =
-            unsafe { __library.get(b"cuStreamSynchronize\0") }.map(|sym| *sym);
-        let cuEventRecord = unsafe { __library.get(b"cuEventRecord\0") }.map(|sym| *sym);
-        let cuLaunchHostFunc = unsafe { __library.get(b"cuLaunchHostFunc\0") }.map(|sym| *sym);
+            unsafe { __library.get(b"cuStreamSynchronize\0") }.ok().map(|sym| *sym);
+        let cuEventRecord = unsafe { __library.get(b"cuEventRecord\0") }.ok().map(|sym| *sym);
+        let cuLaunchHostFunc = unsafe { __library.get(b"cuLaunchHostFunc\0") }.ok().map(|sym| *sym);
         let cuStreamWaitValue32_v2 =
-            unsafe { __library.get(b"cuStreamWaitValue32_v2\0") }.map(|sym| *sym);
+            unsafe { __library.get(b"cuStreamWaitValue32_v2\0") }.ok().map(|sym| *sym);
         let cuStreamBeginCapture_v2 =
-            unsafe { __library.get(b"cuStreamBeginCapture_v2\0") }.map(|sym| *sym);
-        let cuStreamEndCapture = unsafe { __library.get(b"cuStreamEndCapture\0") }.map(|sym| *sym);
+            unsafe { __library.get(b"cuStreamBeginCapture_v2\0") }.ok().map(|sym| *sym);
+        let cuStreamEndCapture =
+            unsafe { __library.get(b"cuStreamEndCapture\0") }.ok().map(|sym| *sym);
         let cuStreamIsCapturing =
-            unsafe { __library.get(b"cuStreamIsCapturing\0") }.map(|sym| *sym);
-        let cuGraphLaunch = unsafe { __library.get(b"cuGraphLaunch\0") }.map(|sym| *sym);
-        let cuMemAllocAsync = unsafe { __library.get(b"cuMemAllocAsync\0") }.map(|sym| *sym);
-        let cuGetProcAddress = unsafe { __library.get(b"cuGetProcAddress\0") }.map(|sym| *sym);
+            unsafe { __library.get(b"cuStreamIsCapturing\0") }.ok().map(|sym| *sym);
+        let cuGraphLaunch = unsafe { __library.get(b"cuGraphLaunch\0") }.ok().map(|sym| *sym);
+        let cuMemAllocAsync = unsafe { __library.get(b"cuMemAllocAsync\0") }.ok().map(|sym| *sym);
+        let cuGetProcAddress = unsafe { __library.get(b"cuGetProcAddress\0") }.ok().map(|sym| *sym);
         Ok(Api {
             __library,
             cuGetErrorName,

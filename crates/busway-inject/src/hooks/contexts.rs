@@ -1,10 +1,6 @@
 //! The start of CUDA in a process, and the end of its contexts.
 
-use std::{
-    ffi::c_uint,
-    process,
-    sync::atomic::{AtomicU32, Ordering::Relaxed},
-};
+use std::{ffi::c_uint, sync::atomic::Ordering::Relaxed};
 
 use busway_cuda::{
     MemoryKind, PointerInfo,
@@ -14,13 +10,11 @@ use busway_cuda::{
 use crate::{engines, guard, pinned, tally};
 
 fn started(result: CUresult) -> CUresult {
-    static COUNTED_PROCESS: AtomicU32 = AtomicU32::new(0);
     guard::unnoticed(|| {
         tally::join();
-        if result != CUresult::CUDA_SUCCESS {
-            tally::current().init_error.store(result.0, Relaxed);
-        } else if COUNTED_PROCESS.swap(process::id(), Relaxed) != process::id() {
-            tally::current().cuda_processes.fetch_add(1, Relaxed);
+        match result {
+            CUresult::CUDA_SUCCESS => tally::count_this_process(),
+            error => tally::current().init_error.store(error.0, Relaxed),
         }
     });
     result

@@ -77,6 +77,11 @@ impl ExportTarget {
     #[cold]
     fn resolve(&self, name: &str, hook: usize) -> usize {
         let other_library = guard::unnoticed(|| {
+            // A directly linked program's `cuInit` goes past us.
+            tally::join();
+            if !name.starts_with("cuGetProcAddress") {
+                tally::count_this_process();
+            }
             let next = dlsym::next_definition(CStr::from_bytes_with_nul(name.as_bytes()).ok()?)?;
             driver::load().ok().and_then(|api| super::hook_for(api, next)).is_none().then_some(next)
         });

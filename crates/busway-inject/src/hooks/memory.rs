@@ -6,13 +6,21 @@
 use std::{
     arch::naked_asm,
     ffi::c_int,
-    mem,
+    ops::Range,
     sync::atomic::{AtomicUsize, Ordering::*},
-    time::Instant,
 };
 
+use busway::{Workers, host::BlockedSignals};
+
 use super::dlsym;
-use crate::{guard, pinned, tally, verify};
+use crate::{
+    guard, pinned,
+    tally::{self, Tally},
+    verify,
+};
+
+type Memcpy = unsafe extern "C" fn(*mut u8, *const u8, usize) -> *mut u8;
+type Memset = unsafe extern "C" fn(*mut u8, c_int, usize) -> *mut u8;
 
 /// A shorter copy is over before sleeping workers have woken.
 pub const MIN_COPY: usize = 2 << 20;
@@ -34,9 +42,12 @@ pub fn find_next_functions() {
     SLOW_PATH_FROM.store(usize::MAX, Release);
 }
 
-/// Starts looking at large calls, now that the program has pinned memory.
+/// Starts looking at large calls, now that the program has pinned memory. A sanitizer has to see
+/// every call, to check it.
 pub fn open_door() {
-    SLOW_PATH_FROM.fetch_min(MIN_COPY, Release);
+    if SLOW_PATH_FROM.load(Relaxed) > MIN_COPY && !dlsym::has_sanitizer() {
+        SLOW_PATH_FROM.store(MIN_COPY, Release);
+    }
 }
 
 /// Exports `$name`: one comparison and a jump to the next definition. Compiled code could itself be
@@ -95,58 +106,43 @@ unsafe extern "C" fn early_fill() {
     naked_asm!("mov r8, rdi", "mov eax, esi", "mov rcx, rdx", "rep stosb", "mov rax, r8", "ret")
 }
 
-unsafe extern "C" fn large_copy(to: *mut u8, from: *const u8, len: usize, next: usize) -> *mut u8 {
-    let take_over = || {
-        let sides = [to as usize, from as usize].map(|start| start..start.saturating_add(len));
-        let overlap = sides[0].start < sides[1].end && sides[1].start < sides[0].end;
-        let Some(workers) = (!overlap).then(|| pinned::workers_for_copy(sides)).flatten() else {
-            return false;
-        };
-        let (started, tally) = (Instant::now(), tally::current());
-        // SAFETY: these are the program's arguments to `memcpy`, and they do not overlap.
-        unsafe {
-            if !workers.try_copy(to, from, len) {
-                return false;
-            }
-            tally.host_copies.add_timed(len, started.elapsed());
-            !tally.verifies() || verify::host_copy(to, from, len)
-        }
-    };
-    if len >= MIN_COPY && !guard::is_forked_child() && guard::unnoticed(take_over) == Some(true) {
-        return to;
-    }
-    // SAFETY: `next` is the function that the program called.
+/// Runs `work` if there are workers for it, and says whether it was done. Signals wait meanwhile: a
+/// handler that left by `siglongjmp` would leave the workers writing.
+fn take_over(workers: Option<&Workers>, work: impl FnOnce(&Workers, &Tally) -> bool) -> bool {
+    workers.filter(|_| !guard::is_forked_child()).is_some_and(|workers| {
+        let _blocked = BlockedSignals::on_this_thread();
+        guard::unnoticed(|| work(workers, tally::current())) == Some(true)
+    })
+}
+
+fn span(start: *const u8, len: usize) -> Range<usize> {
+    start as usize..(start as usize).saturating_add(len)
+}
+
+unsafe extern "C" fn large_copy(to: *mut u8, from: *const u8, len: usize, next: Memcpy) -> *mut u8 {
+    let is_candidate = len >= MIN_COPY && (to as usize).abs_diff(from as usize) >= len;
+    let workers = is_candidate.then(|| pinned::workers_for_copy([span(to, len), span(from, len)]));
+    // SAFETY: these are the program's arguments to `next`, and `try_copy` gets no overlapping ones.
     unsafe {
-        mem::transmute::<usize, unsafe extern "C" fn(*mut u8, *const u8, usize) -> *mut u8>(next)(
-            to, from, len,
-        )
+        let is_done = take_over(workers.flatten(), |workers, tally| {
+            tally.host_copies.count_if(len, || workers.try_copy(to, from, len))
+                && (!tally.verifies() || verify::host_copy(to, from, len))
+        });
+        if is_done { to } else { next(to, from, len) }
     }
 }
 
 /// JAX, like `std::vector`, zeroes a download's destination first, and so takes all of its page
 /// faults on one thread before any copy begins.
-unsafe extern "C" fn large_fill(to: *mut u8, byte: c_int, len: usize, next: usize) -> *mut u8 {
-    let take_over = || {
-        let Some(workers) = pinned::workers_for_staging(len) else { return false };
-        let (started, tally) = (Instant::now(), tally::current());
-        // SAFETY: these are the program's arguments to `memset`.
-        unsafe {
-            if pinned::overlaps(&(to as usize..(to as usize).saturating_add(len)))
-                || !workers.try_fill_fresh(to, byte as u8, len)
-            {
-                return false;
-            }
-            tally.host_fills.add_timed(len, started.elapsed());
-            !tally.verifies() || verify::host_fill(to, byte as u8, len)
-        }
-    };
-    if len >= MIN_FILL && !guard::is_forked_child() && guard::unnoticed(take_over) == Some(true) {
-        return to;
-    }
-    // SAFETY: `next` is the function that the program called.
+unsafe extern "C" fn large_fill(to: *mut u8, byte: c_int, len: usize, next: Memset) -> *mut u8 {
+    let is_candidate = len >= MIN_FILL && !pinned::overlaps(&span(to, len));
+    let workers = is_candidate.then(|| pinned::workers_for_staging(len));
+    // SAFETY: these are the program's arguments to `next`.
     unsafe {
-        mem::transmute::<usize, unsafe extern "C" fn(*mut u8, c_int, usize) -> *mut u8>(next)(
-            to, byte, len,
-        )
+        let is_done = take_over(workers.flatten(), |workers, tally| {
+            tally.host_fills.count_if(len, || workers.try_fill_fresh(to, byte as u8, len))
+                && (!tally.verifies() || verify::host_fill(to, byte as u8, len))
+        });
+        if is_done { to } else { next(to, byte, len) }
     }
 }

@@ -12,7 +12,7 @@ macro_rules! driver_hooks {
         pub const NAMES: &[&str] = &[$(stringify!($name)),*];
 
         pub fn hook_for(api: &busway_cuda::sys::Api, function: usize) -> Option<usize> {
-            $(if let Ok(real) = api.$name && real as usize == function {
+            $(if let Some(real) = api.$name && real as usize == function {
                 // The array makes the compiler check the hook's signature against the driver's.
                 return Some([real, $name::hook][1] as usize);
             })*
@@ -25,7 +25,7 @@ macro_rules! driver_hooks {
             use super::*;
 
             pub unsafe extern "C" fn hook($($argument: $type),*) -> CUresult {
-                let Ok(Ok(real)) = busway_cuda::driver::load().map(|api| &api.$name) else {
+                let Ok(Some(real)) = busway_cuda::driver::load().map(|api| api.$name) else {
                     return CUresult::CUDA_ERROR_SHARED_OBJECT_SYMBOL_NOT_FOUND;
                 };
                 // SAFETY: these are the program's own arguments to this very function.
@@ -33,14 +33,19 @@ macro_rules! driver_hooks {
                 $body
             }
 
-            #[cfg_attr(busway_preload, unsafe(export_name = stringify!($name)))]
-            unsafe extern "C" fn export($($argument: $type),*) -> CUresult {
-                type Function = unsafe extern "C" fn($($type),*) -> CUresult;
-                static TARGET: crate::hooks::lookup::ExportTarget = crate::hooks::lookup::ExportTarget::new();
-                let target = TARGET.get(concat!(stringify!($name), "\0"), hook as Function as usize);
-                // SAFETY: the target is our hook or another definition of the same symbol.
-                unsafe { std::mem::transmute::<usize, Function>(target)($($argument),*) }
-            }
+            driver_hooks!(@export $name ($($argument: $type),*));
+        }
+    };
+    // Programs probe for this one with weak references, and loaders define their own.
+    (@export cuInit $arguments:tt) => {};
+    (@export $name:ident ($($argument:ident: $type:ty),*)) => {
+        #[cfg_attr(busway_preload, unsafe(export_name = stringify!($name)))]
+        unsafe extern "C" fn export($($argument: $type),*) -> CUresult {
+            type Function = unsafe extern "C" fn($($type),*) -> CUresult;
+            static TARGET: crate::hooks::lookup::ExportTarget = crate::hooks::lookup::ExportTarget::new();
+            let target = TARGET.get(concat!(stringify!($name), "\0"), hook as Function as usize);
+            // SAFETY: the target is our hook or another definition of the same symbol.
+            unsafe { std::mem::transmute::<usize, Function>(target)($($argument),*) }
         }
     };
 }
@@ -51,6 +56,7 @@ mod copies;
 mod dlsym;
 mod lookup;
 pub mod memory;
+mod namesakes;
 mod pinning;
 mod strided;
 

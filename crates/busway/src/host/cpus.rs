@@ -23,7 +23,11 @@ impl Cpus {
     /// OpenMP, pins the thread to one core.
     pub fn at_start() -> Self {
         static AT_START: OnceLock<Cpus> = OnceLock::new();
-        *AT_START.get_or_init(|| Self(sched_getaffinity(None).unwrap_or_default()))
+        *AT_START.get_or_init(Self::of_this_thread)
+    }
+
+    fn of_this_thread() -> Self {
+        Self(sched_getaffinity(None).unwrap_or_default())
     }
 
     /// Reads the kernel's list form, such as `0-15,32-47`.
@@ -67,16 +71,18 @@ impl FromIterator<usize> for Cpus {
 /// How many threads this process may keep busy: what its cgroup allows, shared among the job's
 /// local ranks.
 pub fn fair_share() -> usize {
-    // The standard library takes the least of the cgroup's quota and the thread's affinity. Asked
-    // from a thread that may run anywhere, it gives the cgroup's limit alone.
-    let cgroup_limit = || {
-        (0..CpuSet::MAX_CPU).collect::<Cpus>().confine_this_thread();
-        thread::available_parallelism().ok()
-    };
-    let limit =
-        thread::Builder::new().spawn(cgroup_limit).ok().and_then(|probe| probe.join().ok()?);
     let ranks = local_ranks(|name| env::var(name).ok());
-    (limit.map_or(1, usize::from) / ranks).max(1)
+    // The standard library gives the least of the cgroup's quota and this thread's affinity, which
+    // OpenMP or a launcher may have narrowed. Asking on another thread could deadlock: the caller may
+    // be a library's constructor, and hold the loader's lock.
+    let own = Cpus::of_this_thread();
+    let is_widened = (ranks > 1 || own != Cpus::at_start())
+        && (0..CpuSet::MAX_CPU).collect::<Cpus>().confine_this_thread();
+    let limit = thread::available_parallelism().map_or(1, usize::from);
+    if is_widened {
+        own.confine_this_thread();
+    }
+    (limit / ranks).max(1)
 }
 
 fn local_ranks(variable: impl Fn(&str) -> Option<String>) -> usize {

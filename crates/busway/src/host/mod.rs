@@ -3,7 +3,9 @@
 mod cache;
 mod cpus;
 mod numa;
+mod signals;
 
 pub(crate) use cache::shared_cache_size;
 pub use cpus::{Cpus, fair_share};
 pub use numa::NumaNode;
+pub use signals::BlockedSignals;

@@ -18,9 +18,15 @@ impl Workers {
     pub unsafe fn try_copy(&self, to: *mut u8, from: *const u8, len: usize) -> bool {
         let range = to as usize..to as usize + len;
         let is_fresh = pages::is_fresh(range.clone());
-        let Some(crew) = (self.threads > 1 || is_fresh).then(|| Crew::hire(self)).flatten() else {
+        // A program that expects the SIGBUS must get it on its own thread.
+        if (self.threads == 1 && !is_fresh)
+            || [to as usize, from as usize]
+                .iter()
+                .any(|start| pages::is_past_end_of_file(start + len.max(1) - 1))
+        {
             return false;
-        };
+        }
+        let Some(crew) = Crew::hire(self) else { return false };
         let (piece, stores) = if is_fresh {
             // SAFETY: the caller vouches for the destination.
             if let Some(mapping) = unsafe { pages::malloc_mapping(range.clone()) } {
@@ -52,9 +58,10 @@ impl Workers {
         let range = to as usize..to as usize + len;
         // SAFETY: the caller vouches for the destination.
         let Some(mapping) = (unsafe { pages::malloc_mapping(range.clone()) }) else { return false };
-        let Some(crew) = pages::is_fresh(range.clone()).then(|| Crew::hire(self)).flatten() else {
+        if !pages::is_fresh(range.clone()) {
             return false;
-        };
+        }
+        let Some(crew) = Crew::hire(self) else { return false };
         pages::advise_huge(mapping);
         let task_at = |offset| Task::Fill {
             to: to.wrapping_add(offset),
@@ -91,7 +98,8 @@ mod tests {
     /// More workers than cores and more callers than queues, so that threads are preempted anywhere.
     #[test]
     fn crowded_callers_each_get_their_own_bytes() {
-        let workers = threads::spawn(Cpus::at_start(), 12, None);
+        let workers = &*Box::leak(Box::new(Workers::new(12, None)));
+        threads::spawn(workers, Cpus::at_start());
         let source = test_support::noise(1, 40 * MIB);
         let copies = |seed| {
             let mut random = fastrand::Rng::with_seed(seed);

@@ -18,7 +18,7 @@ use std::{
 use busway_cuda::Device;
 use rustix::thread::futex;
 
-use crate::host::NumaNode;
+use crate::host::{self, Cpus, NumaNode};
 pub(crate) use crew::{Backoff, Crew};
 use queue::Queue;
 pub(crate) use task::Task;
@@ -52,12 +52,18 @@ impl Workers {
         static POOLS: Mutex<Vec<&'static Workers>> = Mutex::new(Vec::new());
         let node = NumaNode::near(device);
         let mut pools = POOLS.lock().unwrap_or_else(PoisonError::into_inner);
-        pools.iter().copied().find(|pool| pool.node == node).unwrap_or_else(|| {
-            let pool = threads::start(node);
-            MOST_THREADS.fetch_max(pool.threads, Relaxed);
-            pools.push(pool);
-            pool
-        })
+        if let Some(pool) = pools.iter().find(|pool| pool.node == node) {
+            return pool;
+        }
+        let (cpus, threads) =
+            threads::placement(Cpus::at_start(), node.map(|node| node.cpus), host::fair_share());
+        let pool = &*Box::leak(Box::new(Self::new(threads, node)));
+        pools.push(pool);
+        MOST_THREADS.fetch_max(threads, Relaxed);
+        // Starting a thread can need the loader's lock, whose holder may be waiting for ours.
+        drop(pools);
+        threads::spawn(pool, cpus);
+        pool
     }
 
     /// How many threads share a copy, the caller included.

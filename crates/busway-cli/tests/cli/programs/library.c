@@ -1,4 +1,4 @@
-// A shared library that leans on the dynamic loader, or with INTERPOSE a shim over the driver.
+// A shared library that leans on the dynamic loader, or one of two shims over the driver.
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <stdio.h>
@@ -9,6 +9,13 @@
 int cuMemcpyHtoD_v2(unsigned long long to, const void *from, size_t size) {
     puts("shim");
     return ((typeof(&cuMemcpyHtoD_v2))dlsym(RTLD_NEXT, "cuMemcpyHtoD_v2"))(to, from, size);
+}
+
+#elif defined HOOK_DLSYM
+
+void *dlsym(void *handle, const char *name) {
+    if (!strncmp(name, "cu", 2)) printf("shim saw %s\n", name);
+    return ((typeof(&dlsym))dlvsym(RTLD_NEXT, "dlsym", "GLIBC_2.2.5"))(handle, name);
 }
 
 #else

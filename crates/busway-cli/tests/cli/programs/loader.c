@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <sys/stat.h>
 
+__attribute__((weak)) int cuInit(unsigned);
 int linked_looks_past_itself(void);
 const char *linked_early(int);
 
@@ -14,7 +15,7 @@ int main(int argc, char **argv) {
     printf("a plugin finds its own symbol: %d\n", finds_itself());
     printf("RTLD_NEXT goes past its caller: %d\n", linked_looks_past_itself());
 
-    int by_default = dlsym(RTLD_DEFAULT, "cuInit") != NULL;
+    int by_default = cuInit || dlsym(RTLD_DEFAULT, "cuMemcpy");
     int by_handle = dlsym(dlopen(NULL, RTLD_NOW), "cuGetProcAddress_v2") != NULL;
     printf("a driver seems loaded: %d %d, with an error: %d\n", by_default, by_handle, dlerror() != NULL);
 

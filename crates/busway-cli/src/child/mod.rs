@@ -1,7 +1,10 @@
 //! Runs a command as if busway were not between it and its caller.
 
+mod witness;
+
 use std::{
     ffi::c_int,
+    fs::File,
     io,
     mem::{self, MaybeUninit},
     os::unix::process::{CommandExt, ExitStatusExt},
@@ -10,12 +13,10 @@ use std::{
     sync::atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
-use libc::{SIGCHLD, SIGPIPE, SIGTSTP, sigset_t};
+use libc::{SIGCHLD, SIGINT, SIGPIPE, SIGTSTP, sigset_t};
 use rustix::process::{self, Signal};
 
-/// Signals that a terminal sends to the whole foreground group, so to the child as well as to us.
-const FROM_TERMINAL: [c_int; 6] =
-    [libc::SIGINT, libc::SIGQUIT, SIGTSTP, libc::SIGCONT, libc::SIGWINCH, libc::SIGHUP];
+use witness::Witness;
 
 /// Rust ignores SIGPIPE before `main`; the child must get what our own caller set.
 static INHERITED_SIGPIPE: AtomicUsize = AtomicUsize::new(libc::SIG_DFL);
@@ -35,6 +36,7 @@ static NOTE_SIGPIPE: extern "C" fn() = {
 pub struct Relay {
     relayed: sigset_t,
     inherited: sigset_t,
+    saw_ctrl_c: bool,
 }
 
 impl Relay {
@@ -47,12 +49,16 @@ impl Relay {
             libc::sigdelset(relayed.as_mut_ptr(), libc::SIGTTIN);
             libc::sigdelset(relayed.as_mut_ptr(), libc::SIGTTOU);
             libc::pthread_sigmask(libc::SIG_BLOCK, relayed.as_ptr(), inherited.as_mut_ptr());
-            Self { relayed: relayed.assume_init(), inherited: inherited.assume_init() }
+            Self {
+                relayed: relayed.assume_init(),
+                inherited: inherited.assume_init(),
+                saw_ctrl_c: false,
+            }
         }
     }
 
     /// Runs the command to its end. Returns its status, or 128 plus the signal that killed it.
-    pub fn run(&self, command: &mut Command) -> io::Result<u8> {
+    pub fn run(&mut self, command: &mut Command, keeps_stdout: bool) -> io::Result<u8> {
         let (mask, us) = (self.inherited, process::getpid());
         // SAFETY: installs no handler. An ignored SIGCHLD would discard the child's status.
         let inherited_sigchld = unsafe { libc::signal(SIGCHLD, libc::SIG_DFL) };
@@ -71,39 +77,63 @@ impl Relay {
             });
         }
         let mut child = command.spawn()?;
+        let mut witness = Witness::new(self.relayed);
+        // The other ends of these should see them close when the child closes them.
+        if let Ok(null) = File::options().read(true).write(true).open("/dev/null") {
+            let _ = rustix::stdio::dup2_stdin(&null);
+            let _ = (!keeps_stdout).then(|| rustix::stdio::dup2_stdout(&null));
+        }
         loop {
-            if let Some(status) = child.try_wait()? {
+            // Lower signals come first, so a Ctrl-C is seen before the death that it caused.
+            if self.relay_next(child.id() as libc::pid_t, &mut witness) == SIGCHLD
+                && let Some(status) = child.try_wait()?
+            {
                 return Ok(
                     status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8,
                 );
             }
-            self.relay_next(child.id() as libc::pid_t);
         }
     }
 
-    fn relay_next(&self, child: libc::pid_t) {
+    /// If Ctrl-C killed the child, dies of it too. A shell stops a script only for that, and still
+    /// reports 130.
+    pub fn repeat_interrupt(&self, status: u8) {
+        if self.saw_ctrl_c && c_int::from(status) == 128 + SIGINT {
+            take_default_action(SIGINT);
+        }
+    }
+
+    fn relay_next(&mut self, child: libc::pid_t, witness: &mut Witness) -> c_int {
         // SAFETY: all zeros is a valid `siginfo_t`, and the child is not reaped, so its pid is its own.
         unsafe {
             let mut info: libc::siginfo_t = mem::zeroed();
             let signal = libc::sigwaitinfo(&self.relayed, &mut info);
-            let child_has_it = match info.si_code {
-                // A hang-up goes to the session's leader alone.
-                libc::SI_KERNEL if signal == libc::SIGHUP => libc::getsid(0) != libc::getpid(),
-                libc::SI_KERNEL => FROM_TERMINAL.contains(&signal),
-                _ => info.si_pid() == child,
-            };
-            if signal > 0 && signal != SIGCHLD && !child_has_it {
+            if signal <= 0 || signal == SIGCHLD {
+                return signal;
+            }
+            self.saw_ctrl_c |= signal == SIGINT && info.si_code == libc::SI_KERNEL;
+            // To many programs a second signal means "abort without saving".
+            let child_has_it = witness.also_got(signal) && libc::getpgid(child) == libc::getpgrp();
+            let is_from_child = info.si_code != libc::SI_KERNEL && info.si_pid() == child;
+            if !child_has_it && !is_from_child {
                 libc::kill(child, signal);
             }
             if signal == SIGTSTP {
                 // Stop as well, so that the shell sees the job stop.
-                let mut only = self.relayed;
-                libc::sigemptyset(&mut only);
-                libc::sigaddset(&mut only, SIGTSTP);
-                libc::raise(SIGTSTP);
-                libc::pthread_sigmask(libc::SIG_UNBLOCK, &only, ptr::null_mut());
-                libc::pthread_sigmask(libc::SIG_BLOCK, &only, ptr::null_mut());
+                take_default_action(SIGTSTP);
             }
+            signal
         }
+    }
+}
+
+fn take_default_action(signal: c_int) {
+    // SAFETY: the set is a local, and an all-zero set is empty.
+    unsafe {
+        let mut only = mem::zeroed();
+        libc::sigaddset(&mut only, signal);
+        libc::raise(signal);
+        libc::pthread_sigmask(libc::SIG_UNBLOCK, &only, ptr::null_mut());
+        libc::pthread_sigmask(libc::SIG_BLOCK, &only, ptr::null_mut());
     }
 }
