@@ -26,7 +26,7 @@ struct Slot {
 pub struct Queue {
     pushed: Counter,
     claimed: Counter,
-    slots: [Slot; WINDOW as usize],
+    slots: Box<[Slot]>,
 }
 
 // SAFETY: a slot's task is written only while its ticket is unpublished, and the producer vouches
@@ -41,10 +41,9 @@ impl Queue {
         Self {
             pushed: Counter(AtomicU64::new(0)),
             claimed: Counter(AtomicU64::new(0)),
-            slots: std::array::from_fn(|_| Slot {
-                task: UnsafeCell::new(empty),
-                finished: AtomicU64::new(0),
-            }),
+            slots: (0..WINDOW)
+                .map(|_| Slot { task: UnsafeCell::new(empty), finished: AtomicU64::new(0) })
+                .collect(),
         }
     }
 
