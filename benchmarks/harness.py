@@ -17,15 +17,12 @@ BUSWAY = [str(BIN / "busway"), "run", "--quiet", "--"]
 
 @dataclass(frozen=True)
 class Times:
-    """Median seconds, and half the interquartile range of the paired ratios over their median."""
+    """Median seconds. The pairs' ratios give the speed-up (median) and spread (half the IQR)."""
 
     plain: float
     busway: float
+    speed_up: float
     spread: float
-
-    @property
-    def speed_up(self) -> float:
-        return self.plain / self.busway
 
 
 def take_turns(plain: Callable[[], float], busway: Callable[[], float], samples: int) -> Times:
@@ -36,7 +33,7 @@ def take_turns(plain: Callable[[], float], busway: Callable[[], float], samples:
     ]
     low, middle, high = statistics.quantiles(pair[0] / pair[1] for pair in pairs)
     medians = [statistics.median(side) for side in zip(*pairs, strict=True)]
-    return Times(medians[0], medians[1], (high - low) / 2 / middle)
+    return Times(medians[0], medians[1], middle, (high - low) / 2 / middle)
 
 
 class Processes:

@@ -148,7 +148,7 @@ def sizes(_: Path) -> Iterator[Row]:
     all_sizes = [4 * KIB, 256 * KIB, *(count * MIB for count in (1, 2, 3, 4, 8, 32))]
 
     def samples(size: int) -> int:
-        return 61 if size <= 4 * MIB else 21
+        return 101 if size <= 4 * MIB else 41
 
     for count in (count for count in (1, 2, 4, 16) if count <= len(allowed)):
         with in_one_process(DRIVER, allowed[-count:]) as pair:
@@ -176,7 +176,7 @@ def whole_programs(scratch: Path) -> Iterator[Row]:
         return run
 
     program = cudart_program(scratch)
-    with side_by_side(DRIVER, count=4) as pair:
+    with side_by_side([*DRIVER, str(LARGE)], count=4) as pair:
         for case, size in (("up", 4 * MIB), ("up", LARGE), ("down", LARGE)):
             yield Row(
                 f"four processes: {case}, {size_name(size)}",
@@ -191,9 +191,10 @@ def whole_programs(scratch: Path) -> Iterator[Row]:
             yield Row(f"a whole program with one upload of {size_name(size)}", times, NEVER_SLOWER)
 
 
+# Loading comes last: the kernel writes its model to disk for a while afterwards.
 SUITES = {
     suite.__name__: suite
-    for suite in (link, pytorch, arrays, loading, native, sizes, whole_programs)
+    for suite in (link, native, sizes, whole_programs, pytorch, arrays, loading)
 }
 
 

@@ -4,6 +4,7 @@
 //! percent whatever they run, so only turns within one can show a smaller cost.
 
 use std::{
+    env,
     ffi::{c_char, c_void},
     hint::black_box,
     iter, mem, ptr,
@@ -18,10 +19,11 @@ use busway::{
 };
 use native_benchmarks::{serve, timed};
 
-/// Copies walk through this much host memory, so that they never find their bytes in cache.
+/// Copies pick from this much host memory, so that they seldom find their bytes in cache.
 const HOST_BYTES: usize = 1 << 30;
 const PINNED_BYTES: usize = 256 << 20;
-/// Short copies are repeated until they have moved this much, or this many times.
+/// Short copies are repeated until they have moved this much (or the program's argument), or
+/// this many times.
 const SAMPLE_BYTES: usize = 4 << 20;
 const MAX_REPEATS: usize = 50;
 
@@ -75,7 +77,8 @@ fn main() -> busway::cuda::Result<()> {
     let mut host = vec![0; HOST_BYTES];
     fastrand::fill(&mut host);
     buffer.write(&host)?;
-    let mut offset = 0;
+    let sample_bytes =
+        env::args().nth(1).map_or(SAMPLE_BYTES, |bytes| bytes.parse().expect("a size"));
 
     let (usual, direct) = (Copies::found_by(libc::dlsym), Copies::found_by(real_dlsym()));
 
@@ -86,10 +89,9 @@ fn main() -> busway::cuda::Result<()> {
         let download = |destination: &mut [u8]| copies.download(destination, &buffer);
         // Takes the GPU back from the other process before the clock starts.
         buffer.read(&mut [0]).unwrap();
-        let repeats = (SAMPLE_BYTES / len).clamp(1, MAX_REPEATS);
+        let repeats = (sample_bytes / len).clamp(1, MAX_REPEATS);
         let one_copy = |_| {
-            offset = if offset + 2 * len > HOST_BYTES { 0 } else { offset + len };
-            let host = &mut host[offset..][..len];
+            let host = &mut host[fastrand::usize(..HOST_BYTES / len) * len..][..len];
             match case {
                 "up" => timed(|| upload(host)),
                 "paused-up" => {

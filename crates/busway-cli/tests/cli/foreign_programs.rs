@@ -155,6 +155,23 @@ fn a_plugin_may_name_its_variables_after_the_driver_and_pin_in_its_constructor()
 }
 
 #[test]
+fn with_no_gpu_the_command_still_runs_and_the_user_is_told_once() {
+    let workshop = Workshop::new();
+    let mut command = busway();
+    command.env("TEST_DRIVER_GPUS", "0").env("CUDA_VISIBLE_DEVICES", "");
+    command
+        .args(["run", "sh", "-c", r#""$@"; echo "ended with $?""#, "sh"])
+        .args(workshop.plugin(&[]));
+    let output = command.output().unwrap();
+    assert_eq!(
+        text(&output.stderr).matches("sees no GPU. Check CUDA_VISIBLE_DEVICES").count(),
+        1,
+        "{output:?}"
+    );
+    assert_eq!(printed(output), "ended with 1\n");
+}
+
+#[test]
 fn jumps_and_cancellation_behave_as_without_busway() {
     let workshop = Workshop::new();
     let driver = test_support::driver_dir().join("libcuda.so.1");

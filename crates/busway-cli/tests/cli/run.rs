@@ -105,25 +105,6 @@ fn json_goes_to_stderr_alone() {
 }
 
 #[test]
-fn with_no_gpu_the_command_still_runs() {
-    let this = busway().get_program().to_owned();
-    let mut command = busway();
-    command
-        .env("TEST_DRIVER_GPUS", "0")
-        .env("CUDA_VISIBLE_DEVICES", "")
-        .args(["run", "--"])
-        .arg(this)
-        .arg("demo");
-    let output = command.output().unwrap();
-    assert_eq!(
-        text(&output.stderr).matches("sees no GPU. Check CUDA_VISIBLE_DEVICES").count(),
-        1,
-        "{output:?}"
-    );
-    assert!(printed(output).starts_with("There is no GPU"));
-}
-
-#[test]
 fn a_command_that_cannot_start_is_explained() {
     let dir = tempfile::tempdir().unwrap();
     let run =

@@ -12,6 +12,7 @@ use std::{
         Mutex, PoisonError,
         atomic::{AtomicU32, AtomicUsize, Ordering::*},
     },
+    thread,
     time::{Duration, Instant},
 };
 
@@ -27,7 +28,10 @@ pub(crate) use task::Task;
 const QUEUES: usize = 12;
 
 /// How long an idle worker stays awake: just over the gap between two DMAs on a Gen5 link.
-const SPIN: Duration = Duration::from_micros(100);
+const AWAKE: Duration = Duration::from_micros(100);
+
+/// How long it keeps its core from other threads meanwhile.
+const SPIN: Duration = Duration::from_micros(10);
 
 static MOST_THREADS: AtomicUsize = AtomicUsize::new(0);
 
@@ -111,11 +115,15 @@ impl Workers {
     fn work_forever(&self) -> ! {
         loop {
             let mut idle_since = Instant::now();
-            while idle_since.elapsed() < SPIN {
+            while let idle = idle_since.elapsed()
+                && idle < AWAKE
+            {
                 if self.taken_queues().any(Queue::run_one) {
                     idle_since = Instant::now();
-                } else {
+                } else if idle < SPIN {
                     hint::spin_loop();
+                } else {
+                    thread::yield_now();
                 }
             }
             let bell = self.bell.load(SeqCst);
