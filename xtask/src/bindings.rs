@@ -21,8 +21,11 @@ const FUNCTIONS: &[&str] = &[
     "cuMemcpy(HtoD|DtoH|2D|2DUnaligned|3D)_v2(_ptds)?",
     "cuMemcpy(HtoD|DtoH|2D|3D)Async_v2(_ptsz)?",
     "cuMemcpyBatchAsync(_v2)?(_ptsz)?",
+    "cuDevice(GetUuid_v2|TotalMem_v2|CanAccessPeer)|cuCtx(Enable|Disable)PeerAccess|cuMemcpyPeerAsync",
+    "cuModule(LoadData|GetFunction|Unload)|cuLaunchKernel|cuEventElapsedTime|cuStreamWaitValue32_v2",
+    "cuMem(AllocManaged|PrefetchAsync)",
     // Only the conformance programs call these.
-    "cuLaunchHostFunc|cuStreamWaitValue32_v2|cuMemAllocManaged|cuMemAllocAsync",
+    "cuLaunchHostFunc|cuMemAllocAsync",
     "cuStream(BeginCapture_v2|EndCapture)|cuGraph(InstantiateWithFlags|Launch)",
     "cuMem(AddressReserve|Create|Map|SetAccess)",
     "cuDeviceGetDevResource|cuDevResourceGenerateDesc|cuGreenCtx(Create|StreamCreate)",

@@ -2,6 +2,7 @@
 
 mod bindings;
 mod gpu_bundle;
+mod kernels;
 
 use std::path::{Path, PathBuf};
 
@@ -17,6 +18,11 @@ enum Task {
     },
     /// Pack the command, tests and benchmarks into gpu-bundle/, for a GPU machine with no Rust.
     GpuBundle,
+    /// Recompile the kernels to PTX.
+    Kernels {
+        /// The folder that holds NVRTC 12.0's libraries, from the nvidia-cuda-nvrtc-cu12 wheel.
+        nvrtc: PathBuf,
+    },
 }
 
 fn main() -> anyhow::Result<()> {
@@ -24,5 +30,6 @@ fn main() -> anyhow::Result<()> {
     match Task::parse() {
         Task::Bindings { include } => bindings::generate(root, &include),
         Task::GpuBundle => gpu_bundle::pack(root),
+        Task::Kernels { nvrtc } => kernels::compile(root, &nvrtc),
     }
 }

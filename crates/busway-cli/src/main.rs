@@ -3,8 +3,10 @@
 mod child;
 mod commands;
 mod exit;
+mod gpus;
 mod output;
 mod preload;
+mod source;
 
 use std::process::ExitCode;
 
@@ -16,6 +18,10 @@ use clap::Parser;
 enum Command {
     Run(commands::run::Run),
     Env(commands::env::Env),
+    Check(commands::check::Check),
+    Bench(commands::bench::Bench),
+    Compare(commands::compare::Compare),
+    Watch(commands::watch::Watch),
     Demo(commands::demo::Demo),
 }
 
@@ -23,6 +29,10 @@ fn main() -> ExitCode {
     let result = match Command::parse() {
         Command::Run(run) => run.execute(),
         Command::Env(env) => env.execute(),
+        Command::Check(check) => check.execute(),
+        Command::Bench(bench) => bench.execute(),
+        Command::Compare(compare) => compare.execute(),
+        Command::Watch(watch) => watch.execute(),
         Command::Demo(demo) => demo.execute(),
     };
     result.unwrap_or_else(|error| {

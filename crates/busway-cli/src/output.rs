@@ -2,104 +2,198 @@
 
 use std::{
     fmt::Display,
-    fs::{self, File},
+    fs::{self, File, Permissions},
     io::{self, Write},
-    path::PathBuf,
+    marker::PhantomData,
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
 };
 
 use anyhow::{Context, bail};
-use busway_render::printable;
-use clap::{Args, ValueEnum};
+use busway_render::{Render, printable, to_html, to_text};
+use clap::{
+    Args, ValueEnum,
+    builder::{PossibleValuesParser, TypedValueParser},
+};
 use serde::Serialize;
 
+/// Of every result's JSON.
 const SCHEMA: u32 = 1;
-
-/// Formats that a file name can ask for and these commands do not write.
-const OTHER_FORMATS: [&str; 3] = ["html", "htm", "csv"];
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Format {
     Text,
     Json,
+    Html,
+    Csv,
+    Prometheus,
+}
+
+const EXTENSIONS: [(&str, Format); 7] = [
+    ("txt", Format::Text),
+    ("json", Format::Json),
+    ("jsonl", Format::Json),
+    ("html", Format::Html),
+    ("htm", Format::Html),
+    ("csv", Format::Csv),
+    ("prom", Format::Prometheus),
+];
+
+/// The formats that a command writes.
+pub trait Formats: Send + Sync + 'static {
+    const ALL: &[Format];
+}
+
+pub struct TextOrJson;
+
+impl Formats for TextOrJson {
+    const ALL: &[Format] = &[Format::Text, Format::Json];
 }
 
 #[derive(Args)]
-pub struct Output {
+pub struct Output<F: Formats = TextOrJson> {
     /// The result's format [default: text, or what the extension of -o implies]
-    #[arg(long, ignore_case = true)]
+    #[arg(long, ignore_case = true, value_parser = format_parser(F::ALL))]
     format: Option<Format>,
     /// Write the result to this file
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
+    #[arg(skip)]
+    formats: PhantomData<F>,
+}
+
+fn format_parser(formats: &[Format]) -> impl TypedValueParser<Value = Format> {
+    PossibleValuesParser::new(formats.iter().filter_map(Format::to_possible_value))
+        .try_map(|name| Format::from_str(&name, true))
 }
 
 #[derive(Serialize)]
-struct Versioned<'a, T> {
+pub struct Versioned<'a, T> {
     schema: u32,
     #[serde(flatten)]
     result: &'a T,
 }
 
-impl Output {
-    pub fn has_file(&self) -> bool {
-        self.output.is_some()
+pub fn versioned<T>(result: &T) -> Versioned<'_, T> {
+    Versioned { schema: SCHEMA, result }
+}
+
+impl<F: Formats> Output<F> {
+    pub fn file(&self) -> Option<&Path> {
+        self.output.as_deref()
     }
 
-    pub fn is_json(&self) -> bool {
-        self.format.map_or_else(|| self.has_extension("json"), |format| format == Format::Json)
+    pub fn format(&self) -> Format {
+        let extension = self.file().and_then(Path::extension).unwrap_or_default();
+        let implied = EXTENSIONS
+            .iter()
+            .find(|known| extension.eq_ignore_ascii_case(known.0))
+            .map(|known| known.1);
+        self.format.or(implied).unwrap_or(Format::Text)
     }
 
-    fn has_extension(&self, wanted: &str) -> bool {
-        let extension = self.output.as_deref().and_then(|path| path.extension());
-        extension.is_some_and(|extension| extension.eq_ignore_ascii_case(wanted))
-    }
-
-    /// Fails now, before any long work, if the result could not be written. Changes no file's contents.
-    pub fn check(&self) -> anyhow::Result<()> {
-        let Some(path) = &self.output else { return Ok(()) };
-        if self.format.is_none() && OTHER_FORMATS.iter().any(|other| self.has_extension(other)) {
+    /// Fails now, before any long work, if the result could not be written or would replace one of
+    /// the `others`.
+    pub fn check<'a>(&self, others: impl IntoIterator<Item = &'a PathBuf>) -> anyhow::Result<()> {
+        let Some(path) = self.file() else { return Ok(()) };
+        if !F::ALL.contains(&self.format()) {
+            let extension = |format: &Format| {
+                EXTENSIONS
+                    .iter()
+                    .find(|known| known.1 == *format)
+                    .map(|known| format!(".{}", known.0))
+            };
+            let known: Vec<_> = F::ALL.iter().filter_map(extension).collect();
             bail!(
-                "this command writes text or JSON, which {path:?} is not. Name a .txt or .json file"
+                "this command cannot write the format of {path:?}. End its name in one of {}",
+                known.join(", ")
             );
         }
-        // Opening and closing a pipe would end it for its reader.
-        if !path.metadata().is_ok_and(|found| !found.is_file() && !found.is_dir()) {
-            File::options()
-                .append(true)
-                .create(true)
-                .open(path)
-                .with_context(|| self.cannot_write())?;
+        if let Some(other) = others.into_iter().find(|other| is_same_file(path, other)) {
+            bail!("-o would overwrite {other:?}. Give it another file");
         }
-        Ok(())
+        check_writable(path)
     }
 
-    /// Writes the result to the file, or else to `stream`.
+    /// Writes the result to the file, or else to `stream`. `other` gives any format but JSON.
     pub fn write<T: Serialize>(
         &self,
         result: &T,
-        text: impl FnOnce(&T) -> String,
-        mut stream: impl Write,
+        other: impl FnOnce(Format) -> String,
+        stream: impl Write,
     ) -> anyhow::Result<()> {
-        let content = if self.is_json() {
-            serde_json::to_string_pretty(&Versioned { schema: SCHEMA, result })? + "\n"
-        } else {
-            text(result)
+        let content = match self.format() {
+            Format::Json => serde_json::to_string_pretty(&versioned(result))? + "\n",
+            format => other(format),
         };
-        match &self.output {
-            Some(path) => fs::write(path, content).with_context(|| self.cannot_write()),
-            None => match stream.write_all(content.as_bytes()) {
-                Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-                result => result.context("cannot write the result"),
-            },
+        match self.file() {
+            Some(path) => replace(path, &content),
+            None => write_to(stream, &content).map(drop),
         }
     }
+}
 
-    fn cannot_write(&self) -> String {
-        format!(
-            "cannot write {:?}. Give -o a file in a writable folder",
-            self.output.clone().unwrap_or_default()
-        )
+/// A result as text, or as a page with this title.
+pub fn drawn(result: &impl Render, format: Format, title: &str) -> String {
+    if format == Format::Html {
+        to_html(title, &result.document())
+    } else {
+        to_text(&result.document())
     }
+}
+
+/// Returns false if the reader has gone.
+pub fn write_to(mut stream: impl Write, content: &str) -> anyhow::Result<bool> {
+    match stream.write_all(content.as_bytes()).and_then(|()| stream.flush()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
+        result => result.map(|()| true).context("cannot write the result"),
+    }
+}
+
+pub fn is_same_file(a: &Path, b: &Path) -> bool {
+    let [a, b] = [a, b].map(|path| path.canonicalize().or_else(|_| std::path::absolute(path)).ok());
+    a.is_some() && a == b
+}
+
+pub fn cannot_write(path: &Path) -> String {
+    format!("cannot write {path:?}. Name a file in a writable folder")
+}
+
+fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+/// Leaves no file behind, and changes none.
+pub fn check_writable(path: &Path) -> anyhow::Result<()> {
+    match path.metadata() {
+        Ok(found) if found.is_file() || found.is_dir() => {
+            File::options().append(true).open(path).map(drop)
+        }
+        // Opening and closing a pipe would end it for its reader.
+        Ok(_) => Ok(()),
+        Err(_) => tempfile::tempfile_in(folder_of(path)).map(drop),
+    }
+    .with_context(|| cannot_write(path))
+}
+
+/// Writes a file so that a reader never sees half of it, and a full disk leaves the old one. Links,
+/// devices and files in a folder that is not ours are written in place.
+pub fn replace(path: &Path, content: &str) -> anyhow::Result<()> {
+    let existing = path.symlink_metadata().ok();
+    let mut builder = tempfile::Builder::new();
+    builder.permissions(
+        existing.as_ref().map_or(Permissions::from_mode(0o666), |found| found.permissions()),
+    );
+    let draft = existing
+        .is_none_or(|found| found.is_file())
+        .then(|| builder.tempfile_in(folder_of(path)).ok());
+    match draft.flatten() {
+        Some(mut draft) => draft
+            .write_all(content.as_bytes())
+            .and_then(|()| draft.persist(path).map(drop).or_else(|_| fs::write(path, content))),
+        None => fs::write(path, content),
+    }
+    .with_context(|| cannot_write(path))
 }
 
 /// Tells the user something on stderr. Unlike `eprintln!`, it survives a closed one.

@@ -21,6 +21,10 @@ impl Context {
         (!raw.is_null()).then_some(Self(raw))
     }
 
+    pub fn as_raw(self) -> CUcontext {
+        self.0
+    }
+
     /// This thread's context.
     pub fn current() -> Result<Option<Self>> {
         // SAFETY: the only pointer is to a local.

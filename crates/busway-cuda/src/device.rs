@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_char, c_int};
 
 use crate::{
     Result, call, query,
-    sys::{CUdevice, CUdevice_attribute},
+    sys::{CUdevice, CUdevice_attribute, CUuuid},
 };
 
 /// A GPU, numbered as `CUDA_VISIBLE_DEVICES` lists them.
@@ -46,6 +46,25 @@ impl Device {
         // SAFETY: the buffer holds `len` bytes.
         read_text(|text, len| unsafe { call!(cuDeviceGetPCIBusId(text, len, self.0)) })
             .map(|address| address.to_ascii_lowercase())
+    }
+
+    /// As NVML spells it, without the `GPU-` in front.
+    pub fn uuid(self) -> Result<String> {
+        // SAFETY: the only pointer is to a local.
+        let uuid: CUuuid = unsafe { query!(|out| cuDeviceGetUuid_v2(out, self.0)) }?;
+        let hex = format!("{:032x}", u128::from_be_bytes(uuid.bytes.map(|byte| byte as u8)));
+        Ok([0..8, 8..12, 12..16, 16..20, 20..32].map(|group| &hex[group]).join("-"))
+    }
+
+    pub fn memory(self) -> Result<usize> {
+        // SAFETY: the only pointer is to a local.
+        unsafe { query!(|out| cuDeviceTotalMem_v2(out, self.0)) }
+    }
+
+    pub fn can_access(self, peer: Self) -> Result<bool> {
+        // SAFETY: the only pointer is to a local.
+        unsafe { query!(|out| cuDeviceCanAccessPeer(out, self.0, peer.0)) }
+            .map(|can: c_int| can != 0)
     }
 
     pub fn attribute(self, attribute: CUdevice_attribute) -> Result<i32> {

@@ -1,11 +1,13 @@
 //! Marks in a stream that the host can wait for.
 
+use std::time::Duration;
+
 use crate::{
     Error, Result, StreamRef, call, query,
     sys::{CUevent, CUevent_flags, CUresult},
 };
 
-/// An event of the current context, without a timestamp.
+/// An event of the current context.
 #[derive(Debug)]
 pub struct Event(CUevent);
 
@@ -22,6 +24,23 @@ impl Event {
         let flags = CUevent_flags::CU_EVENT_DISABLE_TIMING.0 | blocking;
         // SAFETY: the only pointer is to a local.
         unsafe { query!(|out| cuEventCreate(out, flags)) }.map(Self)
+    }
+
+    /// An event with a timestamp, for [`since`](Self::since).
+    ///
+    /// # Safety
+    /// As for [`new`](Self::new).
+    pub unsafe fn timed() -> Result<Self> {
+        // SAFETY: the only pointer is to a local.
+        unsafe { query!(|out| cuEventCreate(out, 0)) }.map(Self)
+    }
+
+    /// The GPU's time between two timed events that have completed.
+    pub fn since(&self, earlier: &Self) -> Result<Duration> {
+        // SAFETY: both events are alive.
+        let milliseconds: f32 =
+            unsafe { query!(|out| cuEventElapsedTime(out, earlier.0, self.0)) }?;
+        Ok(Duration::try_from_secs_f64(f64::from(milliseconds) / 1e3).unwrap_or_default())
     }
 
     pub fn record(&self, stream: StreamRef<'_>) -> Result<()> {

@@ -9,6 +9,7 @@ mod device;
 pub mod driver;
 mod error;
 mod event;
+pub mod kernels;
 mod memory;
 mod pointer;
 mod stream;

@@ -1,10 +1,20 @@
-//! busway's units, statistics and results: plain data, which never touches a GPU.
+//! busway's units, link arithmetic, statistics and saved data. None of it touches a GPU.
 
 #![forbid(unsafe_code)]
 
+pub mod cases;
+pub mod cost;
+pub mod hardware;
+mod link;
+pub mod machine;
+pub mod measurement;
+mod parse;
 pub mod round_trip;
 pub mod run_summary;
 pub mod stats;
+pub mod traffic;
 mod units;
 
+pub use link::{Link, MemoryBus, Transfers};
+pub use parse::{ParseError, parse_bus_width};
 pub use units::{Bytes, Count, Nanos, Rate};

@@ -16,19 +16,30 @@ pub struct Timing {
 impl Timing {
     /// `None` without samples.
     pub fn of(samples: &[Nanos]) -> Option<Self> {
-        let mut sorted = samples.to_vec();
-        sorted.sort_unstable();
-        let last = sorted.len().checked_sub(1)?;
-        let quantile = |share: f64| {
-            let position = share * last as f64;
-            let [below, above] =
-                [position.floor(), position.ceil()].map(|at| sorted[at as usize].0 as f64);
-            below + (above - below) * position.fract()
-        };
-        let median = quantile(0.5);
-        let spread = (quantile(0.75) - quantile(0.25)) / 2.0 / median.max(1.0);
+        let times: Vec<_> = samples.iter().map(|time| time.0 as f64).collect();
+        let [low, median, high] = quantiles(&times, [0.25, 0.5, 0.75])?;
+        let spread = (high - low) / 2.0 / median.max(1.0);
         Some(Self { median: Nanos(median.round() as u64), spread, samples: samples.len() })
     }
+}
+
+/// Interpolated between neighbours. `None` without values.
+pub fn quantiles<const N: usize>(values: &[f64], shares: [f64; N]) -> Option<[f64; N]> {
+    let mut sorted = values.to_vec();
+    sorted.sort_by(f64::total_cmp);
+    let last = sorted.len().checked_sub(1)?;
+    Some(shares.map(|share| {
+        let position = share * last as f64;
+        let [below, above] = [position.floor(), position.ceil()].map(|at| sorted[at as usize]);
+        below + (above - below) * position.fract()
+    }))
+}
+
+/// The median, and the median distance from it.
+pub fn median_and_deviation(values: &[f64]) -> Option<(f64, f64)> {
+    let [median] = quantiles(values, [0.5])?;
+    let distances: Vec<_> = values.iter().map(|value| (value - median).abs()).collect();
+    Some((median, quantiles(&distances, [0.5])?[0]))
 }
 
 #[cfg(test)]

@@ -36,6 +36,14 @@ impl Bytes {
     pub fn per(self, time: Nanos) -> Option<Rate> {
         (time.0 > 0).then(|| Rate(self.0 as f64 / time.0 as f64))
     }
+
+    /// In binary units, for a size that was chosen in them.
+    pub fn binary(self) -> String {
+        let unit = (self.0.max(1).ilog2() / 10).min(4);
+        let value = self.0 as f64 / (1u64 << (10 * unit)) as f64;
+        let decimals = if value.fract() == 0.0 { 0 } else { 1 };
+        format!("{value:.decimals$} {}", ["B", "KiB", "MiB", "GiB", "TiB"][unit as usize])
+    }
 }
 
 impl From<Duration> for Nanos {
@@ -74,7 +82,12 @@ impl fmt::Display for Nanos {
 
 impl fmt::Display for Rate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:.*} GB/s", if self.0 < 1.0 { 2 } else { 1 }, self.0)
+        match self.0 {
+            ..0.095 => write!(f, "{:.2} MB/s", self.0 * 1000.0),
+            ..0.995 => write!(f, "{:.2} GB/s", self.0),
+            ..999.95 => write!(f, "{:.1} GB/s", self.0),
+            rate => write!(f, "{} GB/s", Count(rate.round() as u64)),
+        }
     }
 }
 
@@ -98,6 +111,10 @@ mod tests {
         assert_eq!(Bytes(256 << 20).to_string(), "268 MB");
         assert_eq!(Nanos(12_940_000).to_string(), "12.9 ms");
         assert_eq!(Nanos(4_000_000_000_000).to_string(), "4000 s");
+        assert_eq!(
+            [4, 1536, 256 << 20].map(|bytes| Bytes(bytes).binary()),
+            ["4 B", "1.5 KiB", "256 MiB"]
+        );
         assert_eq!(Count(1_002_030).to_string(), "1,002,030");
         assert_eq!(Bytes(55_100).per(Nanos(1000)).unwrap().to_string(), "55.1 GB/s");
         assert_eq!(Bytes(1).per(Nanos(0)), None);

@@ -1,12 +1,18 @@
 //! The one shape that every result takes before it is drawn.
 
+use busway_analysis::{Finding, Verdict};
+use busway_data::{Bytes, Rate};
+
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Document(pub Vec<Block>);
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Block {
+    Heading(String),
     Sentence(String),
-    /// The first column holds labels and the others figures. Rows may be short.
+    /// The answer, which comes first.
+    Verdict(Verdict, String),
+    /// Columns of figures are aligned to the right. Rows may be short.
     Table {
         header: Vec<String>,
         rows: Vec<Vec<String>>,
@@ -16,6 +22,47 @@ pub enum Block {
         purpose: String,
         command: String,
     },
+    Findings(Vec<Finding>),
+    /// Drawn to one scale.
+    Bars(Vec<Bar>),
+    /// From the GPU towards the CPU.
+    Path(Vec<Step>),
+    /// Rate against size. Text leaves it to the table beside it.
+    Chart(Chart),
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Bar {
+    pub label: String,
+    pub value: Rate,
+    pub limit: Option<Rate>,
+    pub note: String,
+}
+
+/// A link, and the port at its upper end.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Step {
+    pub link: String,
+    pub port: String,
+    pub note: String,
+    pub is_narrowest: bool,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Chart {
+    pub title: String,
+    pub limit: Option<Rate>,
+    pub lines: Vec<(String, Vec<(Bytes, Rate)>)>,
+}
+
+/// Whether each of a table's columns holds figures.
+pub fn figure_columns(header: &[String], rows: &[Vec<String>]) -> Vec<bool> {
+    let is_figure = |cell: &String| {
+        cell.is_empty() || cell.starts_with(|c: char| c.is_ascii_digit() || c == '±')
+    };
+    (0..header.len())
+        .map(|column| column > 0 && rows.iter().all(|row| row.get(column).is_none_or(is_figure)))
+        .collect()
 }
 
 pub trait Render {
@@ -23,6 +70,10 @@ pub trait Render {
 }
 
 impl Document {
+    pub fn heading(&mut self, text: impl Into<String>) {
+        self.0.push(Block::Heading(text.into()));
+    }
+
     pub fn sentence(&mut self, text: impl Into<String>) {
         self.0.push(Block::Sentence(text.into()));
     }

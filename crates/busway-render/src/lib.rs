@@ -1,11 +1,30 @@
-//! Results into [`Document`]s, and documents into text.
+//! Results into [`Document`]s, and documents into text and HTML. CSV and metrics are written directly.
 
 #![forbid(unsafe_code)]
 
+mod bench;
+mod check;
+mod compare;
+mod csv;
 mod document;
+mod html;
+mod prometheus;
 mod round_trip;
 mod run_summary;
 mod text;
+pub mod traffic;
 
+pub use crate::csv::to_csv;
 pub use document::{Block, Document, Render};
+pub use html::to_html;
+pub use prometheus::to_prometheus;
 pub use text::{printable, to_text};
+
+/// Such as `1 GPU` or `8 GPUs`.
+fn counted(count: usize, noun: &str) -> String {
+    format!("{} {noun}{}", busway_data::Count(count as u64), if count == 1 { "" } else { "s" })
+}
+
+fn or_blank(value: Option<impl ToString>) -> String {
+    value.map(|value| value.to_string()).unwrap_or_default()
+}

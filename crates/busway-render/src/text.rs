@@ -1,11 +1,20 @@
 //! Documents as terminal text.
 
+use busway_analysis::{Finding, Verdict};
 use comfy_table::{CellAlignment, Table, presets};
+use textwrap::Options;
 
-use crate::{Block, Document};
+use crate::{
+    Block, Document,
+    document::{Bar, figure_columns},
+};
+
+const WIDTH: usize = 100;
+const BAR_CELLS: f64 = 16.0;
 
 pub fn to_text(document: &Document) -> String {
-    let blocks: Vec<_> = document.0.iter().map(block_text).collect();
+    let blocks: Vec<_> =
+        document.0.iter().map(block_text).filter(|text| !text.is_empty()).collect();
     blocks.join("\n\n") + "\n"
 }
 
@@ -24,26 +33,87 @@ pub fn printable(text: &str) -> String {
 
 fn block_text(block: &Block) -> String {
     match block {
-        Block::Sentence(text) => printable(text),
-        Block::Advice { purpose, command } => printable(&format!("{purpose}:  {command}")),
-        Block::Table { header, rows } => {
-            let cells = |row: &[String]| row.iter().map(|cell| printable(cell)).collect::<Vec<_>>();
-            let mut table = Table::new();
-            table
-                .load_preset(presets::NOTHING)
-                .set_header(cells(header))
-                .add_rows(rows.iter().map(|row| cells(row)));
-            for (index, column) in table.column_iter_mut().enumerate() {
-                column.set_padding((2, 1));
-                column.set_cell_alignment(if index == 0 {
-                    CellAlignment::Left
-                } else {
-                    CellAlignment::Right
-                });
-            }
-            table.trim_fmt()
+        Block::Heading(text) => {
+            format!("{}\n{}", printable(text), "─".repeat(text.chars().count().min(WIDTH)))
         }
+        Block::Sentence(text) => printable(text),
+        Block::Verdict(_, text) => wrapped(text, "", ""),
+        Block::Advice { purpose, command } => printable(&format!("{purpose}:  {command}")),
+        Block::Table { header, rows } => table(header, rows),
+        Block::Findings(findings) => {
+            findings.iter().enumerate().map(finding).collect::<Vec<_>>().join("\n\n")
+        }
+        Block::Bars(bars) => {
+            let header = ["", "measured", "limit", "share of the limit", ""].map(str::to_owned);
+            table(&header, &bars.iter().map(bar).collect::<Vec<_>>())
+        }
+        Block::Path(steps) => {
+            let rows = steps.iter().map(|step| {
+                vec![step.link.clone(), format!("to {}", step.port), step.note.clone()]
+            });
+            table(&["link", "from the GPU up", ""].map(str::to_owned), &rows.collect::<Vec<_>>())
+        }
+        Block::Chart(_) => String::new(),
     }
+}
+
+fn wrapped(text: &str, first: &str, rest: &str) -> String {
+    let options = Options::new(WIDTH).initial_indent(first).subsequent_indent(rest);
+    textwrap::fill(&printable(text), options.word_splitter(textwrap::WordSplitter::NoHyphenation))
+}
+
+fn finding((index, finding): (usize, &Finding)) -> String {
+    let mark = if finding.verdict == Verdict::Healthy {
+        "·  ".to_owned()
+    } else {
+        format!("{}. ", index + 1)
+    };
+    let fixes =
+        finding.fixes.iter().map(|fix| printable(&format!("   {}:  {}", fix.purpose, fix.command)));
+    let paragraphs =
+        [&finding.headline, &finding.detail].into_iter().filter(|text| !text.is_empty());
+    let prose = paragraphs.zip([&mark, "   "]).map(|(text, first)| wrapped(text, first, "   "));
+    prose.chain(fixes).collect::<Vec<_>>().join("\n")
+}
+
+/// At one scale most bars would not fill a character, so here each is drawn against its own limit.
+fn bar(bar: &Bar) -> Vec<String> {
+    let drawn = bar.limit.map(|limit| {
+        let share = bar.value.0 / limit.0;
+        let full = (share.clamp(0.0, 1.0) * BAR_CELLS).round() as usize;
+        format!(
+            "{}{} {:>3.0}%",
+            "█".repeat(full),
+            "░".repeat(BAR_CELLS as usize - full),
+            100.0 * share
+        )
+    });
+    let limit = bar.limit.map(|limit| limit.to_string());
+    vec![
+        bar.label.clone(),
+        bar.value.to_string(),
+        limit.unwrap_or_default(),
+        drawn.unwrap_or_default(),
+        bar.note.clone(),
+    ]
+}
+
+fn table(header: &[String], rows: &[Vec<String>]) -> String {
+    let cells = |row: &[String]| row.iter().map(|cell| printable(cell)).collect::<Vec<_>>();
+    let mut table = Table::new();
+    table
+        .load_preset(presets::NOTHING)
+        .set_header(cells(header))
+        .add_rows(rows.iter().map(|row| cells(row)));
+    for (column, is_figures) in table.column_iter_mut().zip(figure_columns(header, rows)) {
+        column.set_padding((2, 1));
+        column.set_cell_alignment(if is_figures {
+            CellAlignment::Right
+        } else {
+            CellAlignment::Left
+        });
+    }
+    table.trim_fmt()
 }
 
 #[cfg(test)]

@@ -2,7 +2,7 @@
 
 use std::{
     cell::RefCell,
-    env,
+    collections::BTreeSet,
     ffi::{CString, c_char, c_int, c_uint},
     process,
     sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst},
@@ -11,7 +11,7 @@ use std::{
 use busway_cuda::sys::*;
 
 use crate::{
-    INVALID_VALUE, Outcome, give,
+    INVALID_VALUE, Outcome, give, setting,
     state::{Handle, state},
     timeline::Done,
 };
@@ -21,6 +21,7 @@ pub struct Context {
     id: u64,
     flags: c_uint,
     retains: usize,
+    pub peers: BTreeSet<Handle>,
 }
 
 static STARTED_IN: AtomicU32 = AtomicU32::new(0);
@@ -56,7 +57,7 @@ pub fn current_device() -> Outcome<CUdevice> {
 }
 
 fn gpus() -> c_int {
-    env::var("TEST_DRIVER_GPUS").map_or(1, |count| count.parse().unwrap())
+    setting("GPUS").unwrap_or(1) as c_int
 }
 
 fn primary(device: CUdevice) -> Handle {
@@ -122,14 +123,29 @@ exports! {
         give_text(out, len, format!("FFFF:{device:02X}:00.0"))
     }
     fn cuDeviceGetAttribute(out: *mut c_int, attribute: CUdevice_attribute, _device: CUdevice) {
-        let is_integrated = env::var_os("TEST_DRIVER_INTEGRATED").is_some();
-        give(out, (attribute == CUdevice_attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED && is_integrated).into())
+        let value = match attribute {
+            CUdevice_attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED => setting("INTEGRATED").unwrap_or(0) as c_int,
+            CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT => 4,
+            CUdevice_attribute::CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS => 1,
+            CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE => 1_000_000,
+            CUdevice_attribute::CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH => 1024,
+            _ => 0,
+        };
+        give(out, value)
     }
+    fn cuDeviceGetUuid_v2(out: *mut [u8; 16], device: CUdevice) { give(out, [0xA0 + device as u8; 16]) }
+    fn cuDeviceTotalMem_v2(out: *mut usize, _device: CUdevice) { give(out, crate::memory::TOTAL) }
+    fn cuDeviceCanAccessPeer(out: *mut c_int, _device: CUdevice, _peer: CUdevice) { give(out, 1) }
+    fn cuCtxEnablePeerAccess(peer: CUcontext, _flags: c_uint) {
+        let is_new = with_context(current()?, |context| context.peers.insert(peer as Handle))?;
+        if is_new { Ok(()) } else { Err(CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED) }
+    }
+    fn cuCtxDisablePeerAccess(peer: CUcontext) { with_context(current()?, |context| _ = context.peers.remove(&(peer as Handle))) }
 
     fn cuDevicePrimaryCtxRetain(out: *mut CUcontext, device: CUdevice) {
         let mut state = state();
         let id = state.new_handle() as u64;
-        state.contexts.entry(primary(device)).or_insert(Context { device, id, flags: 0, retains: 0 }).retains += 1;
+        state.contexts.entry(primary(device)).or_insert(Context { device, id, flags: 0, retains: 0, peers: BTreeSet::new() }).retains += 1;
         give(out, primary(device) as CUcontext)
     }
     fn cuDevicePrimaryCtxRelease_v2(device: CUdevice) {
@@ -144,7 +160,7 @@ exports! {
         let mut state = state();
         let handle = (200..).find(|handle| !state.contexts.contains_key(handle)).unwrap();
         let id = state.new_handle() as u64;
-        state.contexts.insert(handle, Context { device, id, flags, retains: 1 });
+        state.contexts.insert(handle, Context { device, id, flags, retains: 1, peers: BTreeSet::new() });
         STACK.with_borrow_mut(|stack| stack.push(handle));
         give(out, handle as CUcontext)
     }

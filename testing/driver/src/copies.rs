@@ -47,7 +47,7 @@ fn side(start: u64, len: usize) -> Outcome<Side> {
 
 /// Goes backwards, so that a reader who starts early sees old bytes, and in pieces too small for
 /// busway's `memcpy` hook, which a real DMA never meets.
-fn move_bytes(to: u64, from: u64, len: usize) {
+pub fn move_bytes(to: u64, from: u64, len: usize) {
     const PIECE: usize = 256 << 10;
     let (to, from) = ((to & !DEVICE_BIT) as *mut u8, (from & !DEVICE_BIT) as *const u8);
     for offset in (0..len).step_by(PIECE).rev() {
@@ -56,11 +56,11 @@ fn move_bytes(to: u64, from: u64, len: usize) {
     }
 }
 
-fn dma(to: u64, from: u64, len: usize, is_pinned: bool) -> Work {
+fn dma(to: u64, from: u64, len: usize, is_corrupt: bool) -> Work {
     Arc::new(move || {
         faults::wait_while_held();
         move_bytes(to, from, len);
-        if is_pinned && faults::CORRUPT_NEXT_DMA.swap(false, SeqCst) {
+        if is_corrupt {
             // SAFETY: the byte is inside the destination.
             unsafe { *((to & !DEVICE_BIT) as *mut u8).add(len / 2) ^= 1 };
         }
@@ -87,7 +87,9 @@ fn copy(to: u64, from: u64, len: usize, stream: Option<CUstream>, default: CUstr
         )
         .map(drop);
     }
-    let done = streams::enqueue(on, Some(dma(to, from, len, sides.contains(&Side::Pinned))))?;
+    let is_corrupt = sides.contains(&Side::Pinned)
+        && (faults::CORRUPT_NEXT_DMA.swap(false, SeqCst) || crate::setting("BAD_LINK").is_some());
+    let done = streams::enqueue(on, Some(dma(to, from, len, is_corrupt)))?;
     if stream.is_none() || sides.contains(&Side::Pageable) {
         done.wait();
     }
@@ -136,6 +138,11 @@ macro_rules! copy_exports {
                 _attributes: usize, _starts: usize, _attribute_count: usize, stream: CUstream,
             ) {
                 batch(to, from, lens, count, stream)
+            }
+            fn cuMemcpyPeerAsync(to: u64, peer: usize, from: u64, context: usize, len: usize, stream: CUstream) {
+                let is_corrupt = state().contexts[&context].peers.contains(&peer) && crate::setting("BAD_PEERS").is_some();
+                side(to, len).and(side(from, len))?;
+                streams::enqueue(stream, Some(dma(to, from, len, is_corrupt))).map(drop)
             }
             fn cuMemcpy2D_v2(shape: &CUDA_MEMCPY2D) {
                 (0..shape.Height).try_for_each(|row| {

@@ -3,8 +3,13 @@
 //!
 //! Streams are real threads that pause at random, so a missing wait corrupts data. Where it blocks
 //! and what it refuses follow version 580 of the real driver; the conformance programs run on both.
-//! `TEST_DRIVER_GPUS` sets the number of GPUs (default 1), and `TEST_DRIVER_INTEGRATED` makes them
-//! share the host's memory. [`faults`] has the controls.
+//! [`faults`] has the controls for a running program. These variables set the scene, each with
+//! `TEST_DRIVER_` in front:
+//!
+//! - `GPUS`: how many (default 1). `INTEGRATED`: they share the host's memory.
+//! - `PIN_LIMIT`: the largest pinned allocation, in bytes.
+//! - `BAD_LINK`: every copy with pinned memory is corrupt. `BAD_PEERS`: so is every direct peer copy.
+//! - `BUSY`: NVML reports another user. `GENERATION`: the Gen5 link's current speed.
 
 #![allow(non_snake_case, clippy::missing_safety_doc, clippy::too_many_arguments)]
 
@@ -27,8 +32,10 @@ macro_rules! exports {
 mod contexts;
 mod copies;
 pub mod faults;
+mod kernels;
 mod lookup;
 mod memory;
+mod nvml;
 mod state;
 mod streams;
 mod timeline;
@@ -44,6 +51,10 @@ fn answer(function: &str, body: impl FnOnce() -> Outcome) -> CUresult {
         .and_then(|()| faults::check(function))
         .and_then(|()| body());
     outcome.err().unwrap_or(CUresult::CUDA_SUCCESS)
+}
+
+fn setting(name: &str) -> Option<usize> {
+    std::env::var(format!("TEST_DRIVER_{name}")).ok().map(|value| value.parse().unwrap())
 }
 
 /// Stores a function's result.

@@ -17,8 +17,15 @@ fn find(name: &str, version: c_int, flags: u64) -> *const () {
     let versions: &[&str] = if version >= second_since { &["_v2", ""] } else { &[""] };
     let twins: &[&str] =
         if flags == PER_THREAD_DEFAULT_STREAM { &["_ptds", "_ptsz", ""] } else { &[""] };
-    let all =
-        [contexts::EXPORTS, copies::EXPORTS, memory::EXPORTS, streams::EXPORTS, EXPORTS].concat();
+    let all = [
+        contexts::EXPORTS,
+        copies::EXPORTS,
+        crate::kernels::EXPORTS,
+        memory::EXPORTS,
+        streams::EXPORTS,
+        EXPORTS,
+    ]
+    .concat();
     let mut candidates = versions
         .iter()
         .flat_map(|version| twins.iter().map(move |twin| format!("{name}{version}{twin}")));

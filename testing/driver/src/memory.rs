@@ -16,6 +16,9 @@ use crate::{
 /// Set in device addresses, so that a host thread which touches one crashes.
 pub const DEVICE_BIT: u64 = 1 << 62;
 
+/// Small, so that programs which fit themselves to it finish soon.
+pub const TOTAL: usize = 32 << 20;
+
 const READ_WRITE: u32 = CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE.0;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -98,6 +101,9 @@ fn add(start: u64, len: usize, kind: Kind) -> Outcome<u64> {
 }
 
 fn allocate(len: usize, kind: Kind) -> Outcome<u64> {
+    if kind == Kind::Pinned && crate::setting("PIN_LIMIT").is_some_and(|limit| len > limit) {
+        return Err(CUresult::CUDA_ERROR_OUT_OF_MEMORY);
+    }
     add(map(len)? | if kind == Kind::Device { DEVICE_BIT } else { 0 }, len, kind)
 }
 
@@ -144,13 +150,14 @@ unsafe fn describe(address: u64, attribute: CUpointer_attribute, out: *mut c_voi
 }
 
 exports! {
-    fn cuMemGetInfo_v2(free: *mut usize, total: *mut usize) { give(free, 64 << 20).and(give(total, 64 << 20)) }
+    fn cuMemGetInfo_v2(free: *mut usize, total: *mut usize) { give(free, TOTAL).and(give(total, TOTAL)) }
     fn cuMemAlloc_v2(out: *mut u64, len: usize) { give(out, allocate(len, Kind::Device)?) }
     fn cuMemAllocAsync(out: *mut u64, len: usize, _stream: CUstream) { give(out, allocate(len, Kind::Device)?) }
     fn cuMemAllocManaged(out: *mut u64, len: usize, _flags: c_uint) { give(out, allocate(len, Kind::Managed)?) }
     fn cuMemHostAlloc(out: *mut u64, len: usize, _flags: c_uint) { give(out, allocate(len, Kind::Pinned)?) }
     fn cuMemAllocHost_v2(out: *mut u64, len: usize) { give(out, allocate(len, Kind::Pinned)?) }
     fn cuMemHostRegister_v2(start: u64, len: usize, _flags: c_uint) { add(start, len, Kind::Registered).map(drop) }
+    fn cuMemPrefetchAsync(_start: u64, _len: usize, _to: CUdevice, stream: CUstream) { streams::enqueue(stream, None).map(drop) }
     fn cuMemFree_v2(start: u64) { free(start) }
     fn cuMemFreeHost(start: u64) { free(start) }
     fn cuMemHostUnregister(start: u64) { free(start) }

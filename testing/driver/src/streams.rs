@@ -43,6 +43,7 @@ struct Capture {
 pub struct Event {
     pub context: Handle,
     done: Done,
+    is_timed: bool,
 }
 
 thread_local! {
@@ -202,11 +203,11 @@ exports! {
         enqueue(stream, Some(Arc::new(move || sleep_while(|| (address as *const u32).read_volatile() < value)))).map(drop)
     }
 
-    fn cuEventCreate(out: *mut CUevent, _flags: c_uint) {
+    fn cuEventCreate(out: *mut CUevent, flags: c_uint) {
         let context = contexts::current()?;
         let mut state = state();
         let handle = state.new_handle();
-        state.events.insert(handle, Event { context, done: Done::already() });
+        state.events.insert(handle, Event { context, done: Done::already(), is_timed: flags & CUevent_flags::CU_EVENT_DISABLE_TIMING.0 == 0 });
         give(out, handle as CUevent)
     }
     fn cuEventDestroy_v2(event: CUevent) {
@@ -214,9 +215,14 @@ exports! {
         Ok(())
     }
     fn cuEventRecord(event: CUevent, stream: CUstream) {
-        let done = enqueue(stream, None)?;
+        let is_timed = state().events.get(&(event as Handle)).is_some_and(|event| event.is_timed);
+        let done = enqueue(stream, is_timed.then(|| Arc::new(|| ()) as Work))?;
         state().events.get_mut(&(event as Handle)).expect("use of a destroyed event").done = done;
         Ok(())
+    }
+    fn cuEventElapsedTime(out: *mut f32, start: CUevent, end: CUevent) {
+        let (start, end) = recorded(start)?.time().zip(recorded(end)?.time()).ok_or(CUresult::CUDA_ERROR_NOT_READY)?;
+        give(out, (end - start).as_secs_f32() * 1e3)
     }
     fn cuEventQuery(event: CUevent) { query(recorded(event)?) }
     fn cuEventSynchronize(event: CUevent) { recorded(event).map(|done| done.wait()) }

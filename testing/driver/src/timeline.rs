@@ -4,18 +4,22 @@ use std::{
     mem, ptr,
     sync::{Arc, OnceLock, mpsc},
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 pub type Work = Arc<dyn Fn() + Send + Sync>;
 
 /// Set when a piece of work has run.
 #[derive(Clone)]
-pub struct Done(Arc<OnceLock<()>>);
+pub struct Done(Arc<OnceLock<Instant>>);
 
 impl Done {
     pub fn already() -> Self {
-        Self(Arc::new(OnceLock::from(())))
+        Self(Arc::new(OnceLock::from(Instant::now())))
+    }
+
+    pub fn time(&self) -> Option<Instant> {
+        self.0.get().copied()
     }
 
     pub fn is_set(&self) -> bool {
@@ -53,7 +57,7 @@ impl Timeline {
                     _ => {}
                 }
                 work();
-                done.0.get_or_init(|| ());
+                done.0.get_or_init(Instant::now);
             }
         });
         Self { queue, last: Done::already() }

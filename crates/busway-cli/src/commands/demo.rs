@@ -34,7 +34,7 @@ enum Outcome {
 impl Demo {
     pub fn execute(self) -> anyhow::Result<ExitCode> {
         preload::escape()?;
-        self.output.check()?;
+        self.output.check([])?;
         let outcome = match Device::count() {
             Err(error) if self.gpu.is_none() => Outcome::NoGpu(error.to_string()),
             count => {
@@ -47,7 +47,7 @@ impl Demo {
                 Outcome::RoundTrip(busway_probe::round_trip(Device::get(index)?)?)
             }
         };
-        self.output.write(&outcome, |outcome| to_text(&outcome.document()), io::stdout())?;
+        self.output.write(&outcome, |_| to_text(&outcome.document()), io::stdout())?;
         Ok(ExitCode::SUCCESS)
     }
 }

@@ -46,7 +46,7 @@ struct Variables {
 
 impl Env {
     pub fn execute(self) -> anyhow::Result<ExitCode> {
-        self.output.check()?;
+        self.output.check([])?;
         let preload = match &self.install {
             Some(dir) => Preload::install(dir).map_err(|error| {
                 anyhow!("{error:#}. Give --install another folder, or use sudo for a system one")
@@ -59,7 +59,7 @@ impl Env {
             ("ASAN_OPTIONS", ASAN_OPTION.to_owned()),
         ]);
         let result = Variables { library: preload.library(), variables };
-        self.output.write(&result, |result| self.place.spell(&result.variables), io::stdout())?;
+        self.output.write(&result, |_| self.place.spell(&result.variables), io::stdout())?;
         Ok(ExitCode::SUCCESS)
     }
 

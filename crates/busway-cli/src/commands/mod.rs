@@ -1,5 +1,9 @@
 //! A file for each command.
 
+pub mod bench;
+pub mod check;
+pub mod compare;
 pub mod demo;
 pub mod env;
 pub mod run;
+pub mod watch;

@@ -24,7 +24,7 @@ use clap::Args;
 use crate::{
     child::Relay,
     exit,
-    output::{Output, notice},
+    output::{Format, Output, notice},
     preload::{ASAN_OPTION, Preload},
 };
 
@@ -47,7 +47,7 @@ pub struct Run {
 
 impl Run {
     pub fn execute(self) -> anyhow::Result<ExitCode> {
-        self.output.check()?;
+        self.output.check([])?;
         let mut relay = Relay::new();
         let mut command = Command::new(&self.command[0]);
         command.args(&self.command[1..]);
@@ -61,7 +61,7 @@ impl Run {
         }
 
         // `-o` may name stdout.
-        let status = match relay.run(&mut command, self.output.has_file()) {
+        let status = match relay.run(&mut command, self.output.file().is_some()) {
             Ok(status) => status,
             Err(error) => return Ok(cannot_start(&self.command[0], &error)),
         };
@@ -76,17 +76,17 @@ impl Run {
         let has_differences = summary.verification.is_some_and(|check| check.different.0 > 0);
         let was_said = no_gpu.is_some() && summary.cuda_processes.0 == 0 && self.prints_text();
         summary.cuda_error = summary.cuda_error.or(no_gpu.map(|error| error.to_string()));
-        if self.output.has_file() || has_differences || !(self.quiet || was_said) {
+        if self.output.file().is_some() || has_differences || !(self.quiet || was_said) {
             // The command's status matters more than our summary.
             self.output
-                .write(&summary, |summary| to_text(&summary.document()), io::stderr())
+                .write(&summary, |_| to_text(&summary.document()), io::stderr())
                 .unwrap_or_else(|error| notice(format_args!("{error:#}")));
         }
         has_differences
     }
 
     fn prints_text(&self) -> bool {
-        !self.quiet && (self.output.has_file() || !self.output.is_json())
+        !self.quiet && (self.output.file().is_some() || self.output.format() == Format::Text)
     }
 
     fn preload_into(&self, command: &mut Command) -> anyhow::Result<SharedTally> {

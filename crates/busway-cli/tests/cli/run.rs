@@ -122,7 +122,7 @@ fn a_command_that_cannot_start_is_explained() {
 #[test]
 fn a_bad_output_file_is_refused_before_the_command_runs() {
     for (file, message) in
-        [("/no/such/folder/summary.json", "writable folder"), ("summary.html", "text or JSON")]
+        [("/no/such/folder/summary.json", "writable folder"), ("summary.html", ".txt, .json")]
     {
         let output = busway().args(["run", "-o", file, "echo", "ran"]).output().unwrap();
         assert_eq!(output.stdout, b"");

@@ -21,6 +21,18 @@ pub struct CUctx_st {
 pub type CUcontext = *mut CUctx_st;
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
+pub struct CUmod_st {
+    _unused: [u8; 0],
+}
+pub type CUmodule = *mut CUmod_st;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct CUfunc_st {
+    _unused: [u8; 0],
+}
+pub type CUfunction = *mut CUfunc_st;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
 pub struct CUarray_st {
     _unused: [u8; 0],
 }
@@ -55,6 +67,12 @@ pub struct CUgreenCtx_st {
     _unused: [u8; 0],
 }
 pub type CUgreenCtx = *mut CUgreenCtx_st;
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct CUuuid_st {
+    pub bytes: [::std::os::raw::c_char; 16usize],
+}
+pub type CUuuid = CUuuid_st;
 impl CUmemAttach_flags_enum {
     pub const CU_MEM_ATTACH_GLOBAL: CUmemAttach_flags_enum = CUmemAttach_flags_enum(1);
     pub const CU_MEM_ATTACH_HOST: CUmemAttach_flags_enum = CUmemAttach_flags_enum(2);
@@ -945,6 +963,10 @@ pub struct Api {
             dev: CUdevice,
         ) -> CUresult,
     >,
+    pub cuDeviceGetUuid_v2:
+        Option<unsafe extern "C" fn(uuid: *mut CUuuid, dev: CUdevice) -> CUresult>,
+    pub cuDeviceTotalMem_v2:
+        Option<unsafe extern "C" fn(bytes: *mut usize, dev: CUdevice) -> CUresult>,
     pub cuDeviceGetAttribute: Option<
         unsafe extern "C" fn(
             pi: *mut ::std::os::raw::c_int,
@@ -967,6 +989,20 @@ pub struct Api {
         unsafe extern "C" fn(ctx: CUcontext, ctxId: *mut ::std::os::raw::c_ulonglong) -> CUresult,
     >,
     pub cuCtxSynchronize: Option<unsafe extern "C" fn() -> CUresult>,
+    pub cuModuleLoadData: Option<
+        unsafe extern "C" fn(
+            module: *mut CUmodule,
+            image: *const ::std::os::raw::c_void,
+        ) -> CUresult,
+    >,
+    pub cuModuleUnload: Option<unsafe extern "C" fn(hmod: CUmodule) -> CUresult>,
+    pub cuModuleGetFunction: Option<
+        unsafe extern "C" fn(
+            hfunc: *mut CUfunction,
+            hmod: CUmodule,
+            name: *const ::std::os::raw::c_char,
+        ) -> CUresult,
+    >,
     pub cuMemGetInfo_v2:
         Option<unsafe extern "C" fn(free: *mut usize, total: *mut usize) -> CUresult>,
     pub cuMemAlloc_v2:
@@ -1135,6 +1171,17 @@ pub struct Api {
             flags: ::std::os::raw::c_ulonglong,
         ) -> CUresult,
     >,
+    pub cuDeviceCanAccessPeer: Option<
+        unsafe extern "C" fn(
+            canAccessPeer: *mut ::std::os::raw::c_int,
+            dev: CUdevice,
+            peerDev: CUdevice,
+        ) -> CUresult,
+    >,
+    pub cuCtxEnablePeerAccess: Option<
+        unsafe extern "C" fn(peerContext: CUcontext, Flags: ::std::os::raw::c_uint) -> CUresult,
+    >,
+    pub cuCtxDisablePeerAccess: Option<unsafe extern "C" fn(peerContext: CUcontext) -> CUresult>,
     pub cuGetProcAddress_v2: Option<
         unsafe extern "C" fn(
             symbol: *const ::std::os::raw::c_char,
@@ -1191,6 +1238,9 @@ pub struct Api {
         ) -> CUresult,
     >,
     pub cuCtxDestroy: Option<unsafe extern "C" fn(ctx: CUcontext) -> CUresult>,
+    pub cuEventElapsedTime: Option<
+        unsafe extern "C" fn(pMilliseconds: *mut f32, hStart: CUevent, hEnd: CUevent) -> CUresult,
+    >,
     pub cuDevicePrimaryCtxRelease: Option<unsafe extern "C" fn(dev: CUdevice) -> CUresult>,
     pub cuDevicePrimaryCtxReset: Option<unsafe extern "C" fn(dev: CUdevice) -> CUresult>,
     pub cuMemcpyHtoD_v2: Option<
@@ -1242,6 +1292,16 @@ pub struct Api {
             hStream: CUstream,
         ) -> CUresult,
     >,
+    pub cuMemcpyPeerAsync: Option<
+        unsafe extern "C" fn(
+            dstDevice: CUdeviceptr,
+            dstContext: CUcontext,
+            srcDevice: CUdeviceptr,
+            srcContext: CUcontext,
+            ByteCount: usize,
+            hStream: CUstream,
+        ) -> CUresult,
+    >,
     pub cuMemcpyBatchAsync: Option<
         unsafe extern "C" fn(
             dsts: *mut CUdeviceptr,
@@ -1285,6 +1345,21 @@ pub struct Api {
     pub cuStreamQuery: Option<unsafe extern "C" fn(hStream: CUstream) -> CUresult>,
     pub cuStreamSynchronize: Option<unsafe extern "C" fn(hStream: CUstream) -> CUresult>,
     pub cuEventRecord: Option<unsafe extern "C" fn(hEvent: CUevent, hStream: CUstream) -> CUresult>,
+    pub cuLaunchKernel: Option<
+        unsafe extern "C" fn(
+            f: CUfunction,
+            gridDimX: ::std::os::raw::c_uint,
+            gridDimY: ::std::os::raw::c_uint,
+            gridDimZ: ::std::os::raw::c_uint,
+            blockDimX: ::std::os::raw::c_uint,
+            blockDimY: ::std::os::raw::c_uint,
+            blockDimZ: ::std::os::raw::c_uint,
+            sharedMemBytes: ::std::os::raw::c_uint,
+            hStream: CUstream,
+            kernelParams: *mut *mut ::std::os::raw::c_void,
+            extra: *mut *mut ::std::os::raw::c_void,
+        ) -> CUresult,
+    >,
     pub cuLaunchHostFunc: Option<
         unsafe extern "C" fn(
             hStream: CUstream,
@@ -1298,6 +1373,14 @@ pub struct Api {
             addr: CUdeviceptr,
             value: cuuint32_t,
             flags: ::std::os::raw::c_uint,
+        ) -> CUresult,
+    >,
+    pub cuMemPrefetchAsync: Option<
+        unsafe extern "C" fn(
+            devPtr: CUdeviceptr,
+            count: usize,
+            dstDevice: CUdevice,
+            hStream: CUstream,
         ) -> CUresult,
     >,
     pub cuStreamBeginCapture_v2:
@@ -1348,6 +1431,10 @@ impl Api {
         let cuDeviceGet = unsafe { __library.get(b"cuDeviceGet\0") }.ok().map(|sym| *sym);
         let cuDeviceGetCount = unsafe { __library.get(b"cuDeviceGetCount\0") }.ok().map(|sym| *sym);
         let cuDeviceGetName = unsafe { __library.get(b"cuDeviceGetName\0") }.ok().map(|sym| *sym);
+        let cuDeviceGetUuid_v2 =
+            unsafe { __library.get(b"cuDeviceGetUuid_v2\0") }.ok().map(|sym| *sym);
+        let cuDeviceTotalMem_v2 =
+            unsafe { __library.get(b"cuDeviceTotalMem_v2\0") }.ok().map(|sym| *sym);
         let cuDeviceGetAttribute =
             unsafe { __library.get(b"cuDeviceGetAttribute\0") }.ok().map(|sym| *sym);
         let cuDevicePrimaryCtxRetain =
@@ -1367,6 +1454,10 @@ impl Api {
         let cuCtxGetFlags = unsafe { __library.get(b"cuCtxGetFlags\0") }.ok().map(|sym| *sym);
         let cuCtxGetId = unsafe { __library.get(b"cuCtxGetId\0") }.ok().map(|sym| *sym);
         let cuCtxSynchronize = unsafe { __library.get(b"cuCtxSynchronize\0") }.ok().map(|sym| *sym);
+        let cuModuleLoadData = unsafe { __library.get(b"cuModuleLoadData\0") }.ok().map(|sym| *sym);
+        let cuModuleUnload = unsafe { __library.get(b"cuModuleUnload\0") }.ok().map(|sym| *sym);
+        let cuModuleGetFunction =
+            unsafe { __library.get(b"cuModuleGetFunction\0") }.ok().map(|sym| *sym);
         let cuMemGetInfo_v2 = unsafe { __library.get(b"cuMemGetInfo_v2\0") }.ok().map(|sym| *sym);
         let cuMemAlloc_v2 = unsafe { __library.get(b"cuMemAlloc_v2\0") }.ok().map(|sym| *sym);
         let cuMemFree_v2 = unsafe { __library.get(b"cuMemFree_v2\0") }.ok().map(|sym| *sym);
@@ -1427,6 +1518,12 @@ impl Api {
             unsafe { __library.get(b"cuEventDestroy_v2\0") }.ok().map(|sym| *sym);
         let cuGraphInstantiateWithFlags =
             unsafe { __library.get(b"cuGraphInstantiateWithFlags\0") }.ok().map(|sym| *sym);
+        let cuDeviceCanAccessPeer =
+            unsafe { __library.get(b"cuDeviceCanAccessPeer\0") }.ok().map(|sym| *sym);
+        let cuCtxEnablePeerAccess =
+            unsafe { __library.get(b"cuCtxEnablePeerAccess\0") }.ok().map(|sym| *sym);
+        let cuCtxDisablePeerAccess =
+            unsafe { __library.get(b"cuCtxDisablePeerAccess\0") }.ok().map(|sym| *sym);
         let cuGetProcAddress_v2 =
             unsafe { __library.get(b"cuGetProcAddress_v2\0") }.ok().map(|sym| *sym);
         let cuGreenCtxCreate = unsafe { __library.get(b"cuGreenCtxCreate\0") }.ok().map(|sym| *sym);
@@ -1442,6 +1539,8 @@ impl Api {
             unsafe { __library.get(b"cuMemHostRegister\0") }.ok().map(|sym| *sym);
         let cuCtxCreate_v2 = unsafe { __library.get(b"cuCtxCreate_v2\0") }.ok().map(|sym| *sym);
         let cuCtxDestroy = unsafe { __library.get(b"cuCtxDestroy\0") }.ok().map(|sym| *sym);
+        let cuEventElapsedTime =
+            unsafe { __library.get(b"cuEventElapsedTime\0") }.ok().map(|sym| *sym);
         let cuDevicePrimaryCtxRelease =
             unsafe { __library.get(b"cuDevicePrimaryCtxRelease\0") }.ok().map(|sym| *sym);
         let cuDevicePrimaryCtxReset =
@@ -1462,6 +1561,8 @@ impl Api {
             unsafe { __library.get(b"cuMemcpy3DAsync_v2\0") }.ok().map(|sym| *sym);
         let cuMemcpy = unsafe { __library.get(b"cuMemcpy\0") }.ok().map(|sym| *sym);
         let cuMemcpyAsync = unsafe { __library.get(b"cuMemcpyAsync\0") }.ok().map(|sym| *sym);
+        let cuMemcpyPeerAsync =
+            unsafe { __library.get(b"cuMemcpyPeerAsync\0") }.ok().map(|sym| *sym);
         let cuMemcpyBatchAsync =
             unsafe { __library.get(b"cuMemcpyBatchAsync\0") }.ok().map(|sym| *sym);
         let cuMemcpyBatchAsync_ptsz =
@@ -1473,9 +1574,12 @@ impl Api {
         let cuStreamSynchronize =
             unsafe { __library.get(b"cuStreamSynchronize\0") }.ok().map(|sym| *sym);
         let cuEventRecord = unsafe { __library.get(b"cuEventRecord\0") }.ok().map(|sym| *sym);
+        let cuLaunchKernel = unsafe { __library.get(b"cuLaunchKernel\0") }.ok().map(|sym| *sym);
         let cuLaunchHostFunc = unsafe { __library.get(b"cuLaunchHostFunc\0") }.ok().map(|sym| *sym);
         let cuStreamWaitValue32_v2 =
             unsafe { __library.get(b"cuStreamWaitValue32_v2\0") }.ok().map(|sym| *sym);
+        let cuMemPrefetchAsync =
+            unsafe { __library.get(b"cuMemPrefetchAsync\0") }.ok().map(|sym| *sym);
         let cuStreamBeginCapture_v2 =
             unsafe { __library.get(b"cuStreamBeginCapture_v2\0") }.ok().map(|sym| *sym);
         let cuStreamEndCapture =
@@ -1493,6 +1597,8 @@ impl Api {
             cuDeviceGet,
             cuDeviceGetCount,
             cuDeviceGetName,
+            cuDeviceGetUuid_v2,
+            cuDeviceTotalMem_v2,
             cuDeviceGetAttribute,
             cuDevicePrimaryCtxRetain,
             cuDevicePrimaryCtxRelease_v2,
@@ -1506,6 +1612,9 @@ impl Api {
             cuCtxGetFlags,
             cuCtxGetId,
             cuCtxSynchronize,
+            cuModuleLoadData,
+            cuModuleUnload,
+            cuModuleGetFunction,
             cuMemGetInfo_v2,
             cuMemAlloc_v2,
             cuMemFree_v2,
@@ -1542,6 +1651,9 @@ impl Api {
             cuEventSynchronize,
             cuEventDestroy_v2,
             cuGraphInstantiateWithFlags,
+            cuDeviceCanAccessPeer,
+            cuCtxEnablePeerAccess,
+            cuCtxDisablePeerAccess,
             cuGetProcAddress_v2,
             cuGreenCtxCreate,
             cuDeviceGetDevResource,
@@ -1551,6 +1663,7 @@ impl Api {
             cuMemHostRegister,
             cuCtxCreate_v2,
             cuCtxDestroy,
+            cuEventElapsedTime,
             cuDevicePrimaryCtxRelease,
             cuDevicePrimaryCtxReset,
             cuMemcpyHtoD_v2,
@@ -1564,6 +1677,7 @@ impl Api {
             cuMemcpy3DAsync_v2,
             cuMemcpy,
             cuMemcpyAsync,
+            cuMemcpyPeerAsync,
             cuMemcpyBatchAsync,
             cuMemcpyBatchAsync_ptsz,
             cuMemcpyBatchAsync_v2,
@@ -1571,8 +1685,10 @@ impl Api {
             cuStreamQuery,
             cuStreamSynchronize,
             cuEventRecord,
+            cuLaunchKernel,
             cuLaunchHostFunc,
             cuStreamWaitValue32_v2,
+            cuMemPrefetchAsync,
             cuStreamBeginCapture_v2,
             cuStreamEndCapture,
             cuStreamIsCapturing,

@@ -18,18 +18,39 @@ impl NumaNode {
         Self::of_pci_device(Path::new("/sys"), &device.pci_address().ok()?)
     }
 
-    fn of_pci_device(sysfs: &Path, address: &str) -> Option<Self> {
-        let read = |path: String| fs::read_to_string(sysfs.join(path)).ok();
-        let id = read(format!("bus/pci/devices/{address}/numa_node"))?.trim().parse().ok()?;
-        let cpus = Cpus::parse(&read(format!("devices/system/node/node{id}/cpulist"))?)?;
-        Some(Self { id, cpus })
+    /// `sysfs` is the folder `/sys`, or a copy of it.
+    pub fn of_pci_device(sysfs: &Path, address: &str) -> Option<Self> {
+        let id =
+            fs::read_to_string(sysfs.join(format!("bus/pci/devices/{address}/numa_node"))).ok()?;
+        Self::numbered(sysfs, id.trim().parse().ok()?)
     }
 
-    /// Asks that the untouched pages of a mapping come from this node while it has any.
-    pub(crate) fn prefer_for(&self, mapping: Range<usize>) {
+    /// The nodes that have both memory and cores.
+    pub fn all(sysfs: &Path) -> Vec<Self> {
+        let ids = fs::read_to_string(sysfs.join("devices/system/node/has_memory")).ok();
+        // Lists of nodes are written like lists of cores.
+        let ids: Vec<_> = ids
+            .and_then(|ids| Cpus::parse(&ids))
+            .map(|ids| ids.iter().collect())
+            .unwrap_or_default();
+        ids.into_iter()
+            .filter_map(|id| Self::numbered(sysfs, id))
+            .filter(|node| node.cpus.count() > 0)
+            .collect()
+    }
+
+    fn numbered(sysfs: &Path, id: usize) -> Option<Self> {
+        let cpus =
+            fs::read_to_string(sysfs.join(format!("devices/system/node/node{id}/cpulist"))).ok()?;
+        Some(Self { id, cpus: Cpus::parse(&cpus)? })
+    }
+
+    /// Asks that the untouched pages of a mapping come from this node while it has any, and says
+    /// whether the kernel agreed.
+    pub fn prefer_for(&self, mapping: Range<usize>) -> bool {
         const MPOL_PREFERRED: usize = 1;
         let mut mask = [0u64; 16];
-        let Some(word) = mask.get_mut(self.id / 64) else { return };
+        let Some(word) = mask.get_mut(self.id / 64) else { return false };
         *word = 1 << (self.id % 64);
         let bits = 64 * mask.len();
         // SAFETY: a placement policy changes no contents, and the mask has `bits` bits.
@@ -42,8 +63,8 @@ impl NumaNode {
                 &mask,
                 bits,
                 0usize,
-            )
-        };
+            ) == 0
+        }
     }
 }
 

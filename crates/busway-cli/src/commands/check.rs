@@ -1,0 +1,174 @@
+//! `busway check`.
+
+use std::{io, process::ExitCode};
+
+use anyhow::Context;
+use busway_analysis::{
+    check::check,
+    figure::{self, Figure, Memory},
+    gate::Gate,
+};
+use busway_data::{
+    Bytes, Link, MemoryBus, Nanos, Rate, Transfers, hardware, machine::Machine, parse_bus_width,
+};
+use busway_probe::Plan;
+use busway_render::to_prometheus;
+use clap::{
+    ArgGroup, Args,
+    builder::{PossibleValuesParser, TypedValueParser},
+};
+
+use crate::{
+    exit,
+    output::{Format, Formats, Output, drawn, notice},
+    source::Source,
+};
+
+/// Say whether each GPU's link is healthy, and if not, which hop is at fault and what to do
+#[derive(Args)]
+pub struct Check {
+    #[command(flatten)]
+    source: Source,
+    /// Put no load on any GPU, and judge the links by what their ports report
+    #[arg(long, conflicts_with_all = ["load_busy", "machine"])]
+    passive: bool,
+    /// Exit with 1 unless every GPU is `healthy`, is `not-faulty`, or has a link such as gen4x16
+    #[arg(long, value_name = "WHAT", value_delimiter = ',')]
+    require: Vec<Gate>,
+    /// Exit with 1 unless there are this many GPUs
+    #[arg(long, value_name = "COUNT")]
+    expect_gpus: Option<usize>,
+    #[command(flatten)]
+    output: Output<Self>,
+    #[command(flatten)]
+    typed: Typed,
+}
+
+impl Formats for Check {
+    const ALL: &[Format] = &[Format::Text, Format::Json, Format::Html, Format::Prometheus];
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Is my figure right? (needs no GPU)")]
+#[command(group = ArgGroup::new("figure").args(["rate", "bytes"]).conflicts_with_all(["save", "passive", "load_busy"]))]
+#[command(group = ArgGroup::new("hardware").args(["link", "card", "slot", "memory_clock"]).multiple(true).conflicts_with_all(["machine", "save", "passive", "load_busy", "wanted"]))]
+struct Typed {
+    /// The rate that you measured, such as 12.2GB/s
+    #[arg(long)]
+    rate: Option<Rate>,
+    /// Or the size of your copy, such as 256MiB
+    #[arg(long, value_name = "SIZE", requires = "time")]
+    bytes: Option<Bytes>,
+    /// And its time, such as 22ms
+    #[arg(long, requires = "bytes", conflicts_with = "rate")]
+    time: Option<Nanos>,
+    /// The kind of memory that you timed
+    #[arg(long, value_name = "KIND", requires = "figure", ignore_case = true, value_parser = memory_parser())]
+    memory: Option<Memory>,
+    /// The link to hold it against, such as gen3x16
+    #[arg(long, conflicts_with_all = ["card", "slot"])]
+    link: Option<Link>,
+    /// Or the card, by its link or its name, such as "RTX 5060 Ti"
+    #[arg(long, value_parser = parse_card)]
+    card: Option<(Option<&'static str>, Link)>,
+    /// And the slot that the card is in
+    #[arg(long, value_name = "LINK")]
+    slot: Option<Link>,
+    /// Or device memory's clock as nvidia-smi shows it, such as 7001MHz, or its data rate, such as 14Gbps
+    #[arg(long, value_name = "CLOCK", requires_all = ["bus_width", "figure"])]
+    memory_clock: Option<Transfers>,
+    /// And the memory bus's width
+    #[arg(long, value_name = "BITS", requires = "memory_clock", value_parser = parse_bus_width)]
+    bus_width: Option<u32>,
+}
+
+fn memory_parser() -> impl TypedValueParser<Value = Memory> {
+    PossibleValuesParser::new(["pinned", "pageable", "device"]).map(|name| {
+        match name.to_lowercase().as_str() {
+            "pinned" => Memory::Pinned,
+            "pageable" => Memory::Pageable,
+            _ => Memory::Device,
+        }
+    })
+}
+
+fn parse_card(text: &str) -> anyhow::Result<(Option<&'static str>, Link)> {
+    let by_name = hardware::card(text).map(|(name, link)| (Some(name), link));
+    by_name
+        .or_else(|| Some((None, text.parse().ok()?)))
+        .context("busway does not know this card. Give its link, such as gen4x16")
+}
+
+impl Typed {
+    fn figure(&self) -> Option<Figure> {
+        let rate = self.rate.or_else(|| self.bytes?.per(self.time?))?;
+        Some(Figure { rate, bytes: self.bytes, memory: self.memory })
+    }
+
+    fn memory_bus(&self) -> Option<MemoryBus> {
+        Some(MemoryBus { transfers: self.memory_clock?, bits: self.bus_width? })
+    }
+
+    /// `None` if nothing was typed.
+    fn machine(&self) -> Option<Machine> {
+        let (name, card) = self.card.unzip();
+        let (card, slot) = (card.or(self.link), self.slot.or(self.link));
+        (card.is_some() || slot.is_some() || self.figure().is_some())
+            .then(|| figure::described(name.flatten(), card, slot, self.memory_bus()))
+    }
+
+    /// So that a misread value shows.
+    fn echo(&self) {
+        let read = [
+            self.rate.map(|rate| format!("a rate of {} GB/s", rate.0 as f32)),
+            self.bytes
+                .zip(self.time)
+                .map(|(bytes, time)| format!("{} bytes in {time}", busway_data::Count(bytes.0))),
+            self.link.map(|link| format!("a {link} link")),
+            self.card.map(|(name, link)| format!("a {link} {}", name.unwrap_or("card"))),
+            self.slot.map(|link| format!("a {link} slot")),
+            self.memory_bus().map(|bus| format!("device memory of {}", bus.formula())),
+        ];
+        let read: Vec<_> = read.into_iter().flatten().collect();
+        if !read.is_empty() {
+            notice(format_args!("read as {}", read.join(", ")));
+        }
+    }
+}
+
+impl Check {
+    pub fn execute(self) -> anyhow::Result<ExitCode> {
+        self.output.check(self.source.files())?;
+        self.typed.echo();
+        let machine = match self.typed.machine().filter(|_| self.source.machine.is_none()) {
+            Some(described) => described,
+            None => self.source.get(if self.passive { Plan::passive() } else { Plan::check() })?,
+        };
+        // A case that could not run may be why there is no measured rate.
+        let unmeasured = machine.failures.iter().filter(|failure| {
+            !failure.is_corrupt && failure.key.case == busway_data::cases::UP_PINNED
+        });
+        unmeasured.for_each(|failure| {
+            notice(format_args!(
+                "GPU {} was not measured: {}",
+                failure.key.gpu.unwrap_or(0),
+                failure.reason
+            ))
+        });
+
+        let result = check(&machine, self.typed.figure());
+        let other = |format| {
+            if format == Format::Prometheus {
+                to_prometheus(&result)
+            } else {
+                drawn(&result, format, "busway check")
+            }
+        };
+        self.output.write(&result, other, io::stdout())?;
+
+        let gates = self.require.iter().copied().chain(self.expect_gpus.map(Gate::GpuCount));
+        let failures: Vec<_> = gates.flat_map(|gate| gate.failures(&result)).collect();
+        failures.iter().for_each(notice);
+        Ok(if failures.is_empty() { 0 } else { exit::GATE_FAILED }.into())
+    }
+}

@@ -1,0 +1,68 @@
+//! `busway watch`.
+
+use std::{
+    fs::File,
+    io::{self, Write},
+    process::ExitCode,
+    time::Duration,
+};
+
+use anyhow::{Context, ensure};
+use busway_data::Nanos;
+use busway_render::traffic;
+use clap::Args;
+
+use crate::{
+    gpus::Gpus,
+    output::{self, Format, Output},
+};
+
+/// NVML's own samples take 20 ms each way.
+const SHORTEST: Duration = Duration::from_millis(50);
+
+/// Show what crosses each GPU's link, a line for each interval
+#[derive(Args)]
+pub struct Watch {
+    /// The time that each line covers
+    #[arg(long, value_name = "TIME", default_value = "1s")]
+    interval: Nanos,
+    /// Stop after this many intervals [default: never]
+    #[arg(long)]
+    count: Option<u64>,
+    #[command(flatten)]
+    gpus: Gpus,
+    #[command(flatten)]
+    output: Output,
+}
+
+impl Watch {
+    pub fn execute(self) -> anyhow::Result<ExitCode> {
+        let interval = Duration::from_nanos(self.interval.0);
+        ensure!(
+            interval >= SHORTEST,
+            "an interval of {} is too short. Give 50ms or more",
+            self.interval
+        );
+        self.output.check([])?;
+        let watch = busway_probe::Watch::new(&self.gpus.here()?)?;
+        let mut stream: Box<dyn Write> = match self.output.file() {
+            Some(path) => Box::new(File::create(path).with_context(|| output::cannot_write(path))?),
+            None => Box::new(io::stdout()),
+        };
+        let is_json = self.output.format() == Format::Json;
+        let mut lines = if is_json { String::new() } else { traffic::header() };
+        for _ in 0..self.count.unwrap_or(u64::MAX) {
+            for gpu in watch.next(interval)? {
+                lines += &if is_json {
+                    serde_json::to_string(&output::versioned(&gpu))? + "\n"
+                } else {
+                    traffic::line(&gpu)
+                };
+            }
+            if !output::write_to(&mut stream, &std::mem::take(&mut lines))? {
+                break;
+            }
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}

@@ -1,0 +1,56 @@
+//! `--gpu`.
+
+use anyhow::{Context, bail};
+use busway_cuda::Device;
+use busway_data::machine::{Machine, pci_address};
+use clap::Args;
+
+#[derive(Args)]
+pub struct Gpus {
+    /// The GPUs to use, by number as CUDA_VISIBLE_DEVICES lists them, or by PCI address [default: all]
+    #[arg(long = "gpu", value_name = "LIST", value_delimiter = ',')]
+    wanted: Vec<String>,
+}
+
+impl Gpus {
+    /// The numbers of the chosen GPUs of this machine.
+    pub fn here(&self) -> anyhow::Result<Vec<usize>> {
+        let gpu = |index| Ok((index, Some(Device::get(index)?.pci_address()?)));
+        self.among(&(0..Device::count()?).map(gpu).collect::<busway_cuda::Result<Vec<_>>>()?)
+    }
+
+    pub fn keep_in(&self, machine: &mut Machine) -> anyhow::Result<()> {
+        let chosen = self.among(
+            &machine.gpus.iter().map(|gpu| (gpu.index, gpu.address.clone())).collect::<Vec<_>>(),
+        )?;
+        machine.gpus.retain(|gpu| chosen.contains(&gpu.index));
+        let is_kept = |gpu: Option<usize>| gpu.is_none_or(|gpu| chosen.contains(&gpu));
+        machine.measurements.retain(|measurement| is_kept(measurement.key.gpu));
+        machine.failures.retain(|failure| is_kept(failure.key.gpu));
+        Ok(())
+    }
+
+    fn among(&self, all: &[(usize, Option<String>)]) -> anyhow::Result<Vec<usize>> {
+        let numbers: Vec<_> = all.iter().map(|gpu| gpu.0).collect();
+        let find = |wanted: &String| {
+            let (wanted, address) = (wanted.trim(), pci_address(wanted.trim()));
+            let found = all
+                .iter()
+                .find(|gpu| wanted.parse() == Ok(gpu.0) || (address.is_some() && address == gpu.1));
+            found.map(|gpu| gpu.0).with_context(|| {
+                format!("there is no GPU {wanted}. Give --gpu some of {numbers:?}")
+            })
+        };
+        let mut chosen = match &self.wanted[..] {
+            [] => numbers.clone(),
+            [word] if word.eq_ignore_ascii_case("all") => numbers.clone(),
+            wanted => wanted.iter().map(find).collect::<anyhow::Result<_>>()?,
+        };
+        if chosen.is_empty() {
+            bail!("the machine has no GPUs");
+        }
+        chosen.sort_unstable();
+        chosen.dedup();
+        Ok(chosen)
+    }
+}

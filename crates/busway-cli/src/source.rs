@@ -1,0 +1,106 @@
+//! Where a command's machine comes from, this one or a file, and `--save`.
+
+use std::{
+    fs::File,
+    io::{self, BufReader},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, bail};
+use busway_data::machine::{KIND, Machine, SCHEMA};
+use busway_probe::{Plan, Probe, probe};
+use clap::Args;
+use indicatif::{ProgressBar, ProgressStyle};
+use serde::Serialize;
+
+use crate::{gpus::Gpus, output, preload};
+
+#[derive(Args)]
+pub struct Source {
+    /// Read a saved machine, `lspci -vv`, `nvidia-smi -q` or nvidia-bug-report.log.gz; - is stdin
+    #[arg(long, value_name = "FILE", conflicts_with = "load_busy")]
+    pub machine: Option<PathBuf>,
+    /// Keep the raw data, for --machine and `busway compare`
+    #[arg(long, value_name = "FILE")]
+    pub save: Option<PathBuf>,
+    #[command(flatten)]
+    gpus: Gpus,
+    /// Load a GPU even if another program is using it
+    #[arg(long)]
+    load_busy: bool,
+}
+
+#[derive(Serialize)]
+struct Saved<'a> {
+    schema: u32,
+    kind: &'static str,
+    #[serde(flatten)]
+    machine: &'a Machine,
+}
+
+impl Source {
+    /// The files that `-o` must not overwrite.
+    pub fn files(&self) -> impl Iterator<Item = &PathBuf> {
+        self.machine.iter().chain(&self.save)
+    }
+
+    /// Reads the machine, or probes this one by the plan, and saves it if asked to.
+    pub fn get(&self, plan: Plan) -> anyhow::Result<Machine> {
+        if let Some(save) = &self.save {
+            if self.machine.as_ref().is_some_and(|input| output::is_same_file(input, save)) {
+                bail!(
+                    "--save would overwrite {save:?}, which --machine reads. Give it another file"
+                );
+            }
+            output::check_writable(save)?;
+        }
+        let machine = match &self.machine {
+            Some(path) => {
+                let mut machine = read(path).with_context(|| format!("cannot read {path:?}"))?;
+                self.gpus.keep_in(&mut machine)?;
+                machine
+            }
+            None => self.probe(plan)?,
+        };
+        if let Some(save) = &self.save {
+            output::replace(
+                save,
+                &(serde_json::to_string_pretty(&Saved {
+                    schema: SCHEMA,
+                    kind: KIND,
+                    machine: &machine,
+                })? + "\n"),
+            )?;
+        }
+        Ok(machine)
+    }
+
+    fn probe(&self, plan: Plan) -> anyhow::Result<Machine> {
+        preload::escape()?;
+        let gpus = self.gpus.here()?;
+        let bar =
+            ProgressBar::no_length().with_style(ProgressStyle::with_template("{bar:30} {msg}")?);
+        let progress = |done, total, case: &str| {
+            bar.set_length(total as u64);
+            bar.set_position(done as u64);
+            bar.set_message(case.to_owned());
+        };
+        let machine = probe(&Probe {
+            gpus: &gpus,
+            plan,
+            loads_busy: self.load_busy,
+            root: Path::new("/"),
+            progress: &progress,
+        });
+        bar.finish_and_clear();
+        Ok(machine?)
+    }
+}
+
+pub fn read(path: &Path) -> Result<Machine, busway_import::Error> {
+    if path == Path::new("-") {
+        busway_import::read_machine(io::stdin().lock())
+    } else {
+        busway_import::read_machine(BufReader::new(File::open(path)?))
+    }
+}

@@ -1,0 +1,140 @@
+//! Our kernels, from `kernels/link.cu`. Lengths are in bytes, and multiples of four.
+
+use std::{
+    ffi::{CStr, c_void},
+    ptr,
+};
+
+use crate::{
+    DevicePtr, PrimaryContext, Result, StreamRef, call, query,
+    sys::{CUdevice_attribute, CUfunction, CUmodule},
+};
+
+const PTX: &str = concat!(include_str!("../kernels/link.ptx"), "\0");
+const THREADS: u32 = 512;
+
+/// The word that a buffer filled with `seed` holds at an index.
+#[inline]
+pub fn pattern(word: usize, seed: u32) -> u32 {
+    (word as u32).wrapping_mul(0x9E37_79B1) ^ seed
+}
+
+/// Each launch needs its context current, and ranges that the GPU can reach until the stream has
+/// run it: that is every method's safety condition.
+pub struct Kernels<'c> {
+    context: &'c PrimaryContext,
+    module: CUmodule,
+    functions: [CUfunction; 4],
+    /// One for each multiprocessor, which leaves room for a second kernel beside this one.
+    blocks: u32,
+}
+
+// SAFETY: the driver lets any thread use a module.
+unsafe impl Sync for Kernels<'_> {}
+
+#[allow(clippy::missing_safety_doc, reason = "it is on the type")]
+impl<'c> Kernels<'c> {
+    pub fn load(context: &'c PrimaryContext) -> Result<Self> {
+        let _current = context.enter()?;
+        let blocks = context
+            .device()?
+            .attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?
+            as u32;
+        // SAFETY: the image and the names are C strings.
+        unsafe {
+            let module = query!(|out| cuModuleLoadData(out, PTX.as_ptr().cast()))?;
+            let mut kernels = Self { context, module, functions: [ptr::null_mut(); 4], blocks };
+            let find = |name: &CStr| query!(|out| cuModuleGetFunction(out, module, name.as_ptr()));
+            kernels.functions = [find(c"fill")?, find(c"check")?, find(c"copy")?, find(c"chase")?];
+            Ok(kernels)
+        }
+    }
+
+    pub fn multiprocessors(&self) -> u32 {
+        self.blocks
+    }
+
+    /// Every argument travels as 64 bits; a kernel that wants 32 reads the low half.
+    unsafe fn launch<const N: usize>(
+        &self,
+        function: usize,
+        threads: u32,
+        mut values: [u64; N],
+        stream: StreamRef<'_>,
+    ) -> Result<()> {
+        let mut arguments = values.each_mut().map(|value| ptr::from_mut(value).cast::<c_void>());
+        let (function, stream) = (self.functions[function], stream.as_raw());
+        // SAFETY: passed on from the caller; the driver copies the arguments before it returns.
+        unsafe {
+            call!(cuLaunchKernel(
+                function,
+                self.blocks,
+                1,
+                1,
+                threads,
+                1,
+                1,
+                0,
+                stream,
+                arguments.as_mut_ptr(),
+                ptr::null_mut()
+            ))
+        }
+    }
+
+    pub unsafe fn fill(
+        &self,
+        to: DevicePtr,
+        len: usize,
+        seed: u32,
+        stream: StreamRef<'_>,
+    ) -> Result<()> {
+        // SAFETY: passed on from the caller.
+        unsafe { self.launch(0, THREADS, [to, len as u64 / 4, seed.into()], stream) }
+    }
+
+    /// Sets the 64 bits at `differs` to one if the range does not hold the seed's pattern.
+    pub unsafe fn check(
+        &self,
+        from: DevicePtr,
+        len: usize,
+        seed: u32,
+        differs: DevicePtr,
+        stream: StreamRef<'_>,
+    ) -> Result<()> {
+        // SAFETY: passed on from the caller.
+        unsafe { self.launch(1, THREADS, [from, len as u64 / 4, seed.into(), differs], stream) }
+    }
+
+    pub unsafe fn copy(
+        &self,
+        to: DevicePtr,
+        from: DevicePtr,
+        len: usize,
+        stream: StreamRef<'_>,
+    ) -> Result<()> {
+        // SAFETY: passed on from the caller.
+        unsafe { self.launch(2, THREADS, [to, from, len as u64 / 4], stream) }
+    }
+
+    /// Follows a chain of addresses on one multiprocessor, and stores the last at `end`.
+    pub unsafe fn chase(
+        &self,
+        start: DevicePtr,
+        steps: usize,
+        multiprocessor: u32,
+        end: DevicePtr,
+        stream: StreamRef<'_>,
+    ) -> Result<()> {
+        // SAFETY: passed on from the caller.
+        unsafe { self.launch(3, 1, [start, steps as u64, multiprocessor.into(), end], stream) }
+    }
+}
+
+impl Drop for Kernels<'_> {
+    fn drop(&mut self) {
+        let _current = self.context.enter();
+        // SAFETY: we own the module.
+        let _ = unsafe { call!(cuModuleUnload(self.module)) };
+    }
+}

@@ -1,0 +1,69 @@
+//! The cases of `busway bench link`. Their names are saved, so one never changes its meaning.
+
+/// A case's name and what it times.
+pub type Case = (&'static str, &'static str);
+
+macro_rules! cases {
+    ($($constant:ident $name:literal $what:literal,)*) => {
+        $(#[doc = $what] pub const $constant: &str = $name;)*
+
+        pub const ALL: &[Case] = &[$(($name, $what)),*];
+    };
+}
+
+cases! {
+    UP_PINNED "up/pinned" "from cuMemHostAlloc memory, by the copy engine, at every size",
+    DOWN_PINNED "down/pinned" "into cuMemHostAlloc memory, by the copy engine, at every size",
+    UP_PAGEABLE "up/pageable" "from ordinary memory, at every size",
+    DOWN_PAGEABLE "down/pageable" "into ordinary memory that has been touched, at every size",
+    DOWN_FRESH "down/fresh" "into ordinary memory that is newly allocated",
+    UP_ENGINE "up/engine" "from ordinary memory, as under busway run, at every size",
+    DOWN_ENGINE "down/engine" "into touched memory, as under busway run, at every size",
+    DOWN_FRESH_ENGINE "down/fresh-engine" "into new memory, as under busway run",
+    UP_WRITE_COMBINED "up/write-combined" "from write-combined pinned memory",
+    DOWN_WRITE_COMBINED "down/write-combined" "into write-combined pinned memory",
+    UP_REGISTERED "up/registered" "from 4 KiB pages pinned by cuMemHostRegister",
+    DOWN_REGISTERED "down/registered" "into 4 KiB pages pinned by cuMemHostRegister",
+    UP_HUGE_PAGE "up/huge-page" "from registered 2 MiB pages",
+    DOWN_HUGE_PAGE "down/huge-page" "into registered 2 MiB pages",
+    UP_MANAGED_FAULT "up/managed-fault" "a kernel faults managed memory over to the GPU",
+    DOWN_MANAGED_FAULT "down/managed-fault" "a thread faults managed memory back",
+    UP_MANAGED_PREFETCH "up/managed-prefetch" "managed memory is prefetched to the GPU",
+    DOWN_MANAGED_PREFETCH "down/managed-prefetch" "managed memory is prefetched back",
+    UP_ZERO_COPY "up/zero-copy" "a kernel reads pinned memory in place",
+    DOWN_ZERO_COPY "down/zero-copy" "a kernel writes pinned memory in place",
+    UP_KERNEL "up/kernel" "a kernel copies from pinned memory",
+    DOWN_KERNEL "down/kernel" "a kernel copies into pinned memory",
+    BOTH_UP_PINNED "both/up/pinned" "up/pinned while downloads run",
+    BOTH_DOWN_PINNED "both/down/pinned" "down/pinned while uploads run",
+    BOTH_UP_KERNEL "both/up/kernel" "up/kernel while downloads run",
+    BOTH_DOWN_KERNEL "both/down/kernel" "down/kernel while uploads run",
+    BOTH_UP_PAGEABLE "both/up/pageable" "up/pageable while another thread downloads",
+    BOTH_DOWN_PAGEABLE "both/down/pageable" "down/pageable while another thread uploads",
+    BOTH_UP_ENGINE "both/up/engine" "up/engine while another thread downloads",
+    BOTH_DOWN_ENGINE "both/down/engine" "down/engine while another thread uploads",
+    LATENCY_ZERO_COPY "latency/zero-copy" "one dependent read of pinned memory by a kernel",
+    SMALL_LOOP "small/loop" "1,024 uploads of 4 KiB, a call for each",
+    SMALL_BATCH "small/batch" "the same in one cuMemcpyBatchAsync call",
+    SMALL_PACKED "small/packed" "the same gathered on the host, and sent as one",
+    PIN_ALLOCATE "pin/allocate" "cuMemHostAlloc and cuMemFreeHost",
+    PIN_REGISTER "pin/register" "cuMemHostRegister and cuMemHostUnregister, of touched pages",
+    DEVICE_COPY "device/copy" "a copy within device memory; each byte is read and written",
+    DEVICE_READ "device/read" "a kernel reads device memory",
+    HOST_COPY "host/copy" "a copy within host memory, on all of busway's threads",
+    HOST_COPY_ONE "host/copy-one-thread" "the same on one thread",
+    NUMA_UP "numa/up" "up from each NUMA node",
+    NUMA_DOWN "numa/down" "down into each NUMA node",
+    PEER_DIRECT "peer/direct" "from each GPU to each other, with peer access",
+    PEER_BOTH "peer/both" "the same while the other sends back",
+    PEER_HOST "peer/through-host" "from each GPU to each other, without peer access",
+    LATENCY_PEER "latency/peer" "one dependent read of another GPU's memory by a kernel",
+    LATENCY_PEER_HOST "latency/peer-through-host" "a 4-byte copy to another GPU, without peer access",
+    ALL_UP "all/up" "up/pinned while every other GPU uploads",
+    ALL_DOWN "all/down" "down/pinned while every other GPU downloads",
+}
+
+/// Whether a case's result is its time, not its rate.
+pub fn is_latency(case: &str) -> bool {
+    case.starts_with("latency/")
+}

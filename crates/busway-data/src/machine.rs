@@ -1,0 +1,192 @@
+//! A machine as it was probed, or as a pasted dump describes it. This is the saved format: a field
+//! may be added, with a default, but none may change its meaning.
+//!
+//! It holds no serial number, UUID or host name.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Bytes, Link, MemoryBus, Nanos, Rate,
+    measurement::{Failure, Measurement},
+};
+
+pub const SCHEMA: u32 = 1;
+pub const KIND: &str = "machine";
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Machine {
+    pub host: Host,
+    pub gpus: Vec<Gpu>,
+    pub measurements: Vec<Measurement>,
+    /// Cases that did not run, or whose bytes came out wrong.
+    pub failures: Vec<Failure>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Host {
+    pub cpu: Option<String>,
+    pub kernel: Option<String>,
+    pub driver: Option<String>,
+    pub cores: Option<usize>,
+    /// Within the process's affinity and its cgroup's quota.
+    pub usable_cores: Option<usize>,
+    pub numa_nodes: Option<usize>,
+    pub is_virtual: bool,
+    pub is_wsl2: bool,
+    pub is_container: bool,
+    pub memory_limit: Option<Bytes>,
+    /// `ulimit -l`, unless unlimited.
+    pub lock_limit: Option<Bytes>,
+    /// The smallest pinned allocation that was refused.
+    pub refused_pin: Option<Bytes>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Gpu {
+    /// CUDA's number for it, or its place in a dump.
+    pub index: usize,
+    pub address: Option<String>,
+    pub name: Option<String>,
+    /// From the port nearest the CPU down to the GPU itself, as far as it can be seen.
+    pub path: Vec<Port>,
+    pub driver_view: Option<DriverView>,
+    /// What the GPU was doing while the links' states were read.
+    pub load: Load,
+    pub numa_node: Option<usize>,
+    pub iommu: Option<Iommu>,
+    pub memory: Option<Bytes>,
+    pub memory_bus: Option<MemoryBus>,
+    /// Integrated, or on NVLink-C2C.
+    pub shares_host_memory: bool,
+    pub replays: Option<Counter>,
+    /// The time over which the counters' `rise` was watched.
+    #[serde(rename = "watched_ns")]
+    pub watched: Nanos,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Load {
+    /// Idle, or not known to be working.
+    #[default]
+    Idle,
+    /// Held by another program, but not known to be working.
+    Held,
+    /// Working for another program.
+    Working,
+    /// Copying for busway.
+    Probed,
+    /// Copying for busway while another program held it.
+    ProbedShared,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Iommu {
+    Off,
+    Passthrough,
+    Translating,
+}
+
+/// The link as NVML or nvidia-smi reports it.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct DriverView {
+    /// Its speed already includes the slot's limit.
+    pub best: Option<Link>,
+    pub state: Option<Link>,
+    pub card_generation: Option<u8>,
+}
+
+/// One PCI function on the path: a root port, a switch's port or the GPU.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Port {
+    pub address: String,
+    pub name: Option<String>,
+    pub vendor: Option<u16>,
+    pub is_root: bool,
+    /// Part of a Thunderbolt or USB4 chain.
+    pub is_external: bool,
+    pub capability: Option<Link>,
+    pub state: Option<Link>,
+    /// The speed that firmware or a driver has told the port to train to.
+    pub target_generation: Option<u8>,
+    pub max_payload: Option<u32>,
+    /// Whether ACS sends peer traffic up to the root.
+    pub redirects_peers: Option<bool>,
+    pub corrected_errors: Option<Counter>,
+    pub uncorrected_errors: Option<Counter>,
+    /// Error bits that were set, as lspci names them.
+    pub error_flags: Vec<String>,
+    /// The dump was made without the rights to read this port's link.
+    pub was_denied: bool,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Counter {
+    /// Since boot or reset.
+    pub total: u64,
+    /// While busway watched.
+    pub rise: u64,
+}
+
+impl Load {
+    /// From this utilisation on, a GPU counts as working.
+    pub const WORKING_PERCENT: u32 = 30;
+
+    /// Whether the link had reason to be at its best.
+    pub fn is_loaded(self) -> bool {
+        !matches!(self, Self::Idle | Self::Held)
+    }
+}
+
+impl Port {
+    pub const AMD: u16 = 0x1002;
+    pub const INTEL: u16 = 0x8086;
+    pub const NVIDIA: u16 = 0x10de;
+}
+
+impl Gpu {
+    /// Such as `GPU 0 (NVIDIA H200)`.
+    pub fn label(&self) -> String {
+        match &self.name {
+            Some(name) => format!("GPU {} ({name})", self.index),
+            None => format!("GPU {}", self.index),
+        }
+    }
+}
+
+impl Machine {
+    /// A GPU's measurements of a case, or with `None` the host's.
+    pub fn measured<'a>(
+        &'a self,
+        case: &'a str,
+        gpu: Option<usize>,
+    ) -> impl Iterator<Item = &'a Measurement> {
+        self.measurements.iter().filter(move |found| found.key.case == case && found.key.gpu == gpu)
+    }
+
+    /// The rate of a case at the largest size measured.
+    pub fn rate(&self, case: &str, gpu: Option<usize>) -> Option<Rate> {
+        self.measured(case, gpu).max_by_key(|found| found.bytes)?.rate()
+    }
+}
+
+/// A PCI address in sysfs's form, from lspci's `01:00.0` or NVIDIA's `00000000:01:00.0`.
+pub fn pci_address(text: &str) -> Option<String> {
+    let (rest, function) = text.split_once('.')?;
+    let hex = |digits: &str, lens: &[usize]| {
+        let is_hex =
+            lens.contains(&digits.len()) && digits.bytes().all(|digit| digit.is_ascii_hexdigit());
+        is_hex.then(|| u32::from_str_radix(digits, 16).ok())?
+    };
+    let mut parts = rest.rsplitn(3, ':');
+    let (device, bus) = (hex(parts.next()?, &[2])?, hex(parts.next()?, &[2])?);
+    let domain = parts.next().map_or(Some(0), |domain| hex(domain, &[4, 5, 8]))?;
+    Some(format!("{domain:04x}:{bus:02x}:{device:02x}.{}", hex(function, &[1])?))
+}

@@ -1,0 +1,65 @@
+//! What a benchmark case gave.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Bytes, Nanos, Rate, stats::Timing};
+
+/// A case, and where it ran.
+#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Key {
+    pub case: String,
+    /// `None` for a case of the host alone.
+    pub gpu: Option<usize>,
+    /// The GPU at the other end.
+    pub peer: Option<usize>,
+    /// The NUMA node of the host's memory.
+    pub node: Option<usize>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Measurement {
+    #[serde(flatten)]
+    pub key: Key,
+    pub bytes: Bytes,
+    /// From the call to its completion, as a program sees it.
+    pub wall: Timing,
+    /// Between two events on the GPU, without the cost of calling and waiting.
+    #[serde(default)]
+    pub on_gpu: Option<Timing>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Failure {
+    #[serde(flatten)]
+    pub key: Key,
+    /// The case ran, and its bytes came out wrong.
+    #[serde(default)]
+    pub is_corrupt: bool,
+    pub reason: String,
+}
+
+impl Key {
+    pub fn new(case: &str, gpu: Option<usize>) -> Self {
+        Self { case: case.to_owned(), gpu, ..Self::default() }
+    }
+}
+
+impl Measurement {
+    /// The GPU's time where there is one.
+    pub fn timing(&self) -> Timing {
+        self.on_gpu.unwrap_or(self.wall)
+    }
+
+    pub fn time(&self) -> Nanos {
+        self.timing().median
+    }
+
+    pub fn rate(&self) -> Option<Rate> {
+        self.bytes.per(self.time())
+    }
+
+    pub fn wall_rate(&self) -> Option<Rate> {
+        self.bytes.per(self.wall.median)
+    }
+}

@@ -1,0 +1,46 @@
+//! The time that a kernel waits for one read, found by following a chain of addresses.
+
+use super::{
+    log::{Outcome, ensure_right},
+    memory::{Reach, Span},
+    rig::{Move, Mover, Rig},
+    sampling::Times,
+};
+
+/// Bytes in each read.
+pub const READ: usize = 8;
+const CHAIN: usize = 2 << 20;
+/// One link on each cache line.
+const STRIDE: usize = 128;
+const STEPS: usize = 2048;
+/// Multiprocessors tried in each sample, spread over the chip.
+const PLACES: u32 = 12;
+
+/// `reader` follows a chain in `memory`, which `owner` can write.
+pub fn measure(reader: &Rig<'_>, owner: &Rig<'_>, memory: Span) -> Outcome<Times> {
+    let memory = memory.first(CHAIN)?;
+    let mut chain: Vec<_> = (0..CHAIN)
+        .step_by(READ)
+        .map(|offset| memory.address + ((offset + STRIDE) % CHAIN) as u64)
+        .collect();
+    {
+        let _current = owner.context.enter()?;
+        let from = Span { address: chain.as_mut_ptr() as u64, len: CHAIN, reach: Reach::Pageable };
+        owner.enqueue(Move { mover: Mover::CopyEngine, to: memory, from }, owner.stream())?;
+        owner.stream().synchronize()?;
+    }
+
+    let _current = reader.context.enter()?;
+    let walk = |end| {
+        (0..PLACES).try_for_each(|place| {
+            let multiprocessor = place * reader.kernels.multiprocessors() / PLACES;
+            // SAFETY: every address in the chain is inside `memory`.
+            Ok(unsafe {
+                reader.kernels.chase(memory.address, STEPS, multiprocessor, end, reader.stream())
+            }?)
+        })
+    };
+    let (times, end) = reader.answer_of(|end| reader.stopwatch().queued(|| walk(end)))?;
+    ensure_right(end == memory.address + (STEPS * STRIDE) as u64)?;
+    Ok(times.each_of(STEPS * PLACES as usize))
+}

@@ -1,0 +1,111 @@
+//! Runs the cases that were asked for, and keeps what each gave or why it gave nothing.
+
+use std::{
+    cell::{Cell, RefCell},
+    fmt,
+};
+
+use busway_data::{
+    Bytes, cases,
+    machine::Machine,
+    measurement::{Failure, Key, Measurement},
+};
+
+use super::sampling::Times;
+use crate::Probe;
+
+#[derive(Debug, Clone)]
+pub enum Problem {
+    CannotRun(String),
+    WrongBytes(String),
+}
+
+pub type Outcome<T = ()> = Result<T, Problem>;
+
+impl From<busway::cuda::Error> for Problem {
+    fn from(error: busway::cuda::Error) -> Self {
+        Self::CannotRun(error.to_string())
+    }
+}
+
+impl fmt::Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (Self::CannotRun(reason) | Self::WrongBytes(reason)) = self;
+        f.write_str(reason)
+    }
+}
+
+pub fn cannot<T>(reason: &str) -> Outcome<T> {
+    Err(Problem::CannotRun(reason.to_owned()))
+}
+
+pub fn ensure_right(is_right: bool) -> Outcome {
+    if is_right { Ok(()) } else { Err(Problem::WrongBytes("the bytes came out wrong".to_owned())) }
+}
+
+pub struct Log<'a> {
+    pub probe: &'a Probe<'a>,
+    machine: RefCell<&'a mut Machine>,
+    last_started: RefCell<(String, Option<usize>)>,
+    started: Cell<usize>,
+}
+
+impl<'a> Log<'a> {
+    pub fn new(probe: &'a Probe<'a>, machine: &'a mut Machine) -> Self {
+        Self {
+            probe,
+            machine: RefCell::new(machine),
+            last_started: RefCell::default(),
+            started: Cell::new(0),
+        }
+    }
+
+    pub fn wants(&self, case: &str) -> bool {
+        self.probe.plan.cases.contains(&case)
+    }
+
+    /// Runs a case at each size, if it was asked for, until one fails.
+    pub fn run(&self, key: Key, sizes: &[usize], mut measure: impl FnMut(usize) -> Outcome<Times>) {
+        if !self.wants(&key.case) {
+            return;
+        }
+        if self.last_started.replace((key.case.clone(), key.gpu)) != (key.case.clone(), key.gpu) {
+            let total = self.probe.plan.cases.len() * self.probe.gpus.len();
+            (self.probe.progress)(
+                self.started.replace(self.started.get() + 1).min(total),
+                total,
+                &key.case,
+            );
+        }
+        for &len in sizes {
+            match measure(len) {
+                Ok(Times { wall, on_gpu }) => {
+                    let measurement =
+                        Measurement { key: key.clone(), bytes: Bytes(len as u64), wall, on_gpu };
+                    self.machine.borrow_mut().measurements.push(measurement);
+                }
+                Err(problem) => {
+                    let failure = Failure {
+                        key,
+                        is_corrupt: matches!(problem, Problem::WrongBytes(_)),
+                        reason: problem.to_string(),
+                    };
+                    return self.machine.borrow_mut().failures.push(failure);
+                }
+            }
+        }
+    }
+
+    pub fn skip(&self, case: &str, gpu: Option<usize>, reason: &str) {
+        self.run(Key::new(case, gpu), &[0], |_| cannot(reason));
+    }
+
+    pub fn skip_gpu(&self, gpu: usize, reason: &str) {
+        cases::ALL.iter().for_each(|case| self.skip(case.0, Some(gpu), reason));
+    }
+
+    pub fn note_refused_pin(&self, len: usize) {
+        let refused = &mut self.machine.borrow_mut().host.refused_pin;
+        *refused = Some(refused.map_or(Bytes(len as u64), |least| least.min(Bytes(len as u64))));
+    }
+}

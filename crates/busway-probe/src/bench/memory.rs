@@ -1,0 +1,190 @@
+//! The kinds of host memory, and filling and checking them on the CPU.
+
+use std::{ffi::c_void, ptr, slice, thread};
+
+use busway::{
+    cuda::{Context, call, kernels::pattern, query, sys::CUmemAttach_flags},
+    host::NumaNode,
+};
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+
+use super::log::{Outcome, Problem, cannot};
+
+const HUGE_PAGE: usize = 2 << 20;
+
+/// Who fills and checks a span.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Reach {
+    /// Device memory, and pinned memory, whose lines would otherwise sit in the CPU's cache.
+    Gpu,
+    /// Registered memory, which not every GPU sees at the host's address.
+    Cpu,
+    /// As `Cpu`, and a copy of it blocks its caller.
+    Pageable,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Span {
+    pub address: u64,
+    pub len: usize,
+    pub reach: Reach,
+}
+
+impl Span {
+    pub fn first(self, len: usize) -> Outcome<Self> {
+        if len <= self.len {
+            Ok(Self { len, ..self })
+        } else {
+            cannot("larger sizes do not fit the memory that is free or can be pinned")
+        }
+    }
+
+    pub fn part(self, offset: usize, len: usize) -> Self {
+        assert!(offset + len <= self.len);
+        Self { address: self.address + offset as u64, len, ..self }
+    }
+
+    pub fn fill_on_cpu(self, seed: u32) {
+        self.on_all_cores(|first, words| {
+            words.iter_mut().zip(first..).for_each(|(word, index)| *word = pattern(index, seed));
+            true
+        });
+    }
+
+    pub fn holds_on_cpu(self, seed: u32) -> bool {
+        self.on_all_cores(|first, words| {
+            words
+                .iter()
+                .zip(first..)
+                .fold(0, |wrong, (word, index)| wrong | (word ^ pattern(index, seed)))
+                == 0
+        })
+    }
+
+    fn on_all_cores(self, work: impl Fn(usize, &mut [u32]) -> bool + Sync) -> bool {
+        // SAFETY: the span is live host memory, which nothing else uses just now.
+        let words = unsafe { slice::from_raw_parts_mut(self.address as *mut u32, self.len / 4) };
+        let share = words
+            .len()
+            .div_ceil(thread::available_parallelism().map_or(1, usize::from).min(16))
+            .max(HUGE_PAGE);
+        thread::scope(|scope| {
+            let work = &work;
+            let threads: Vec<_> = words
+                .chunks_mut(share)
+                .enumerate()
+                .map(|(index, part)| scope.spawn(move || work(index * share, part)))
+                .collect();
+            threads.into_iter().all(|thread| thread.join().expect("the work does not panic"))
+        })
+    }
+}
+
+/// Host memory that is freed on drop.
+pub struct HostMemory {
+    pub span: Span,
+    owner: Owner,
+    context: Option<Context>,
+}
+
+enum Owner {
+    Pinned,
+    Managed,
+    Mapped { start: usize, len: usize, is_registered: bool },
+}
+
+impl HostMemory {
+    pub fn pinned(len: usize, flags: u32) -> busway::cuda::Result<Self> {
+        // SAFETY: the only pointer is to a local.
+        let start: *mut c_void = unsafe { query!(|out| cuMemHostAlloc(out, len, flags)) }?;
+        Ok(Self {
+            span: Span { address: start as u64, len, reach: Reach::Gpu },
+            owner: Owner::Pinned,
+            context: Context::current()?,
+        })
+    }
+
+    pub fn managed(len: usize) -> Outcome<Self> {
+        // SAFETY: the only pointer is to a local.
+        let address = unsafe {
+            query!(|out| cuMemAllocManaged(out, len, CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL.0))
+        }?;
+        Ok(Self {
+            span: Span { address, len, reach: Reach::Gpu },
+            owner: Owner::Managed,
+            context: Context::current()?,
+        })
+    }
+
+    /// Untouched pages, of the size that the system picks.
+    pub fn pageable(len: usize) -> Outcome<Self> {
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: a new private mapping aliases nothing.
+        let start = unsafe {
+            mm::mmap_anonymous(ptr::null_mut(), len + HUGE_PAGE, access, MapFlags::PRIVATE)
+        }
+        .map_err(|error| Problem::CannotRun(format!("cannot allocate host memory: {error}")))?
+            as usize;
+        let span =
+            Span { address: start.next_multiple_of(HUGE_PAGE) as u64, len, reach: Reach::Pageable };
+        Ok(Self {
+            span,
+            owner: Owner::Mapped { start, len: len + HUGE_PAGE, is_registered: false },
+            context: Context::current()?,
+        })
+    }
+
+    pub fn with_huge_pages(self, is_huge: bool) -> Outcome<Self> {
+        let is_off = std::fs::read_to_string("/sys/kernel/mm/transparent_hugepage/enabled")
+            .map_or(true, |mode| mode.contains("[never]"));
+        let advice = if is_huge { Advice::LinuxHugepage } else { Advice::LinuxNoHugepage };
+        // SAFETY: the advice changes no contents.
+        let is_refused =
+            unsafe { mm::madvise(self.span.address as *mut c_void, self.span.len, advice) }
+                .is_err();
+        if is_huge && (is_off || is_refused) {
+            cannot("transparent huge pages are turned off")
+        } else {
+            Ok(self)
+        }
+    }
+
+    pub fn on_node(self, node: &NumaNode) -> Outcome<Self> {
+        let start = self.span.address as usize;
+        if node.prefer_for(start..start + self.span.len) {
+            Ok(self)
+        } else {
+            cannot("this process may not place memory on that node")
+        }
+    }
+
+    pub fn registered(mut self) -> Outcome<Self> {
+        self.span.fill_on_cpu(0);
+        // SAFETY: the range is ours, and `drop` unregisters it.
+        unsafe { call!(cuMemHostRegister_v2(self.span.address as *mut c_void, self.span.len, 0)) }?;
+        if let Owner::Mapped { is_registered, .. } = &mut self.owner {
+            *is_registered = true;
+        }
+        self.span.reach = Reach::Cpu;
+        Ok(self)
+    }
+}
+
+impl Drop for HostMemory {
+    fn drop(&mut self) {
+        let _current = self.context.map(Context::enter);
+        let address = self.span.address as *mut c_void;
+        // SAFETY: we own the memory, and the driver waits for the GPU before it lets go.
+        unsafe {
+            match self.owner {
+                Owner::Pinned => drop(call!(cuMemFreeHost(address))),
+                Owner::Managed => drop(call!(cuMemFree_v2(self.span.address))),
+                Owner::Mapped { start, len, is_registered } => {
+                    if !is_registered || call!(cuMemHostUnregister(address)).is_ok() {
+                        let _ = mm::munmap(start as *mut c_void, len);
+                    }
+                }
+            }
+        }
+    }
+}

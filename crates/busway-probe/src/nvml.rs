@@ -1,0 +1,82 @@
+//! What NVML tells about a GPU. Any reading can be missing on some card or platform.
+
+use busway::cuda::Device;
+use busway_data::{
+    Link, Rate,
+    machine::{DriverView, Load},
+};
+use nvml_wrapper::{
+    Nvml,
+    enum_wrappers::device::{PcieUtilCounter, PerformanceState},
+    enums::device::SampleValue,
+    structs::device::FieldId,
+    sys_exports::field_id::{NVML_FI_DEV_PCIE_COUNT_RX_BYTES, NVML_FI_DEV_PCIE_COUNT_TX_BYTES},
+};
+
+pub struct Sensors<'n>(nvml_wrapper::Device<'n>);
+
+impl<'n> Sensors<'n> {
+    /// NVML numbers GPUs differently from CUDA. A MIG slice has its own UUID, but its card's address.
+    pub fn of(nvml: &'n Nvml, device: Device) -> Option<Self> {
+        let by_uuid = nvml.device_by_uuid(format!("GPU-{}", device.uuid().ok()?)).ok();
+        by_uuid.or_else(|| nvml.device_by_pci_bus_id(device.pci_address().ok()?).ok()).map(Self)
+    }
+
+    pub fn view(&self) -> DriverView {
+        let link = |generation: Option<u32>, width: Option<u32>| {
+            Link::new(generation?.try_into().ok()?, width?.try_into().ok()?)
+        };
+        let card_speed = self.0.max_pcie_link_speed().ok().and_then(|speed| speed.as_integer());
+        DriverView {
+            best: link(self.0.max_pcie_link_gen().ok(), self.0.max_pcie_link_width().ok()),
+            state: link(self.0.current_pcie_link_gen().ok(), self.0.current_pcie_link_width().ok()),
+            card_generation: card_speed
+                .and_then(|megatransfers| Link::generation_at(f64::from(megatransfers) / 1000.0)),
+        }
+    }
+
+    pub fn busy_percent(&self) -> Option<u32> {
+        self.0.utilization_rates().ok().map(|rates| rates.gpu)
+    }
+
+    /// Ask before making a context, or busway counts as a user. In a container the list of processes
+    /// can be empty, and only the utilisation shows the others.
+    pub fn load(&self) -> Load {
+        use PerformanceState::{One, Two, Zero};
+        let is_busy = self.busy_percent() >= Some(Load::WORKING_PERCENT);
+        match self.0.performance_state() {
+            Ok(Zero | One | Two) | Err(_) if is_busy => Load::Working,
+            _ if is_busy
+                || self.0.running_compute_processes().is_ok_and(|users| !users.is_empty()) =>
+            {
+                Load::Held
+            }
+            _ => Load::Idle,
+        }
+    }
+
+    pub fn replays(&self) -> Option<u64> {
+        self.0.pcie_replay_counter().ok().map(u64::from)
+    }
+
+    /// Bytes up and down so far. The counters wrap at 32 bits.
+    pub fn byte_counters(&self) -> Option<[u32; 2]> {
+        let fields =
+            [NVML_FI_DEV_PCIE_COUNT_RX_BYTES, NVML_FI_DEV_PCIE_COUNT_TX_BYTES].map(FieldId);
+        let mut samples = self.0.field_values_for(&fields).ok()?.into_iter();
+        let mut next = || match samples.next()?.ok()?.value.ok()? {
+            SampleValue::U32(count) => Some(count),
+            SampleValue::U64(count) => Some(count as u32),
+            _ => None,
+        };
+        Some([next()?, next()?])
+    }
+
+    /// The rates up and down, each sampled over 20 ms.
+    pub fn sampled_rates(&self) -> Option<[Rate; 2]> {
+        let rate = |counter| {
+            self.0.pcie_throughput(counter).ok().map(|kib| Rate(f64::from(kib) * 1024.0 / 1e9))
+        };
+        Some([rate(PcieUtilCounter::Receive)?, rate(PcieUtilCounter::Send)?])
+    }
+}

@@ -1,0 +1,187 @@
+//! What `busway check` shows.
+
+use busway_analysis::{
+    Verdict,
+    check::{Check, GpuCheck},
+    path::{Hop, HopKind},
+};
+use busway_data::machine::{Host, Iommu};
+
+use crate::{
+    Block, Document, Render, counted,
+    document::{Bar, Step},
+    or_blank,
+};
+
+fn word(verdict: Verdict) -> &'static str {
+    match verdict {
+        Verdict::Healthy => "Healthy",
+        Verdict::Limited => "Limited",
+        Verdict::CannotTell => "Cannot tell",
+        Verdict::Faulty => "Faulty",
+    }
+}
+
+impl Render for Check {
+    fn document(&self) -> Document {
+        let mut document = Document::default();
+        overview(self, &mut document);
+        let same_findings = |a: &GpuCheck, b: &GpuCheck| {
+            a.findings == b.findings && a.ladder.is_empty() && a.path == b.path
+        };
+        let mut shown: Vec<&GpuCheck> = Vec::new();
+        for gpu in &self.gpus {
+            // Eight like GPUs in a dump are one story.
+            if !shown.last().is_some_and(|last| same_findings(last, gpu)) {
+                details(self, gpu, &mut document);
+                shown.push(gpu);
+            }
+        }
+        describe_host(&self.host, &mut document);
+        document
+    }
+}
+
+/// With several GPUs, the gravest verdict and a line for each.
+pub fn overview(check: &Check, document: &mut Document) {
+    let Some(gravest) =
+        check.gpus.iter().map(|gpu| gpu.verdict).max().filter(|_| check.gpus.len() > 1)
+    else {
+        return;
+    };
+    let (count, all) =
+        (check.gpus.iter().filter(|gpu| gpu.verdict == gravest).count(), check.gpus.len());
+    let which =
+        if count == all { format!("all {all} GPUs") } else { format!("{count} of {all} GPUs") };
+    document.0.push(Block::Verdict(gravest, format!("{}: {which}.", word(gravest))));
+    let row = |gpu: &GpuCheck| {
+        let ids: Vec<_> = gpu
+            .findings
+            .iter()
+            .filter(|finding| finding.verdict != Verdict::Healthy)
+            .map(|finding| finding.id)
+            .collect();
+        vec![
+            gpu.gpu.label(),
+            or_blank(gpu.address.as_ref()),
+            or_blank(gpu.link),
+            gpu.verdict.id().to_owned(),
+            ids.join(", "),
+        ]
+    };
+    document.table(&["", "address", "link", "verdict", ""], check.gpus.iter().map(row));
+}
+
+pub fn details(check: &Check, gpu: &GpuCheck, document: &mut Document) {
+    if check.gpus.len() > 1 {
+        document.heading(gpu.gpu.label());
+    }
+    document.0.push(Block::Verdict(gpu.verdict, format!("{}. {}", word(gpu.verdict), gpu.summary)));
+    if let Some(address) = &gpu.address {
+        let facts = [
+            gpu.path.card.map(|card| format!("a {card} card")),
+            gpu.path.state.map(|state| {
+                format!(
+                    "at {state} {}",
+                    if gpu.gpu.load.is_loaded() { "under load" } else { "when read" }
+                )
+            }),
+            gpu.gpu.numa_node.map(|node| format!("NUMA node {node}")),
+            gpu.gpu.iommu.map(|iommu| match iommu {
+                Iommu::Off => "no IOMMU".to_owned(),
+                Iommu::Passthrough => "IOMMU in passthrough".to_owned(),
+                Iommu::Translating => "IOMMU translating".to_owned(),
+            }),
+            gpu.gpu.replays.map(|replays| {
+                format!("{} since reset", counted(replays.total as usize, "replay"))
+            }),
+        ];
+        let facts: Vec<_> = [Some(format!("{} at {address}", gpu.gpu.label()))]
+            .into_iter()
+            .chain(facts)
+            .flatten()
+            .collect();
+        document.sentence(facts.join("; ") + ".");
+        if gpu.path.hops.iter().any(|hop| hop.best.is_some()) {
+            let has_choice = gpu.path.hops.len() > 1;
+            document
+                .0
+                .push(Block::Path(gpu.path.hops.iter().map(|hop| step(hop, has_choice)).collect()));
+        }
+    }
+
+    let mut shown_formula = None;
+    let bars = gpu.ladder.iter().map(|rung| {
+        let is_new = shown_formula.replace(&rung.formula) != Some(&rung.formula);
+        Bar {
+            label: rung.name.to_owned(),
+            value: rung.measured,
+            limit: rung.limit,
+            note: or_blank(
+                rung.formula.as_ref().filter(|_| is_new).map(|formula| format!("= {formula}")),
+            ),
+        }
+    });
+    let bars: Vec<_> = bars.collect();
+    if !bars.is_empty() {
+        document.0.push(Block::Bars(bars));
+    } else if let Some(link) = gpu.link {
+        document.sentence(format!("{link}: {} = {} each way.", link.formula(), link.rate()));
+    }
+    let mut findings = gpu.findings.clone();
+    // The verdict has already said it.
+    if let Some(gravest) = findings.first_mut().filter(|gravest| gravest.headline == gpu.summary) {
+        gravest.headline.clear();
+    }
+    if !findings.is_empty() {
+        document.0.push(Block::Findings(findings));
+    }
+}
+
+fn step(hop: &Hop, has_choice: bool) -> Step {
+    let errors = hop
+        .port
+        .corrected_errors
+        .zip(hop.port.uncorrected_errors)
+        .map(|(corrected, uncorrected)| corrected.total.saturating_add(uncorrected.total));
+    let notes = match hop.kind {
+        HopKind::OnCard => vec![Some("inside the card".to_owned())],
+        HopKind::Tunnel => vec![Some("tunnel, nominal".to_owned())],
+        _ => vec![
+            (hop.is_narrowest && has_choice).then(|| "narrowest".to_owned()),
+            hop.port
+                .capability
+                .filter(|&port| Some(port) != hop.best)
+                .map(|port| format!("the port can do {port}")),
+            hop.state.filter(|&state| Some(state) != hop.best).map(|state| format!("now {state}")),
+            errors.map(|errors| counted(errors as usize, "error")),
+        ],
+    };
+    Step {
+        link: hop.best.map_or("unknown".to_owned(), |best| best.to_string()),
+        port: format!(
+            "{} {}",
+            if hop.port.is_root { "root port" } else { "switch port" },
+            hop.port.address
+        ),
+        note: notes.into_iter().flatten().collect::<Vec<_>>().join("; "),
+        is_narrowest: hop.is_narrowest,
+    }
+}
+
+pub fn describe_host(host: &Host, document: &mut Document) {
+    let flag = |is_set: bool, text: &str| is_set.then(|| text.to_owned());
+    let facts = [
+        host.cpu.clone(),
+        host.usable_cores.map(|cores| counted(cores, "usable core")),
+        host.numa_nodes.map(|nodes| counted(nodes, "NUMA node")),
+        flag(host.is_wsl2, "WSL2").or(flag(host.is_virtual, "a virtual machine")),
+        flag(host.is_container, "a container"),
+        host.memory_limit.map(|limit| format!("memory limited to {}", limit.binary())),
+        host.driver.as_ref().map(|driver| format!("driver {driver}")),
+    ];
+    let facts: Vec<_> = facts.into_iter().flatten().collect();
+    if !facts.is_empty() {
+        document.sentence(format!("Host: {}.", facts.join("; ")));
+    }
+}

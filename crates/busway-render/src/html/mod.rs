@@ -1,0 +1,85 @@
+//! Documents as one HTML file, which needs no script and no network.
+
+mod chart;
+
+use busway_analysis::{Finding, Verdict};
+use maud::{DOCTYPE, Markup, PreEscaped, html};
+
+use crate::{
+    Block, Document,
+    document::{Bar, figure_columns},
+};
+
+pub fn to_html(title: &str, document: &Document) -> String {
+    html! {
+        (DOCTYPE)
+        html lang="en" {
+            head {
+                meta charset="utf-8";
+                meta name="viewport" content="width=device-width, initial-scale=1";
+                meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'";
+                title { (title) }
+                style { (PreEscaped(include_str!("style.css"))) }
+            }
+            body { main { h1 { (title) } @for part in &document.0 { (block(part)) } } }
+        }
+    }
+    .into_string()
+}
+
+fn block(block: &Block) -> Markup {
+    match block {
+        Block::Heading(text) => html! { h2 { (text) } },
+        Block::Sentence(text) => html! { p { (text) } },
+        Block::Verdict(verdict, text) => html! { p.verdict.(verdict.id()) { (text) } },
+        Block::Advice { purpose, command } => html! { p { (purpose) ": " code { (command) } } },
+        Block::Findings(findings) => html! { @for found in findings { (finding(found)) } },
+        Block::Bars(all) => bars(all),
+        Block::Chart(curves) => chart::draw(curves),
+        Block::Table { header, rows } => {
+            let is_figures = figure_columns(header, rows);
+            html! { .scroll { table {
+                thead { tr { @for (cell, &right) in header.iter().zip(&is_figures) { th.figure[right] { (cell) } } } }
+                tbody { @for row in rows { tr { @for (cell, &right) in row.iter().zip(&is_figures) { td.figure[right] { (cell) } } } } }
+            } } }
+        }
+        Block::Path(steps) => html! { .path {
+            .node { "GPU" }
+            @for step in steps {
+                .hop.narrowest[step.is_narrowest] { b { (step.link) } small { (step.note) } }
+                .node { (step.port) }
+            }
+        } },
+    }
+}
+
+fn finding(finding: &Finding) -> Markup {
+    html! { section.finding.(if finding.verdict == Verdict::Healthy { "note" } else { finding.verdict.id() }) {
+        p { b { (finding.headline) } " " (finding.detail) }
+        @for fix in &finding.fixes { p { (fix.purpose) ": " code { (fix.command) } } }
+    } }
+}
+
+/// Once at the scale of the longest, which is the point; then without it, so that the rest can be read.
+fn bars(all: &[Bar]) -> Markup {
+    let reach = |bar: &Bar| bar.value.0.max(bar.limit.map_or(0.0, |limit| limit.0));
+    let draw = |caption: &str, bars: &[&Bar]| {
+        let scale = bars.iter().copied().map(reach).fold(f64::MIN_POSITIVE, f64::max);
+        let width = |value: f64| format!("width:{:.2}%", 100.0 * value / scale);
+        html! { figure { figcaption { (caption) } .bars { @for bar in bars {
+            span { (bar.label) }
+            .track {
+                @if let Some(limit) = bar.limit { .limit style=(width(limit.0)) {} }
+                .value style=(width(bar.value.0)) {}
+            }
+            span.figure { b { (bar.value) } @if let Some(limit) = bar.limit { " of " (limit) } }
+            small { (bar.note) }
+        } } } }
+    };
+    let longest = all.iter().map(reach).fold(0.0, f64::max);
+    let dwarfed: Vec<_> = all.iter().filter(|bar| reach(bar) < longest / 4.0).collect();
+    html! {
+        (draw("Measured, and its limit, drawn to scale", &all.iter().collect::<Vec<_>>()))
+        @if dwarfed.len() > 1 { (draw("The short bars, enlarged", &dwarfed)) }
+    }
+}

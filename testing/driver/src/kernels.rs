@@ -1,0 +1,81 @@
+//! busway's kernels, run on the stream's thread.
+
+use std::{
+    ffi::{CStr, c_char, c_uint},
+    slice,
+    sync::Arc,
+};
+
+use busway_cuda::{kernels::pattern, sys::*};
+
+use crate::{
+    INVALID_VALUE, contexts, copies::move_bytes, give, memory::DEVICE_BIT, state::state, streams,
+};
+
+/// Each kernel's name, and how many arguments it takes.
+const KERNELS: [(&CStr, usize); 4] = [(c"fill", 3), (c"check", 4), (c"copy", 3), (c"chase", 4)];
+
+fn on_host<T>(address: u64) -> *mut T {
+    (address & !DEVICE_BIT) as *mut T
+}
+
+/// A kernel faults on pageable memory, and on another GPU's without peer access.
+fn assert_reachable(context: usize, address: u64, len: u64) {
+    let state = state();
+    let allocation = state.allocation_at(address).expect("a kernel touched pageable memory");
+    let is_ours = allocation.context == context
+        || state.contexts[&context].peers.contains(&allocation.context);
+    assert!(address + len <= allocation.end() && (is_ours || allocation.is_pinned()));
+}
+
+unsafe fn run(context: usize, kernel: usize, arguments: &[u64]) {
+    // SAFETY: each range is checked against the allocations first.
+    unsafe {
+        let words = |address, count: u64| {
+            assert_reachable(context, address, 4 * count);
+            slice::from_raw_parts_mut(on_host::<u32>(address), count as usize)
+                .iter_mut()
+                .enumerate()
+        };
+        match (kernel, arguments) {
+            (0, &[to, count, seed]) => {
+                words(to, count).for_each(|(index, word)| *word = pattern(index, seed as u32))
+            }
+            (1, &[from, count, seed, differs]) => {
+                if words(from, count).any(|(index, word)| *word != pattern(index, seed as u32)) {
+                    on_host::<u64>(differs).write(1);
+                }
+            }
+            (2, &[to, from, count]) => {
+                [to, from]
+                    .into_iter()
+                    .for_each(|address| assert_reachable(context, address, 4 * count));
+                move_bytes(to, from, 4 * count as usize);
+            }
+            (3, &[start, steps, _, end]) => {
+                assert_reachable(context, start, 8);
+                on_host::<u64>(end)
+                    .write((0..steps).fold(start, |address, _| on_host::<u64>(address).read()));
+            }
+            _ => unreachable!(),
+        }
+    }
+}
+
+exports! {
+    fn cuModuleLoadData(out: *mut *const c_char, image: *const c_char) { give(out, image) }
+    fn cuModuleUnload(_image: *const c_char) { Ok(()) }
+    fn cuModuleGetFunction(out: *mut usize, image: *const c_char, name: *const c_char) {
+        let (image, name) = (CStr::from_ptr(image).to_string_lossy(), CStr::from_ptr(name));
+        let is_compiled = image.contains(&format!(".entry {}(", name.to_string_lossy()));
+        give(out, KERNELS.iter().position(|kernel| kernel.0 == name && is_compiled).ok_or(INVALID_VALUE)?)
+    }
+    fn cuLaunchKernel(
+        kernel: usize, _x: c_uint, _y: c_uint, _z: c_uint, _threads_x: c_uint, _threads_y: c_uint, _threads_z: c_uint,
+        _shared: c_uint, stream: CUstream, arguments: *const *const u64, _extra: usize,
+    ) {
+        let arguments: Vec<_> = slice::from_raw_parts(arguments, KERNELS[kernel].1).iter().map(|argument| argument.read()).collect();
+        let context = contexts::current()?;
+        streams::enqueue(stream, Some(Arc::new(move || run(context, kernel, &arguments)))).map(drop)
+    }
+}
