@@ -3,6 +3,7 @@
 mod bindings;
 mod gpu_bundle;
 mod kernels;
+mod links;
 
 use std::path::{Path, PathBuf};
 
@@ -23,6 +24,8 @@ enum Task {
         /// The folder that holds NVRTC 12.0's libraries, from the nvidia-cuda-nvrtc-cu12 wheel.
         nvrtc: PathBuf,
     },
+    /// Check the ceilings read from a folder of dumps against its truth.json.
+    Links { folder: PathBuf },
 }
 
 fn main() -> anyhow::Result<()> {
@@ -31,5 +34,6 @@ fn main() -> anyhow::Result<()> {
         Task::Bindings { include } => bindings::generate(root, &include),
         Task::GpuBundle => gpu_bundle::pack(root),
         Task::Kernels { nvrtc } => kernels::compile(root, &nvrtc),
+        Task::Links { folder } => links::check(&folder),
     }
 }

@@ -1,5 +1,10 @@
 //! What NVML tells about a GPU. Any reading can be missing on some card or platform.
 
+use std::{
+    thread,
+    time::{Duration, Instant},
+};
+
 use busway::cuda::Device;
 use busway_data::{
     Link, Rate,
@@ -12,6 +17,11 @@ use nvml_wrapper::{
     structs::device::FieldId,
     sys_exports::field_id::{NVML_FI_DEV_PCIE_COUNT_RX_BYTES, NVML_FI_DEV_PCIE_COUNT_TX_BYTES},
 };
+
+/// With less device memory in use than this, no program has a context.
+const LEAST_CONTEXT: u64 = 32 << 20;
+/// NVML's longest sampling period.
+const UTILISATION_PERIOD: Duration = Duration::from_secs(1);
 
 pub struct Sensors<'n>(nvml_wrapper::Device<'n>);
 
@@ -43,15 +53,18 @@ impl<'n> Sensors<'n> {
     /// can be empty, and only the utilisation shows the others.
     pub fn load(&self) -> Load {
         use PerformanceState::{One, Two, Zero};
-        let is_busy = self.busy_percent() >= Some(Load::WORKING_PERCENT);
-        match self.0.performance_state() {
-            Ok(Zero | One | Two) | Err(_) if is_busy => Load::Working,
-            _ if is_busy
-                || self.0.running_compute_processes().is_ok_and(|users| !users.is_empty()) =>
-            {
-                Load::Held
-            }
-            _ => Load::Idle,
+        let has_users = self.0.running_compute_processes().is_ok_and(|users| !users.is_empty());
+        let is_empty = self.0.memory_info().is_ok_and(|memory| memory.used < LEAST_CONTEXT);
+        let is_busy = || !is_empty && self.busy_percent() >= Some(Load::WORKING_PERCENT);
+        // The utilisation may be that of a program which has just ended.
+        let deadline = Instant::now() + UTILISATION_PERIOD;
+        while !has_users && is_busy() && Instant::now() < deadline {
+            thread::sleep(UTILISATION_PERIOD / 20);
+        }
+        match (is_busy(), self.0.performance_state()) {
+            (true, Ok(Zero | One | Two) | Err(_)) => Load::Working,
+            (false, _) if !has_users => Load::Idle,
+            _ => Load::Held,
         }
     }
 

@@ -1,9 +1,13 @@
 //! The command as a user meets it.
 
+mod bench;
+mod check;
 #[path = "../common/mod.rs"]
 mod common;
+mod compare;
 mod demo;
 mod env;
 mod foreign_programs;
 mod run;
 mod signals;
+mod watch;

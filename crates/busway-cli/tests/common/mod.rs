@@ -45,6 +45,20 @@ pub fn text(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes).into_owned()
 }
 
+/// Runs `busway` with these words as its arguments.
+#[allow(dead_code, reason = "the conformance programs only use `run`")]
+pub fn busway_with(words: &str) -> Command {
+    let mut command = busway();
+    command.args(words.split(' '));
+    command
+}
+
+#[allow(dead_code, reason = "as above")]
+#[track_caller]
+pub fn json(command: &mut Command) -> serde_json::Value {
+    serde_json::from_str(&printed(command.args(["--format", "json"]).output().unwrap())).unwrap()
+}
+
 /// What a program printed, given that it succeeded.
 #[track_caller]
 pub fn printed(output: Output) -> String {
