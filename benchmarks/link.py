@@ -32,10 +32,8 @@ class Case:
     tolerance: float = 0.02
 
 
-def both_ways(kind: str, engine: str) -> Case:
-    ways = ("host_to_device", "device_to_host")
-    theirs = [f"{way}_bidirectional_memcpy_{engine}" for way in ways]
-    return Case([f"both/up/{kind}", f"both/down/{kind}"], theirs, 0.05)
+def both_ways(engine: str) -> list[str]:
+    return [f"{way}_bidirectional_memcpy_{engine}" for way in ("host_to_device", "device_to_host")]
 
 
 CASES = [
@@ -45,8 +43,8 @@ CASES = [
     Case(["down/kernel"], ["device_to_host_memcpy_sm"]),
     Case(["device/copy"], ["device_local_copy"]),
     Case(["latency/zero-copy"], ["host_device_latency_sm"]),
-    both_ways("pinned", "ce"),
-    both_ways("kernel", "sm"),
+    Case(["both/up/pinned", "both/down/pinned"], both_ways("ce"), 0.05),
+    Case(["both/kernel"], both_ways("sm"), 0.05),
 ]
 
 

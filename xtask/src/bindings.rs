@@ -23,7 +23,7 @@ const FUNCTIONS: &[&str] = &[
     "cuMemcpyBatchAsync(_v2)?(_ptsz)?",
     "cuDevice(GetUuid_v2|TotalMem_v2|CanAccessPeer)|cuCtx(Enable|Disable)PeerAccess|cuMemcpyPeerAsync",
     "cuModule(LoadData|GetFunction|Unload)|cuLaunchKernel|cuEventElapsedTime|cuStreamWaitValue32_v2",
-    "cuMem(AllocManaged|PrefetchAsync)",
+    "cuMem(AllocManaged|PrefetchAsync|HostGetDevicePointer_v2)",
     // Only the conformance programs call these.
     "cuLaunchHostFunc|cuMemAllocAsync",
     "cuStream(BeginCapture_v2|EndCapture)|cuGraph(InstantiateWithFlags|Launch)",

@@ -66,6 +66,10 @@ impl crate::check::GpuCheck {
         let seen = self.path.state.and_then(|state| {
             Link::new(best_by_driver.unwrap_or(state).generation(), state.width())
         });
-        self.path.ceiling.is_some() || seen.is_some_and(|seen| seen.is_at_least(wanted))
+        let lacks_lanes = |finding: &crate::Finding| {
+            finding.id == "idle-link" && finding.verdict == Verdict::CannotTell
+        };
+        (self.path.ceiling.is_some() && !self.findings.iter().any(lacks_lanes))
+            || seen.is_some_and(|seen| seen.is_at_least(wanted))
     }
 }

@@ -10,7 +10,7 @@ use busway_data::{
     Bytes, Link, MemoryBus, Nanos, Transfers,
     cases::*,
     machine::{Counter, DriverView, Gpu, Load, Machine, Port},
-    measurement::{Failure, Key, Measurement},
+    measurement::{Cause, Failure, Key, Measurement},
     stats::Timing,
 };
 
@@ -67,7 +67,7 @@ trait Build: Sized {
 
     fn corrupting(self, key: Key) -> Self {
         self.with(|machine| {
-            machine.failures.push(Failure { key, is_corrupt: true, reason: String::new() })
+            machine.failures.push(Failure { key, cause: Cause::WrongBytes, reason: String::new() })
         })
     }
 }
@@ -229,6 +229,33 @@ fn corrupt_copies_with_errors_on_the_root_port_point_to_the_riser() {
 }
 
 #[test]
+fn a_gpu_that_cannot_copy_or_has_gone_is_never_healthy() {
+    let good = || machine(&["gen4x16", "gen4x16"]);
+    let refusing = good()
+        .corrupting(Key::new(UP_PINNED, Some(0)))
+        .with(|machine| machine.failures[0].cause = Cause::DriverError);
+    expect(&refusing, None, CannotTell, &["copy-error"], &[]);
+    let fell = good().with(|machine| machine.gpus[0].fell_off_the_bus = true);
+    expect(&fell, None, CannotTell, &["off-the-bus"], &[]);
+    expect(
+        &fell.with(|machine| machine.gpus[0].path[1].is_silent = true),
+        None,
+        Faulty,
+        &["off-the-bus"],
+        &[],
+    );
+}
+
+#[test]
+fn missing_lanes_at_full_speed_are_not_put_down_to_idling() {
+    let narrow = machine(&["gen4x16", "gen4x16"])
+        .trained_to("gen4x1")
+        .with(|machine| machine.gpus[0].load = Load::Idle);
+    expect(&narrow, None, CannotTell, &["idle-link"], &[]);
+    assert!(!"gen4x16".parse::<Gate>().unwrap().failures(&check(&narrow, None)).is_empty());
+}
+
+#[test]
 fn replays_count_as_a_rate() {
     let with_replays = |total, rise| {
         machine(&["gen3x16", "gen3x16"])
@@ -298,6 +325,14 @@ fn slow_pageable_downloads_leave_the_link_healthy() {
     let sandboxed =
         machine(&["gen4x16", "gen4x16"]).measuring(DOWN_PINNED, 26.0).measuring(DOWN_PAGEABLE, 6.0);
     expect(&sandboxed, None, Healthy, &["pageable"], &["sandbox", "host's memory"]);
+}
+
+#[test]
+fn short_copies_say_nothing_against_a_link() {
+    let short = machine(&["gen4x16", "gen4x16"])
+        .measuring(UP_PINNED, 26.0)
+        .with(|machine| machine.measurements[0].bytes = Bytes(4096));
+    expect(&short, None, Healthy, &[], &[]);
 }
 
 #[test]

@@ -24,7 +24,7 @@ pub fn pattern(word: usize, seed: u32) -> u32 {
 pub struct Kernels<'c> {
     context: &'c PrimaryContext,
     module: CUmodule,
-    functions: [CUfunction; 4],
+    functions: [CUfunction; 5],
     /// One for each multiprocessor, which leaves room for a second kernel beside this one.
     blocks: u32,
 }
@@ -43,9 +43,15 @@ impl<'c> Kernels<'c> {
         // SAFETY: the image and the names are C strings.
         unsafe {
             let module = query!(|out| cuModuleLoadData(out, PTX.as_ptr().cast()))?;
-            let mut kernels = Self { context, module, functions: [ptr::null_mut(); 4], blocks };
+            let mut kernels = Self { context, module, functions: [ptr::null_mut(); 5], blocks };
             let find = |name: &CStr| query!(|out| cuModuleGetFunction(out, module, name.as_ptr()));
-            kernels.functions = [find(c"fill")?, find(c"check")?, find(c"copy")?, find(c"chase")?];
+            kernels.functions = [
+                find(c"fill")?,
+                find(c"check")?,
+                find(c"copy")?,
+                find(c"chase")?,
+                find(c"copy_two")?,
+            ];
             Ok(kernels)
         }
     }
@@ -58,7 +64,7 @@ impl<'c> Kernels<'c> {
     unsafe fn launch<const N: usize>(
         &self,
         function: usize,
-        threads: u32,
+        [blocks, threads]: [u32; 2],
         mut values: [u64; N],
         stream: StreamRef<'_>,
     ) -> Result<()> {
@@ -68,7 +74,7 @@ impl<'c> Kernels<'c> {
         unsafe {
             call!(cuLaunchKernel(
                 function,
-                self.blocks,
+                blocks,
                 1,
                 1,
                 threads,
@@ -90,7 +96,7 @@ impl<'c> Kernels<'c> {
         stream: StreamRef<'_>,
     ) -> Result<()> {
         // SAFETY: passed on from the caller.
-        unsafe { self.launch(0, THREADS, [to, len as u64 / 4, seed.into()], stream) }
+        unsafe { self.launch(0, [self.blocks, THREADS], [to, len as u64 / 4, seed.into()], stream) }
     }
 
     /// Sets the 64 bits at `differs` to one if the range does not hold the seed's pattern.
@@ -103,7 +109,14 @@ impl<'c> Kernels<'c> {
         stream: StreamRef<'_>,
     ) -> Result<()> {
         // SAFETY: passed on from the caller.
-        unsafe { self.launch(1, THREADS, [from, len as u64 / 4, seed.into(), differs], stream) }
+        unsafe {
+            self.launch(
+                1,
+                [self.blocks, THREADS],
+                [from, len as u64 / 4, seed.into(), differs],
+                stream,
+            )
+        }
     }
 
     pub unsafe fn copy(
@@ -114,7 +127,20 @@ impl<'c> Kernels<'c> {
         stream: StreamRef<'_>,
     ) -> Result<()> {
         // SAFETY: passed on from the caller.
-        unsafe { self.launch(2, THREADS, [to, from, len as u64 / 4], stream) }
+        unsafe { self.launch(2, [self.blocks, THREADS], [to, from, len as u64 / 4], stream) }
+    }
+
+    /// Makes two copies, each given as its destination and source, in step. `len` is a multiple of 16.
+    pub unsafe fn copy_two(
+        &self,
+        copies: [[DevicePtr; 2]; 2],
+        len: usize,
+        stream: StreamRef<'_>,
+    ) -> Result<()> {
+        let ([[to0, from0], [to1, from1]], vectors) = (copies, len as u64 / 16);
+        let blocks = vectors.div_ceil(THREADS.into()) as u32;
+        // SAFETY: passed on from the caller.
+        unsafe { self.launch(4, [blocks, 2 * THREADS], [to0, from0, to1, from1, vectors], stream) }
     }
 
     /// Follows a chain of addresses on one multiprocessor, and stores the last at `end`.
@@ -127,7 +153,14 @@ impl<'c> Kernels<'c> {
         stream: StreamRef<'_>,
     ) -> Result<()> {
         // SAFETY: passed on from the caller.
-        unsafe { self.launch(3, 1, [start, steps as u64, multiprocessor.into(), end], stream) }
+        unsafe {
+            self.launch(
+                3,
+                [self.blocks, 1],
+                [start, steps as u64, multiprocessor.into(), end],
+                stream,
+            )
+        }
     }
 }
 

@@ -4,7 +4,7 @@ use std::{fmt, ops::RangeInclusive};
 
 use serde::{Deserialize, Serialize};
 
-use crate::Rate;
+use crate::{Bytes, Rate};
 
 /// For each generation: gigatransfers a second, and the data bits in how many transferred.
 const GENERATIONS: [(f64, u32, u32); 6] = [
@@ -40,6 +40,8 @@ impl Link {
     pub const HEALTHY: RangeInclusive<f64> = 0.75..=0.90;
     /// A smaller share needs a cause.
     pub const SUSPECT: f64 = 0.60;
+    /// A shorter copy is timed largely by its latency.
+    pub const FILLING_COPY: Bytes = Bytes(4 << 20);
     pub const FASTEST: Self = Self { generation: GENERATIONS.len() as u8, width: 16 };
 
     pub fn new(generation: u8, width: u8) -> Option<Self> {

@@ -61,6 +61,8 @@ pub struct Gpu {
     pub memory_bus: Option<MemoryBus>,
     /// Integrated, or on NVLink-C2C.
     pub shares_host_memory: bool,
+    /// The kernel's log says so.
+    pub fell_off_the_bus: bool,
     pub replays: Option<Counter>,
     /// The time over which the counters' `rise` was watched.
     #[serde(rename = "watched_ns")]
@@ -124,6 +126,8 @@ pub struct Port {
     pub error_flags: Vec<String>,
     /// The dump was made without the rights to read this port's link.
     pub was_denied: bool,
+    /// Its configuration space read as all ones.
+    pub is_silent: bool,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -171,9 +175,10 @@ impl Machine {
         self.measurements.iter().filter(move |found| found.key.case == case && found.key.gpu == gpu)
     }
 
-    /// The rate of a case at the largest size measured.
+    /// The rate of a case at the largest size measured, if that was enough to fill a link.
     pub fn rate(&self, case: &str, gpu: Option<usize>) -> Option<Rate> {
-        self.measured(case, gpu).max_by_key(|found| found.bytes)?.rate()
+        let large = self.measured(case, gpu).filter(|found| found.bytes >= Link::FILLING_COPY);
+        large.max_by_key(|found| found.bytes)?.rate()
     }
 }
 

@@ -33,10 +33,18 @@ pub struct Measurement {
 pub struct Failure {
     #[serde(flatten)]
     pub key: Key,
-    /// The case ran, and its bytes came out wrong.
-    #[serde(default)]
-    pub is_corrupt: bool,
+    pub cause: Cause,
     pub reason: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Cause {
+    /// The case ran, and its bytes came out wrong.
+    WrongBytes,
+    DriverError,
+    /// The machine lacks what the case needs.
+    CannotRun,
 }
 
 impl Key {

@@ -2,11 +2,15 @@
 
 #![forbid(unsafe_code)]
 
+mod kernel_log;
 mod lspci;
 mod nvidia_smi;
 mod saved;
 
-use std::io::{self, BufRead, Read};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io::{self, BufRead, Read},
+};
 
 use busway_data::machine::{Gpu, Machine};
 use flate2::bufread::MultiGzDecoder;
@@ -49,16 +53,21 @@ pub fn read_machine(mut input: impl BufRead) -> Result<Machine, Error> {
         return saved::read(json);
     }
     let (mut pci, mut smi) = (lspci::Dump::default(), nvidia_smi::Dump::default());
+    let mut fallen = BTreeSet::new();
     for line in text.split(['\n', '\r']) {
         let line = unpasted(line);
         pci.read_line(&line);
         smi.read_line(&line);
+        fallen.extend(kernel_log::fallen_gpu(&line));
     }
     let lists_devices = !pci.is_empty();
     let mut machine = pci.into_machine();
     machine.host.driver = smi.driver;
     machine.host.is_virtual |= smi.is_virtual;
     merge(&mut machine.gpus, smi.gpus.into_values());
+    for gpu in &mut machine.gpus {
+        gpu.fell_off_the_bus = gpu.address.as_ref().is_some_and(|address| fallen.contains(address));
+    }
     match machine.gpus.len() {
         0 if lists_devices => Err(Error::NoGpu),
         0 => Err(Error::Unknown),
@@ -79,7 +88,7 @@ fn unpasted(line: &str) -> String {
 
 /// lspci knows the path, and nvidia-smi the name and the load.
 fn merge(gpus: &mut Vec<Gpu>, from_driver: impl Iterator<Item = Gpu>) {
-    let mut by_address: std::collections::BTreeMap<_, _> =
+    let mut by_address: BTreeMap<_, _> =
         gpus.drain(..).map(|gpu| (gpu.address.clone(), gpu)).collect();
     for gpu in from_driver {
         let Gpu { path, numa_node, name, .. } = by_address.remove(&gpu.address).unwrap_or_default();

@@ -135,6 +135,7 @@ impl Device {
             || VENDOR_NAMES.iter().find(|vendor| name.contains(vendor.0)).map(|vendor| vendor.1);
         self.port.address = address.to_owned();
         self.port.vendor = vendor_in(ids).or_else(by_name);
+        self.port.is_silent = description.contains("(rev ff)");
         self.port.name = Some(name.to_owned());
         self.port.is_external = mentions(&self.description, &EXTERNAL);
     }

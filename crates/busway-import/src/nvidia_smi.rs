@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use busway_data::{
-    Bytes, Link,
+    Bytes, Link, hardware,
     machine::{Counter, DriverView, Gpu, Load, pci_address},
 };
 
@@ -55,7 +55,14 @@ impl Dump {
             (_, "Replays Since Reset" | "Replays since reset") => {
                 gpu.replays = number.map(|total| Counter { total, rise: 0 })
             }
-            ("PCIe Generation", "Max") => self.generations[0] = small,
+            ("PCIe Generation", "Max") => {
+                self.generations[0] = small;
+                // A paste made with grep may lack the widths that follow.
+                let card = gpu.name.as_deref().and_then(hardware::card);
+                view.best = small
+                    .zip(card)
+                    .and_then(|(generation, card)| Link::new(generation, card.1.width()));
+            }
             ("PCIe Generation", "Current") => self.generations[1] = small,
             ("PCIe Generation", "Device Max") => view.card_generation = small,
             ("Link Width", "Max") => view.best = link(self.generations[0]),

@@ -68,6 +68,20 @@ fn a_bug_report_joins_both_and_its_briefer_listings_lose_nothing() {
 }
 
 #[test]
+fn the_kernels_log_names_a_gpu_that_fell_off_the_bus() {
+    for line in [
+        "NVRM: Xid (PCI:0000:01:00): 79, pid=1, GPU has fallen off the bus.",
+        "NVRM: GPU 0000:01:00.0: GPU has fallen off the bus.",
+    ] {
+        let machine = read(&format!("[ 9.1] {line}\n{LSPCI}"));
+        assert_eq!(
+            machine.gpus.iter().map(|gpu| gpu.fell_off_the_bus).collect::<Vec<_>>(),
+            [true, false]
+        );
+    }
+}
+
+#[test]
 fn pasting_changes_nothing() {
     for dump in [LSPCI, SMI] {
         let each_line =

@@ -9,7 +9,7 @@ use busway_analysis::{
 };
 use busway_data::{
     Rate, cases,
-    measurement::{Key, Measurement},
+    measurement::{Cause, Key, Measurement},
 };
 
 use crate::{Block, Document, Render, check, document::Chart, or_blank};
@@ -174,21 +174,21 @@ fn peer_matrices(bench: &Bench, document: &mut Document) {
 fn failures(bench: &Bench, document: &mut Document) {
     let mut by_reason: BTreeMap<_, (BTreeSet<_>, BTreeSet<_>)> = BTreeMap::new();
     for failure in &bench.failures {
-        let (cases, gpus) = by_reason.entry((!failure.is_corrupt, &failure.reason)).or_default();
+        let (cases, gpus) = by_reason.entry((failure.cause, &failure.reason)).or_default();
         cases.insert((catalogue_order(&failure.key.case), failure.key.case.as_str()));
         gpus.extend(failure.key.gpu);
     }
     if !by_reason.is_empty() {
         document.heading("Not measured");
     }
-    for ((was_skipped, reason), (cases, gpus)) in by_reason {
+    for ((cause, reason), (cases, gpus)) in by_reason {
         let cases: Vec<_> = cases.into_iter().map(|case| case.1).collect();
         let gpus: Vec<_> = gpus.iter().map(usize::to_string).collect();
         let place =
             if gpus.is_empty() { String::new() } else { format!(" on GPU {}", gpus.join(", ")) };
         let text = format!("{}{place}: {reason}.", cases.join(", "));
         document.0.push(Block::Verdict(
-            if was_skipped { Verdict::CannotTell } else { Verdict::Faulty },
+            if cause == Cause::WrongBytes { Verdict::Faulty } else { Verdict::CannotTell },
             text,
         ));
     }

@@ -102,11 +102,21 @@ pub fn details(check: &Check, gpu: &GpuCheck, document: &mut Document) {
             .flatten()
             .collect();
         document.sentence(facts.join("; ") + ".");
-        if gpu.path.hops.iter().any(|hop| hop.best.is_some()) {
-            let has_choice = gpu.path.hops.len() > 1;
-            document
-                .0
-                .push(Block::Path(gpu.path.hops.iter().map(|hop| step(hop, has_choice)).collect()));
+        let hops = gpu.path.hops.iter().filter(|hop| hop.best.is_some());
+        let mut steps: Vec<_> = hops.map(|hop| step(hop, gpu.path.hops.len() > 1)).collect();
+        if let Some(link) =
+            gpu.link.filter(|_| gpu.path.ceiling.is_none() && !gpu.gpu.shares_host_memory)
+        {
+            let link = if steps.is_empty() { link.to_string() } else { "unknown".to_owned() };
+            steps.push(Step {
+                link,
+                port: "ports out of sight".to_owned(),
+                note: String::new(),
+                is_narrowest: false,
+            });
+        }
+        if !steps.is_empty() {
+            document.0.push(Block::Path(steps));
         }
     }
 

@@ -13,7 +13,8 @@ use crate::{
 };
 
 /// Each kernel's name, and how many arguments it takes.
-const KERNELS: [(&CStr, usize); 4] = [(c"fill", 3), (c"check", 4), (c"copy", 3), (c"chase", 4)];
+const KERNELS: [(&CStr, usize); 5] =
+    [(c"fill", 3), (c"check", 4), (c"copy", 3), (c"chase", 4), (c"copy_two", 5)];
 
 fn on_host<T>(address: u64) -> *mut T {
     (address & !DEVICE_BIT) as *mut T
@@ -56,6 +57,10 @@ unsafe fn run(context: usize, kernel: usize, arguments: &[u64]) {
                 assert_reachable(context, start, 8);
                 on_host::<u64>(end)
                     .write((0..steps).fold(start, |address, _| on_host::<u64>(address).read()));
+            }
+            (4, &[to0, from0, to1, from1, vectors]) => {
+                run(context, 2, &[to0, from0, 4 * vectors]);
+                run(context, 2, &[to1, from1, 4 * vectors]);
             }
             _ => unreachable!(),
         }

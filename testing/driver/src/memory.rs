@@ -158,6 +158,7 @@ exports! {
     fn cuMemAllocHost_v2(out: *mut u64, len: usize) { give(out, allocate(len, Kind::Pinned)?) }
     fn cuMemHostRegister_v2(start: u64, len: usize, _flags: c_uint) { add(start, len, Kind::Registered).map(drop) }
     fn cuMemPrefetchAsync(_start: u64, _len: usize, _to: CUdevice, stream: CUstream) { streams::enqueue(stream, None).map(drop) }
+    fn cuMemHostGetDevicePointer_v2(out: *mut u64, start: u64, _flags: c_uint) { give(out, start) }
     fn cuMemFree_v2(start: u64) { free(start) }
     fn cuMemFreeHost(start: u64) { free(start) }
     fn cuMemHostUnregister(start: u64) { free(start) }

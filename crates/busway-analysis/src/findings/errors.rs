@@ -1,8 +1,9 @@
 //! Damage: wrong bytes, errors on a port, and replays.
 
 use busway_data::{
-    Count, Link,
-    machine::{Counter, Port},
+    Count, Link, cases,
+    machine::{Counter, Gpu, Port},
+    measurement::{Cause, Failure},
 };
 
 use super::{Finding, Subject, Verdict::*};
@@ -18,11 +19,9 @@ const MANY: u64 = 1000;
 pub fn find(subject: &Subject<'_>) -> Vec<Finding> {
     let (gpu, mut findings) = (subject.gpu, Vec::new());
     let corrupt = || {
-        subject
-            .machine
-            .failures
-            .iter()
-            .filter(|failure| failure.is_corrupt && failure.key.gpu == Some(gpu.index))
+        subject.machine.failures.iter().filter(|failure| {
+            failure.cause == Cause::WrongBytes && failure.key.gpu == Some(gpu.index)
+        })
     };
     if let Some(failure) = corrupt().find(|failure| failure.key.peer.is_none()) {
         let headline = format!("Copies came out with wrong bytes ({}).", failure.key.case);
@@ -34,6 +33,19 @@ pub fn find(subject: &Subject<'_>) -> Vec<Finding> {
                 .fix("See the kernel's log", KERNEL_LOG),
         );
     }
+    let is_refused = |failure: &&Failure| {
+        let is_pinned = [cases::UP_PINNED, cases::DOWN_PINNED].contains(&failure.key.case.as_str());
+        is_pinned && failure.cause == Cause::DriverError && failure.key.gpu == Some(gpu.index)
+    };
+    if let Some(failure) = subject.machine.failures.iter().find(is_refused) {
+        let headline = format!("The GPU could not make a plain copy: {}.", failure.reason);
+        let detail = "Another program may hold it or its memory. If none does, the GPU or its driver has failed.";
+        findings.push(
+            Finding::new("copy-error", CannotTell, headline, detail)
+                .fix("See the kernel's log", KERNEL_LOG),
+        );
+    }
+    findings.extend(off_the_bus(gpu));
     let mut peers: Vec<_> = corrupt().filter_map(|failure| failure.key.peer).collect();
     peers.sort_unstable();
     peers.dedup();
@@ -115,4 +127,24 @@ pub fn find(subject: &Subject<'_>) -> Vec<Finding> {
         findings.push(Finding::new("past-errors", Healthy, headline, detail));
     }
     findings
+}
+
+fn off_the_bus(gpu: &Gpu) -> Option<Finding> {
+    let is_silent = gpu.path.last().is_some_and(|port| port.is_silent);
+    let (verdict, headline) = match (gpu.fell_off_the_bus, is_silent) {
+        (true, true) => (Faulty, "The GPU has fallen off the bus."),
+        (true, false) => (
+            CannotTell,
+            "The log says that the GPU fell off the bus, perhaps before the last boot.",
+        ),
+        (false, true) => {
+            (CannotTell, "The GPU does not answer: it is powered off, or has fallen off the bus.")
+        }
+        (false, false) => return None,
+    };
+    let detail = "Falling off usually comes from power, heat or seating: check the supply and its cables, the cooling, and any riser.";
+    Some(
+        Finding::new("off-the-bus", verdict, headline, detail)
+            .fix("See the kernel's log", KERNEL_LOG),
+    )
 }

@@ -1,14 +1,15 @@
 //! A rate that the user typed.
 
-use busway_data::{Bytes, Link};
+use busway_data::{Link, Rate};
 
 use super::{Finding, Subject, Verdict::*, rate};
 use crate::{figure::Memory, percent};
 
-/// A shorter copy is timed mostly by its latency.
-const LEAST_COPY: Bytes = Bytes(4 << 20);
 /// A kernel below this share of the memory bus is not limited by it.
 const BUSY_MEMORY: f64 = 0.5;
+
+/// A download into fresh pages, the slowest kind, reaches about twice this.
+const SLOWEST_PAGEABLE: Rate = Rate(0.5);
 
 const USE_RUN: (&str, &str) = ("For pageable memory, with no code change", "busway run -- COMMAND");
 
@@ -46,7 +47,11 @@ pub fn find(subject: &Subject<'_>) -> Vec<Finding> {
             "Name the link",
             format!("busway check --rate {}GB/s --link gen3x16", rate.0 as f32),
         );
-        return vec![finding.fix(USE_RUN.0, USE_RUN.1)];
+        return vec![if figure.memory == Some(Memory::Pinned) {
+            finding
+        } else {
+            finding.fix(USE_RUN.0, USE_RUN.1)
+        }];
     };
 
     let share = link.share_of(rate);
@@ -57,9 +62,13 @@ pub fn find(subject: &Subject<'_>) -> Vec<Finding> {
             let headline = format!("{link} is often sold as {} GB/s, which counts both directions.", link.advertised_gb_per_s());
             Some(Finding::new("both-directions", Healthy, headline, "One copy uses one direction, and packet headers take a tenth to a quarter of that."))
         }
-        (_, Some(bytes)) if bytes < LEAST_COPY => {
+        (_, Some(bytes)) if bytes < Link::FILLING_COPY => {
             let headline = format!("{headline}, but a copy of {bytes} is too short to fill a link.");
             Some(Finding::new("short-copy", CannotTell, headline, "Each copy costs several microseconds. Time one of 64 MiB or more."))
+        }
+        (None | Some(Memory::Pageable), _) if rate < SLOWEST_PAGEABLE => {
+            let detail = "The timing may include the start of CUDA, many small copies, or a wait for earlier work. Time one large copy between two synchronisations.";
+            Some(Finding::new("slow-link", CannotTell, format!("{headline}, too low even for pageable memory."), detail).fix("Measure it", "busway check"))
         }
         (Some(Memory::Pageable), _) => {
             let detail = "The driver copies pageable memory through a buffer on one thread. This says nothing against the link.";

@@ -60,11 +60,13 @@ fn judge(
         return findings;
     }
     if !subject.gpu.load.is_loaded() {
+        // Power saving that takes lanes takes speed too.
+        let verdict = if state.generation() >= best.generation() { CannotTell } else { Healthy };
         let headline =
             format!("The link was at {state} of {best}, but the GPU was not known to be working.");
         let detail = format!("Speed and width both drop at idle to save power.{target}");
         return vec![
-            Finding::new("idle-link", Healthy, headline, detail)
+            Finding::new("idle-link", verdict, headline, detail)
                 .fix("Read it under load, on that machine", "busway check"),
         ];
     }

@@ -4,7 +4,7 @@ use std::{io, process::ExitCode};
 
 use anyhow::{bail, ensure};
 use busway_analysis::bench::bench;
-use busway_data::{Bytes, cases};
+use busway_data::{Bytes, cases, measurement::Cause};
 use busway_probe::{Plan, Sizes};
 use busway_render::{Document, to_csv, to_text};
 use clap::{Args, ValueEnum};
@@ -94,7 +94,9 @@ impl Bench {
         };
         self.output.write(&result, other, io::stdout())?;
         Ok(match () {
-            () if machine.failures.iter().any(|failure| failure.is_corrupt) => exit::GATE_FAILED,
+            () if machine.failures.iter().any(|failure| failure.cause == Cause::WrongBytes) => {
+                exit::GATE_FAILED
+            }
             () if machine.measurements.is_empty() && self.source.machine.is_none() => exit::NO_GPU,
             () => 0,
         }

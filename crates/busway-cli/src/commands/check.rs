@@ -142,20 +142,11 @@ impl Check {
         self.typed.echo();
         let machine = match self.typed.machine().filter(|_| self.source.machine.is_none()) {
             Some(described) => described,
-            None => self.source.get(if self.passive { Plan::passive() } else { Plan::check() })?,
+            None => self
+                .source
+                .get(if self.passive { Plan::passive() } else { Plan::check() })
+                .inspect_err(|error| self.publish_loss(error))?,
         };
-        // A case that could not run may be why there is no measured rate.
-        let unmeasured = machine.failures.iter().filter(|failure| {
-            !failure.is_corrupt && failure.key.case == busway_data::cases::UP_PINNED
-        });
-        unmeasured.for_each(|failure| {
-            notice(format_args!(
-                "GPU {} was not measured: {}",
-                failure.key.gpu.unwrap_or(0),
-                failure.reason
-            ))
-        });
-
         let result = check(&machine, self.typed.figure());
         let other = |format| {
             if format == Format::Prometheus {
@@ -170,5 +161,13 @@ impl Check {
         let failures: Vec<_> = gates.flat_map(|gate| gate.failures(&result)).collect();
         failures.iter().for_each(notice);
         Ok(if failures.is_empty() { 0 } else { exit::GATE_FAILED }.into())
+    }
+
+    /// A collector would go on serving the last metrics of a machine that has lost its GPUs.
+    fn publish_loss(&self, error: &anyhow::Error) {
+        if self.output.format() == Format::Prometheus && error.is::<busway_cuda::Error>() {
+            let nothing = check(&Machine::default(), None);
+            let _ = self.output.write(&nothing, |_| to_prometheus(&nothing), io::stdout());
+        }
     }
 }

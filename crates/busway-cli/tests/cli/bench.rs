@@ -56,7 +56,7 @@ fn csv_has_a_row_for_each_result_and_failure_and_no_formula() {
     let dir = tempfile::tempdir().unwrap();
     let machine = r#"{"schema": 1, "kind": "machine", "gpus": [{}],
         "measurements": [{"case": "up/pinned", "gpu": 0, "bytes": 5000, "wall": {"median_ns": 100, "spread": 0.25, "samples": 5}}],
-        "failures": [{"case": "all/up", "gpu": 0, "reason": "=1+1, \"so\""}]}"#;
+        "failures": [{"case": "all/up", "gpu": 0, "cause": "cannot-run", "reason": "=1+1, \"so\""}]}"#;
     fs::write(dir.path().join("m.json"), machine).unwrap();
     let csv = printed(
         busway_with("bench --machine m.json --format csv").current_dir(&dir).output().unwrap(),

@@ -156,12 +156,12 @@ fn bad_input_is_refused_with_its_fix_and_nothing_is_lost() {
     }
     assert_eq!(fs::read_to_string(dir.path().join("dump.txt")).unwrap(), DUMP);
     assert_eq!(fs::read_dir(&dir).unwrap().count(), 1);
-    let no_gpu = busway_with("check")
+    let no_gpu = busway_with("check --format prometheus")
         .env("TEST_DRIVER_GPUS", "0")
         .env("CUDA_VISIBLE_DEVICES", "")
         .output()
         .unwrap();
-    assert_eq!(no_gpu.status.code(), Some(3));
+    assert!(no_gpu.status.code() == Some(3) && text(&no_gpu.stdout).ends_with("\nbusway_gpus 0\n"));
 }
 
 #[test]

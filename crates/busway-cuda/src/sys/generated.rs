@@ -1026,6 +1026,13 @@ pub struct Api {
             Flags: ::std::os::raw::c_uint,
         ) -> CUresult,
     >,
+    pub cuMemHostGetDevicePointer_v2: Option<
+        unsafe extern "C" fn(
+            pdptr: *mut CUdeviceptr,
+            p: *mut ::std::os::raw::c_void,
+            Flags: ::std::os::raw::c_uint,
+        ) -> CUresult,
+    >,
     pub cuMemAllocManaged: Option<
         unsafe extern "C" fn(
             dptr: *mut CUdeviceptr,
@@ -1467,6 +1474,8 @@ impl Api {
             unsafe { __library.get(b"cuMemAllocHost_v2\0") }.ok().map(|sym| *sym);
         let cuMemFreeHost = unsafe { __library.get(b"cuMemFreeHost\0") }.ok().map(|sym| *sym);
         let cuMemHostAlloc = unsafe { __library.get(b"cuMemHostAlloc\0") }.ok().map(|sym| *sym);
+        let cuMemHostGetDevicePointer_v2 =
+            unsafe { __library.get(b"cuMemHostGetDevicePointer_v2\0") }.ok().map(|sym| *sym);
         let cuMemAllocManaged =
             unsafe { __library.get(b"cuMemAllocManaged\0") }.ok().map(|sym| *sym);
         let cuDeviceGetPCIBusId =
@@ -1622,6 +1631,7 @@ impl Api {
             cuMemAllocHost_v2,
             cuMemFreeHost,
             cuMemHostAlloc,
+            cuMemHostGetDevicePointer_v2,
             cuMemAllocManaged,
             cuDeviceGetPCIBusId,
             cuMemHostRegister_v2,

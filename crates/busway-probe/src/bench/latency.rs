@@ -9,7 +9,8 @@ use super::{
 
 /// Bytes in each read.
 pub const READ: usize = 8;
-const CHAIN: usize = 2 << 20;
+/// Each multiprocessor walks its own part, so that none finds lines that another has fetched.
+const CHAIN: usize = PLACES as usize * STEPS * STRIDE;
 /// One link on each cache line.
 const STRIDE: usize = 128;
 const STEPS: usize = 2048;
@@ -34,13 +35,12 @@ pub fn measure(reader: &Rig<'_>, owner: &Rig<'_>, memory: Span) -> Outcome<Times
     let walk = |end| {
         (0..PLACES).try_for_each(|place| {
             let multiprocessor = place * reader.kernels.multiprocessors() / PLACES;
+            let start = memory.address + (place as usize * STEPS * STRIDE) as u64;
             // SAFETY: every address in the chain is inside `memory`.
-            Ok(unsafe {
-                reader.kernels.chase(memory.address, STEPS, multiprocessor, end, reader.stream())
-            }?)
+            Ok(unsafe { reader.kernels.chase(start, STEPS, multiprocessor, end, reader.stream()) }?)
         })
     };
     let (times, end) = reader.answer_of(|end| reader.stopwatch().queued(|| walk(end)))?;
-    ensure_right(end == memory.address + (STEPS * STRIDE) as u64)?;
+    ensure_right(end == memory.address)?;
     Ok(times.each_of(STEPS * PLACES as usize))
 }

@@ -1,46 +1,39 @@
 //! Runs the cases that were asked for, and keeps what each gave or why it gave nothing.
 
-use std::{
-    cell::{Cell, RefCell},
-    fmt,
-};
+use std::cell::{Cell, RefCell};
 
 use busway_data::{
     Bytes, cases,
     machine::Machine,
-    measurement::{Failure, Key, Measurement},
+    measurement::{Cause, Failure, Key, Measurement},
 };
 
 use super::sampling::Times;
 use crate::Probe;
 
 #[derive(Debug, Clone)]
-pub enum Problem {
-    CannotRun(String),
-    WrongBytes(String),
+pub struct Problem {
+    pub cause: Cause,
+    pub reason: String,
 }
 
 pub type Outcome<T = ()> = Result<T, Problem>;
 
 impl From<busway::cuda::Error> for Problem {
     fn from(error: busway::cuda::Error) -> Self {
-        Self::CannotRun(error.to_string())
-    }
-}
-
-impl fmt::Display for Problem {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (Self::CannotRun(reason) | Self::WrongBytes(reason)) = self;
-        f.write_str(reason)
+        Self { cause: Cause::DriverError, reason: error.to_string() }
     }
 }
 
 pub fn cannot<T>(reason: &str) -> Outcome<T> {
-    Err(Problem::CannotRun(reason.to_owned()))
+    Err(Problem { cause: Cause::CannotRun, reason: reason.to_owned() })
 }
 
 pub fn ensure_right(is_right: bool) -> Outcome {
-    if is_right { Ok(()) } else { Err(Problem::WrongBytes("the bytes came out wrong".to_owned())) }
+    is_right.then_some(()).ok_or_else(|| Problem {
+        cause: Cause::WrongBytes,
+        reason: "the bytes came out wrong".to_owned(),
+    })
 }
 
 pub struct Log<'a> {
@@ -84,13 +77,8 @@ impl<'a> Log<'a> {
                         Measurement { key: key.clone(), bytes: Bytes(len as u64), wall, on_gpu };
                     self.machine.borrow_mut().measurements.push(measurement);
                 }
-                Err(problem) => {
-                    let failure = Failure {
-                        key,
-                        is_corrupt: matches!(problem, Problem::WrongBytes(_)),
-                        reason: problem.to_string(),
-                    };
-                    return self.machine.borrow_mut().failures.push(failure);
+                Err(Problem { cause, reason }) => {
+                    return self.machine.borrow_mut().failures.push(Failure { key, cause, reason });
                 }
             }
         }
@@ -100,8 +88,14 @@ impl<'a> Log<'a> {
         self.run(Key::new(case, gpu), &[0], |_| cannot(reason));
     }
 
-    pub fn skip_gpu(&self, gpu: usize, reason: &str) {
-        cases::ALL.iter().for_each(|case| self.skip(case.0, Some(gpu), reason));
+    /// Gives `outcome`'s value, or lists all of the GPU's cases with its problem.
+    pub fn unless_gpu_fails<T>(&self, gpu: usize, outcome: Outcome<T>) -> Option<T> {
+        let fail_all = |problem: &Problem| {
+            cases::ALL.iter().for_each(|case| {
+                self.run(Key::new(case.0, Some(gpu)), &[0], |_| Err(problem.clone()))
+            });
+        };
+        outcome.inspect_err(fail_all).ok()
     }
 
     pub fn note_refused_pin(&self, len: usize) {

@@ -43,8 +43,8 @@ pub fn run(rig: &Rig<'_>, log: &Log<'_>) {
         Ok(())
     };
     let fill_on_gpu = |span| rig.fill(span).map(|new| seed.set(new));
-    // SAFETY: see the module above.
     let prefetch = |span: Span, to| {
+        // SAFETY: the spans outlive the case, which waits for its stream.
         Ok(unsafe { call!(cuMemPrefetchAsync(span.address, span.len, to, rig.stream().as_raw())) }?)
     };
 
@@ -58,8 +58,8 @@ pub fn run(rig: &Rig<'_>, log: &Log<'_>) {
         sampling::on_host(|| {
             fill_on_gpu(span)?;
             let time = timed(|| {
-                // SAFETY: each offset is inside the span.
                 (0..span.len).step_by(4096).for_each(|offset| {
+                    // SAFETY: each offset is inside the span.
                     _ = unsafe { (span.address as *const u8).add(offset).read_volatile() }
                 });
                 Ok(())

@@ -3,12 +3,17 @@
 use std::{ffi::c_void, ptr, slice, thread};
 
 use busway::{
-    cuda::{Context, call, kernels::pattern, query, sys::CUmemAttach_flags},
+    cuda::{
+        Context, call,
+        kernels::pattern,
+        query,
+        sys::{CU_MEMHOSTALLOC_DEVICEMAP, CUmemAttach_flags},
+    },
     host::NumaNode,
 };
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
-use super::log::{Outcome, Problem, cannot};
+use super::log::{Outcome, cannot};
 
 const HUGE_PAGE: usize = 2 << 20;
 
@@ -88,20 +93,23 @@ pub struct HostMemory {
 }
 
 enum Owner {
-    Pinned,
+    Pinned { start: usize },
     Managed,
     Mapped { start: usize, len: usize, is_registered: bool },
 }
 
 impl HostMemory {
     pub fn pinned(len: usize, flags: u32) -> busway::cuda::Result<Self> {
+        let context = Context::current()?;
         // SAFETY: the only pointer is to a local.
-        let start: *mut c_void = unsafe { query!(|out| cuMemHostAlloc(out, len, flags)) }?;
-        Ok(Self {
-            span: Span { address: start as u64, len, reach: Reach::Gpu },
-            owner: Owner::Pinned,
-            context: Context::current()?,
-        })
+        let start: *mut c_void =
+            unsafe { query!(|out| cuMemHostAlloc(out, len, flags | CU_MEMHOSTALLOC_DEVICEMAP)) }?;
+        let span = Span { address: start as u64, len, reach: Reach::Gpu };
+        let mut memory = Self { span, owner: Owner::Pinned { start: start as usize }, context };
+        // It differs only for write-combined memory, which the CPU never touches here.
+        // SAFETY: the only pointer written is to a local.
+        memory.span.address = unsafe { query!(|out| cuMemHostGetDevicePointer_v2(out, start, 0)) }?;
+        Ok(memory)
     }
 
     pub fn managed(len: usize) -> Outcome<Self> {
@@ -123,7 +131,7 @@ impl HostMemory {
         let start = unsafe {
             mm::mmap_anonymous(ptr::null_mut(), len + HUGE_PAGE, access, MapFlags::PRIVATE)
         }
-        .map_err(|error| Problem::CannotRun(format!("cannot allocate host memory: {error}")))?
+        .or_else(|error| cannot(&format!("cannot allocate host memory: {error}")))?
             as usize;
         let span =
             Span { address: start.next_multiple_of(HUGE_PAGE) as u64, len, reach: Reach::Pageable };
@@ -177,7 +185,7 @@ impl Drop for HostMemory {
         // SAFETY: we own the memory, and the driver waits for the GPU before it lets go.
         unsafe {
             match self.owner {
-                Owner::Pinned => drop(call!(cuMemFreeHost(address))),
+                Owner::Pinned { start } => drop(call!(cuMemFreeHost(start as *mut c_void))),
                 Owner::Managed => drop(call!(cuMemFree_v2(self.span.address))),
                 Owner::Mapped { start, len, is_registered } => {
                     if !is_registered || call!(cuMemHostUnregister(address)).is_ok() {

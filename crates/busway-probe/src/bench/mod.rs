@@ -23,17 +23,13 @@ use rig::Rig;
 pub fn run(probe: &Probe<'_>, cards: &mut [Card<'_>], machine: &mut Machine) {
     let log = Log::new(probe, machine);
     let context = |card: &Card<'_>| {
-        let index = card.gpu.index;
-        if card.gpu.load != Load::Idle && !probe.loads_busy {
-            log.skip_gpu(
-                index,
-                "another program is using the GPU; add --load-busy to measure anyway",
-            );
-            return None;
-        }
-        PrimaryContext::retain(card.device)
-            .inspect_err(|error| log.skip_gpu(index, &error.to_string()))
-            .ok()
+        let context = match card.gpu.load == Load::Idle || probe.loads_busy {
+            true => PrimaryContext::retain(card.device).map_err(Into::into),
+            false => {
+                log::cannot("another program is using the GPU; add --load-busy to measure anyway")
+            }
+        };
+        log.unless_gpu_fails(card.gpu.index, context)
     };
     let contexts: Vec<_> = cards.iter().map(context).collect();
 
@@ -46,12 +42,10 @@ pub fn run(probe: &Probe<'_>, cards: &mut [Card<'_>], machine: &mut Machine) {
             .map(|node| node.cpus.intersection(&Cpus::at_start()))
             .unwrap_or(Cpus::at_start())
             .confine_this_thread();
-        match Rig::new(card.gpu.index, context, probe.plan.sizes, host_share, &log) {
-            Ok(rig) => {
-                solo::run(&rig, card, &log, rigs.is_empty());
-                rigs.push(rig);
-            }
-            Err(error) => log.skip_gpu(card.gpu.index, &error.to_string()),
+        let rig = Rig::new(card.gpu.index, context, probe.plan.sizes, host_share, &log);
+        if let Some(rig) = log.unless_gpu_fails(card.gpu.index, rig) {
+            solo::run(&rig, card, &log, rigs.is_empty());
+            rigs.push(rig);
         }
     }
     Cpus::at_start().confine_this_thread();

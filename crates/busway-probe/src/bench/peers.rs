@@ -4,7 +4,10 @@ use busway::{
     Direction::{Download, Upload},
     cuda::call,
 };
-use busway_data::{cases::*, measurement::Key};
+use busway_data::{
+    cases::*,
+    measurement::{Cause, Key},
+};
 
 use super::{
     latency,
@@ -58,7 +61,7 @@ fn pair(rig: &Rig<'_>, peer: &Rig<'_>, log: &Log<'_>) {
         std::cell::LazyCell::new(|| Ok([Access::open(rig, peer)?, Access::open(peer, rig)?]));
     let with_access = || -> Outcome { access.as_ref().map(drop).map_err(Problem::clone) };
     // Once access is advertised and granted, an error is as much a failed copy as wrong bytes are.
-    let strictly = |problem: Problem| Problem::WrongBytes(problem.to_string());
+    let strictly = |problem: Problem| Problem { cause: Cause::WrongBytes, ..problem };
     log.run(key(PEER_DIRECT), &size, |len| {
         with_access().and_then(|()| send(len).map_err(strictly))
     });

@@ -17,6 +17,8 @@ use busway::{
     },
 };
 
+use busway_data::cases::{DOWN_PINNED, UP_PINNED};
+
 use super::{
     log::{Log, Outcome, ensure_right},
     memory::{HostMemory, Reach, Span},
@@ -106,7 +108,12 @@ impl<'c> Rig<'c> {
             if sizes == Sizes::Quick { rig.quick_size()? } else { largest },
             host_share.min(device_size),
         );
-        rig.pinned = pin(largest.max(LEAST_BUFFER), 0, log);
+        let draws_pinned_curve = log.wants(UP_PINNED) || log.wants(DOWN_PINNED);
+        rig.pinned = pin(
+            if draws_pinned_curve { largest } else { usual.min(largest) }.max(LEAST_BUFFER),
+            0,
+            log,
+        );
         rig.size = usual.min(largest).min(rig.pinned().map_or(largest, |pinned| pinned.len));
         let steps = (1..)
             .map(|step| 1 << (2 * step))
@@ -142,9 +149,9 @@ impl<'c> Rig<'c> {
     }
 
     pub fn stopwatch(&self) -> Stopwatch<'_> {
-        // SAFETY: the mailbox is aligned, and the host touches this word only atomically.
         Stopwatch {
             stream: self.stream(),
+            // SAFETY: the mailbox is aligned, and the host touches this word only atomically.
             gate: unsafe { AtomicU32::from_ptr(self.mailbox.span.address as *mut u32) },
         }
     }
@@ -177,7 +184,7 @@ impl<'c> Rig<'c> {
     pub fn fill(&self, span: Span) -> Outcome<u32> {
         let seed = fastrand::u32(..);
         if span.reach == Reach::Gpu {
-            // SAFETY: see the module above.
+            // SAFETY: the spans outlive the case, which waits for its stream.
             unsafe { self.kernels.fill(span.address, span.len, seed, self.stream()) }?;
             self.stream().synchronize()?;
         } else {
@@ -191,8 +198,8 @@ impl<'c> Rig<'c> {
             return ensure_right(span.holds_on_cpu(seed));
         }
         let _current = self.context.enter()?;
-        // SAFETY: see the module above.
         let check = |differs| {
+            // SAFETY: the spans outlive the case, which waits for its stream.
             Ok(unsafe { self.kernels.check(span.address, span.len, seed, differs, self.stream()) }?)
         };
         ensure_right(self.answer_of(check)?.1 == 0)
@@ -200,7 +207,7 @@ impl<'c> Rig<'c> {
 
     pub fn enqueue(&self, Move { mover, to, from }: Move, stream: StreamRef<'_>) -> Outcome {
         let (len, raw) = (from.len, stream.as_raw());
-        // SAFETY: see the module above.
+        // SAFETY: the spans outlive the case, which waits for its stream.
         unsafe {
             match mover {
                 Mover::CopyEngine => call!(cuMemcpyAsync(to.address, from.address, len, raw)),

@@ -79,15 +79,16 @@ impl Stopwatch<'_> {
         let [wall] = until_quiet(|| timed(|| self.finish(&work)).map(|time| [time]))?;
         let repeats = (LONG.as_nanos() / once.as_nanos().max(1)).clamp(1, 16) as u32;
         let [on_gpu] = until_quiet(|| {
+            let events = events()?;
             self.gate.store(0, SeqCst);
             // SAFETY: the gate is pinned, and opens below. Where a platform cannot wait on memory,
             // the gaps between calls are timed too.
             let _ = unsafe {
                 call!(cuStreamWaitValue32_v2(self.stream.as_raw(), self.gate.as_ptr() as u64, 1, 0))
             };
-            let queued = self.between_events(|| (0..repeats).try_for_each(|_| work()));
+            let queued = self.between(&events, || (0..repeats).try_for_each(|_| work()));
             self.gate.store(1, SeqCst);
-            Ok([self.elapsed(queued?)? / repeats])
+            queued.and_then(|()| Ok([self.elapsed(&events)? / repeats]))
         })?;
         Ok(Times { wall, on_gpu: Some(on_gpu) })
     }
@@ -116,8 +117,9 @@ impl Stopwatch<'_> {
     ) -> Outcome<Times> {
         let [on_gpu, wall] = until_quiet(|| {
             prepare()?;
-            let started = Instant::now();
-            Ok([self.elapsed(self.between_events(&work)?)?, started.elapsed()])
+            let (events, started) = (events()?, Instant::now());
+            self.between(&events, &work)?;
+            Ok([self.elapsed(&events)?, started.elapsed()])
         })?;
         Ok(Times { wall, on_gpu: Some(on_gpu) })
     }
@@ -127,17 +129,19 @@ impl Stopwatch<'_> {
         Ok(self.stream.synchronize()?)
     }
 
-    fn between_events(&self, work: impl FnOnce() -> Outcome) -> Outcome<[Event; 2]> {
-        // SAFETY: the stream's context outlives the sample.
-        let [start, end] = unsafe { [Event::timed()?, Event::timed()?] };
+    fn between(&self, [start, end]: &[Event; 2], work: impl FnOnce() -> Outcome) -> Outcome {
         start.record(self.stream)?;
         work()?;
-        end.record(self.stream)?;
-        Ok([start, end])
+        Ok(end.record(self.stream)?)
     }
 
-    fn elapsed(&self, [start, end]: [Event; 2]) -> Outcome<Duration> {
+    fn elapsed(&self, [start, end]: &[Event; 2]) -> Outcome<Duration> {
         self.stream.synchronize()?;
-        Ok(end.since(&start)?)
+        Ok(end.since(start)?)
     }
+}
+
+fn events() -> Outcome<[Event; 2]> {
+    // SAFETY: the current context outlives the sample.
+    Ok(unsafe { [Event::timed()?, Event::timed()?] })
 }

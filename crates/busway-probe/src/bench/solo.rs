@@ -38,8 +38,9 @@ struct Solo<'a, 'l> {
 
 /// The host's own cases run with the first GPU.
 pub fn run(rig: &Rig<'_>, card: &mut Card<'_>, log: &Log<'_>, is_first: bool) {
-    let Ok(_current) = rig.context.enter() else {
-        return log.skip_gpu(rig.index, "its context was lost");
+    let Some(_current) = log.unless_gpu_fails(rig.index, rig.context.enter().map_err(Into::into))
+    else {
+        return;
     };
     let solo = Solo { rig, log };
     let largest = rig.curve.iter().copied().fold(rig.size, usize::max);
@@ -68,6 +69,7 @@ pub fn run(rig: &Rig<'_>, card: &mut Card<'_>, log: &Log<'_>, is_first: bool) {
     solo.other_pinned_kinds();
     solo.in_place();
     solo.both_ways(|| span_of(&pageable));
+    solo.both_ways_in_step();
     managed::run(rig, log);
     small::run(rig, log, || span_of(&pageable));
     log.run(solo.key(LATENCY_ZERO_COPY), &[latency::READ], |_| {
@@ -153,8 +155,8 @@ impl Solo<'_, '_> {
         let (rig, log) = (self.rig, self.log);
         let read = |span: Span| {
             let seed = rig.fill(span)?;
-            // SAFETY: see the module above.
             let check = |differs| {
+                // SAFETY: the spans outlive the case, which waits for its stream.
                 Ok(unsafe {
                     rig.kernels.check(span.address, span.len, seed, differs, rig.stream())
                 }?)
@@ -166,8 +168,8 @@ impl Solo<'_, '_> {
         log.run(self.key(UP_ZERO_COPY), &[rig.size], |len| read(rig.pinned()?.first(len)?));
         log.run(self.key(DOWN_ZERO_COPY), &[rig.size], |len| {
             let (span, seed) = (rig.pinned()?.first(len)?, fastrand::u32(..));
-            // SAFETY: see the module above.
             let times = rig.stopwatch().queued(|| {
+                // SAFETY: the spans outlive the case, which waits for its stream.
                 Ok(unsafe { rig.kernels.fill(span.address, len, seed, rig.stream()) }?)
             })?;
             ensure_right(span.holds_on_cpu(seed)).map(|()| times)
@@ -190,9 +192,8 @@ impl Solo<'_, '_> {
         });
         let pinned_pair = || Ok([rig.pinned()?, span_of(&other_pinned)?]);
         let pageable_pair = || Ok([pageable()?, span_of(&other_pageable)?]);
-        let kinds: [(_, _, Source<'_, [Span; 2]>); 4] = [
+        let kinds: [(_, _, Source<'_, [Span; 2]>); 3] = [
             ([BOTH_UP_PINNED, BOTH_DOWN_PINNED], Mover::CopyEngine, &pinned_pair),
-            ([BOTH_UP_KERNEL, BOTH_DOWN_KERNEL], Mover::Kernel, &pinned_pair),
             ([BOTH_UP_PAGEABLE, BOTH_DOWN_PAGEABLE], Mover::CopyEngine, &pageable_pair),
             ([BOTH_UP_ENGINE, BOTH_DOWN_ENGINE], ENGINE, &pageable_pair),
         ];
@@ -208,6 +209,24 @@ impl Solo<'_, '_> {
         }
     }
 
+    fn both_ways_in_step(&self) {
+        let rig = self.rig;
+        self.log.run(self.key(BOTH_KERNEL), &[rig.size.next_multiple_of(32)], |len| {
+            let halves = |span: Span| {
+                span.first(len).map(|span| [0, len / 2].map(|offset| span.part(offset, len / 2)))
+            };
+            let (host, device) = (halves(rig.pinned()?)?, halves(rig.device(0))?);
+            let seeds = [rig.fill(host[0])?, rig.fill(device[1])?];
+            let copies =
+                [[device[0].address, host[0].address], [host[1].address, device[1].address]];
+            let times = rig.stopwatch().queued(|| {
+                // SAFETY: the spans outlive the case, which waits for its stream.
+                Ok(unsafe { rig.kernels.copy_two(copies, len / 2, rig.stream()) }?)
+            })?;
+            rig.verify(device[0], seeds[0]).and(rig.verify(host[1], seeds[1])).map(|()| times)
+        });
+    }
+
     fn pinning(&self) {
         let size = [self.rig.size.min(64 << 20)];
         self.log.run(self.key(PIN_ALLOCATE), &size, |len| {
@@ -217,9 +236,9 @@ impl Solo<'_, '_> {
             let memory = HostMemory::pageable(len)?;
             memory.span.fill_on_cpu(0);
             let start = memory.span.address as *mut c_void;
-            // SAFETY: the range is ours, and is unregistered at once.
             sampling::on_host(|| {
                 timed(|| {
+                    // SAFETY: the range is ours, and is unregistered at once.
                     Ok(unsafe {
                         call!(cuMemHostRegister_v2(start, len, 0))
                             .and_then(|()| call!(cuMemHostUnregister(start)))
@@ -256,8 +275,8 @@ impl Solo<'_, '_> {
             self.rig.verify(to.span, seed).map(|()| times)
         };
         self.log.run(Key::new(HOST_COPY, None), &[self.rig.size], |len| {
-            // SAFETY: both ranges are ours, and hold `len` bytes.
             measure(len, &|to, from| {
+                // SAFETY: both ranges are ours, and hold `len` bytes.
                 if unsafe { workers.try_copy(to, from, len) } {
                     Ok(())
                 } else {
