@@ -19,7 +19,7 @@ bin=$(dirname "$0")/bin
 status=0
 "$bin/engine" "$@" || status=1
 "$bin/conformance" --test-threads=4 "$@" || status=1
-"$bin/cli" --include-ignored --test-threads=2 "$@" || status=1
+"$bin/cli" --include-ignored --test-threads=2 --skip report:: --skip report_page:: "$@" || status=1
 exit $status
 "#;
 

@@ -4,6 +4,7 @@ mod bindings;
 mod gpu_bundle;
 mod kernels;
 mod links;
+mod traces;
 
 use std::path::{Path, PathBuf};
 
@@ -26,6 +27,8 @@ enum Task {
     },
     /// Check the ceilings read from a folder of dumps against its truth.json.
     Links { folder: PathBuf },
+    /// Check the totals read from a folder of traces against its truth.json.
+    Traces { folder: PathBuf },
 }
 
 fn main() -> anyhow::Result<()> {
@@ -35,5 +38,6 @@ fn main() -> anyhow::Result<()> {
         Task::GpuBundle => gpu_bundle::pack(root),
         Task::Kernels { nvrtc } => kernels::compile(root, &nvrtc),
         Task::Links { folder } => links::check(&folder),
+        Task::Traces { folder } => traces::check(&folder),
     }
 }

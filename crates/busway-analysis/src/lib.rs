@@ -11,6 +11,7 @@ pub mod fleet;
 pub mod gate;
 pub mod ladder;
 pub mod path;
+pub mod report;
 
 pub use findings::{Finding, Fix, Verdict};
 

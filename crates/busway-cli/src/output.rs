@@ -27,6 +27,7 @@ pub enum Format {
     Html,
     Csv,
     Prometheus,
+    Perfetto,
 }
 
 const EXTENSIONS: [(&str, Format); 7] = [

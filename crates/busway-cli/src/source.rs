@@ -1,7 +1,7 @@
 //! Where a command's machine comes from, this one or a file, and `--save`.
 
 use std::{
-    fs::File,
+    fs::{self, File},
     io::{self, BufReader},
     path::{Path, PathBuf},
 };
@@ -103,4 +103,25 @@ pub fn read(path: &Path) -> Result<Machine, busway_import::Error> {
     } else {
         busway_import::read_machine(BufReader::new(File::open(path)?))
     }
+}
+
+/// The paths, with each folder's visible files in its place.
+pub fn files_in(paths: &[PathBuf]) -> anyhow::Result<Vec<PathBuf>> {
+    let files =
+        paths.iter().map(|path| files_at(path).with_context(|| format!("cannot read {path:?}")));
+    Ok(files.collect::<anyhow::Result<Vec<_>>>()?.concat())
+}
+
+fn files_at(path: &Path) -> io::Result<Vec<PathBuf>> {
+    if !path.is_dir() {
+        return Ok(vec![path.to_owned()]);
+    }
+    let mut files =
+        fs::read_dir(path)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
+    files.retain(|file| {
+        file.is_file()
+            && file.file_name().is_some_and(|name| !name.as_encoded_bytes().starts_with(b"."))
+    });
+    files.sort();
+    Ok(files)
 }

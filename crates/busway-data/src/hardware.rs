@@ -55,7 +55,20 @@ const CARDS: &[(u8, u8, &[&str])] = &[
         &["A10", "A30", "A40", "A100", "L4", "L40", "L40S", "RX 6800", "RX 7900 XT", "RX 7900 XTX"],
     ),
     (5, 8, &["RTX 5050", "RTX 5060", "RTX 5060 Ti"]),
-    (5, 16, &["RTX 5070", "RTX 5070 Ti", "RTX 5080", "RTX 5090", "RTX PRO 6000", "H100", "H200"]),
+    (
+        5,
+        16,
+        &[
+            "RTX 5070",
+            "RTX 5070 Ti",
+            "RTX 5080",
+            "RTX 5090",
+            "RTX PRO 6000",
+            "H100",
+            "H200",
+            "B200",
+        ],
+    ),
 ];
 
 /// Words that do not change which link a card has.
@@ -68,6 +81,12 @@ pub fn card(name: &str) -> Option<(&'static str, Link)> {
     CARDS.iter().find_map(|&(generation, width, names)| {
         Some((*names.iter().find(|name| essence(name) == wanted)?, Link::new(generation, width)?))
     })
+}
+
+/// As [`card`], for a name with a board's details after it, such as `NVIDIA A100-SXM4-80GB`.
+pub fn card_named_like(name: &str) -> Option<(&'static str, Link)> {
+    let ends = name.rmatch_indices([' ', '-']).map(|found| found.0);
+    [name.len()].into_iter().chain(ends).take(12).find_map(|end| card(&name[..end]))
 }
 
 fn essence(name: &str) -> String {

@@ -12,9 +12,10 @@ mod parse;
 pub mod round_trip;
 pub mod run_summary;
 pub mod stats;
+pub mod trace;
 pub mod traffic;
 mod units;
 
 pub use link::{Link, MemoryBus, Transfers};
-pub use parse::{ParseError, parse_bus_width};
+pub use parse::{ParseError, parse_bus_width, parse_percent};
 pub use units::{Bytes, Count, Nanos, Rate};

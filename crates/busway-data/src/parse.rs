@@ -105,6 +105,15 @@ impl FromStr for Rate {
     }
 }
 
+/// A share from 0% to 100%. Its sign is needed, since 0.2 could mean 20%.
+pub fn parse_percent(text: &str) -> Parsed<f64> {
+    match quantity(text, "20%") {
+        Ok((value, unit)) if value <= 100.0 && ["%", "％"].contains(&unit.as_str()) => Ok(value),
+        _ if text.trim() == "0%" => Ok(0.0),
+        _ => fail("write a share of up to 100% with its sign, such as 20%".to_owned()),
+    }
+}
+
 impl FromStr for Nanos {
     type Err = ParseError;
 

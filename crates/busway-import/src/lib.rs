@@ -6,6 +6,7 @@ mod kernel_log;
 mod lspci;
 mod nvidia_smi;
 mod saved;
+pub mod trace;
 
 use std::{
     collections::{BTreeMap, BTreeSet},

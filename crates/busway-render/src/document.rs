@@ -29,6 +29,8 @@ pub enum Block {
     Path(Vec<Step>),
     /// Rate against size. Text leaves it to the table beside it.
     Chart(Chart),
+    /// Only HTML draws it.
+    Timeline(crate::report::Timeline),
 }
 
 #[derive(Debug, Clone, PartialEq)]

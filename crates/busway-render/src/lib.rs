@@ -9,6 +9,7 @@ mod csv;
 mod document;
 mod html;
 mod prometheus;
+pub mod report;
 mod round_trip;
 mod run_summary;
 mod text;

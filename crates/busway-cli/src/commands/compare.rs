@@ -1,29 +1,27 @@
 //! `busway compare`.
 
-use std::{
-    fs, io,
-    path::{Path, PathBuf},
-    process::ExitCode,
-};
+use std::{io, path::PathBuf, process::ExitCode};
 
 use anyhow::{Context, bail};
 use busway_analysis::{
     compare::compare,
     fleet::{Member, Unreadable, survey},
+    report::{BeforeAfter, report},
 };
+use busway_import::trace::is_trace;
 use clap::Args;
 
 use crate::{
-    output::{Format, Formats, Output, drawn},
+    output::{Format, Formats, Output, drawn, notice},
     source,
 };
 
 const TITLE: &str = "busway compare";
 
-/// Explain the difference between two machines, or find the odd ones among many
+/// Explain the difference between two machines or two traces, or find the odd machines among many
 #[derive(Args)]
 pub struct Compare {
-    /// Machines saved with --save, dumps that --machine reads, or folders of them
+    /// Machines saved with --save, dumps that --machine reads, or folders of them; or two traces
     #[arg(required = true, value_name = "FILE")]
     paths: Vec<PathBuf>,
     #[command(flatten)]
@@ -36,15 +34,22 @@ impl Formats for Compare {
 
 impl Compare {
     pub fn execute(self) -> anyhow::Result<ExitCode> {
-        let files = self
-            .paths
-            .iter()
-            .map(|path| files_in(path).with_context(|| format!("cannot read {path:?}")));
-        let files = files.collect::<anyhow::Result<Vec<_>>>()?.concat();
+        let files = source::files_in(&self.paths)?;
         self.output.check(&files)?;
         let name = |file: &PathBuf| file.display().to_string();
         match &files[..] {
-            [] | [_] => bail!("there is nothing to compare with. Give two machines or more"),
+            [] | [_] => {
+                bail!("there is nothing to compare with. Give two machines or more, or two traces")
+            }
+            [before, after] if is_trace(before) || is_trace(after) => {
+                let explain = |file: &PathBuf| {
+                    let result = report(&name(file), &super::report::read(file)?, None, &[]);
+                    result.warnings.iter().for_each(notice);
+                    anyhow::Ok(result)
+                };
+                let result = BeforeAfter::new(explain(before)?, explain(after)?);
+                self.output.write(&result, |format| drawn(&result, format, TITLE), io::stdout())?;
+            }
             [first, second] if self.paths.len() == 2 => {
                 let read = |file: &PathBuf| {
                     source::read(file).with_context(|| format!("cannot read {file:?}"))
@@ -72,19 +77,4 @@ impl Compare {
         }
         Ok(ExitCode::SUCCESS)
     }
-}
-
-/// The path itself, or a folder's visible files.
-fn files_in(path: &Path) -> io::Result<Vec<PathBuf>> {
-    if !path.is_dir() {
-        return Ok(vec![path.to_owned()]);
-    }
-    let mut files =
-        fs::read_dir(path)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
-    files.retain(|file| {
-        file.is_file()
-            && file.file_name().is_some_and(|name| !name.as_encoded_bytes().starts_with(b"."))
-    });
-    files.sort();
-    Ok(files)
 }

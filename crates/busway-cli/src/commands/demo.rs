@@ -3,8 +3,13 @@
 use std::{io, process::ExitCode};
 
 use anyhow::ensure;
+use busway_analysis::{
+    check::{Check, check},
+    figure::{Figure, Memory},
+    report::{Report, report},
+};
 use busway_cuda::Device;
-use busway_data::round_trip::RoundTrip;
+use busway_data::{Rate, round_trip::RoundTrip};
 use busway_render::{Document, Render, to_text};
 use clap::Args;
 use serde::Serialize;
@@ -14,7 +19,10 @@ use crate::{
     preload,
 };
 
-/// Time a round trip to the GPU, plain and through busway
+/// Uploads from pinned memory, as measured on the recorded machine.
+const RECORDED_RATE: Rate = Rate(51.9);
+
+/// Time a round trip to the GPU, plain and through busway. With no GPU, explain two recordings
 #[derive(Args)]
 pub struct Demo {
     /// The GPU to use, numbered as CUDA_VISIBLE_DEVICES lists them [default: 0]
@@ -28,7 +36,26 @@ pub struct Demo {
 #[serde(rename_all = "snake_case")]
 enum Outcome {
     RoundTrip(RoundTrip),
-    NoGpu(String),
+    #[serde(untagged)]
+    Recorded {
+        no_gpu: String,
+        check: Box<Check>,
+        report: Box<Report>,
+    },
+}
+
+/// Judges what was recorded on an H200: its link, and a PyTorch round trip.
+fn recorded(no_gpu: String) -> anyhow::Result<Outcome> {
+    let machine = busway_import::read_machine(&include_bytes!("../../recordings/h200.json")[..])?;
+    let trace = busway_import::trace::read_json(
+        &include_bytes!("../../recordings/round_trip.json.gz")[..],
+    )?;
+    let figure = Figure { rate: RECORDED_RATE, bytes: None, memory: Some(Memory::Pinned) };
+    Ok(Outcome::Recorded {
+        no_gpu,
+        check: check(&machine, Some(figure)).into(),
+        report: report("round_trip.json.gz", &trace, Some(RECORDED_RATE), &[]).into(),
+    })
 }
 
 impl Demo {
@@ -36,7 +63,7 @@ impl Demo {
         preload::escape()?;
         self.output.check([])?;
         let outcome = match Device::count() {
-            Err(error) if self.gpu.is_none() => Outcome::NoGpu(error.to_string()),
+            Err(error) if self.gpu.is_none() => recorded(error.to_string())?,
             count => {
                 let (count, index) = (count?, self.gpu.unwrap_or(0));
                 ensure!(
@@ -56,12 +83,15 @@ impl Render for Outcome {
     fn document(&self) -> Document {
         match self {
             Self::RoundTrip(trip) => trip.document(),
-            Self::NoGpu(cause) => {
+            Self::Recorded { no_gpu, check, report } => {
                 let mut document = Document::default();
-                document.sentence(format!("There is no GPU to measure: {cause}."));
-                document.sentence(
-                    "With one, this times a round trip to the GPU, plain and through busway.",
-                );
+                document.sentence(format!("There is no GPU to measure: {no_gpu}."));
+                document
+                    .sentence("So here are two recordings from an NVIDIA H200, analysed just now.");
+                document.heading("busway check, on a recorded link");
+                document.0.extend(check.document().0);
+                document.heading("busway report, on a recorded PyTorch program");
+                document.0.extend(report.document().0);
                 document
             }
         }

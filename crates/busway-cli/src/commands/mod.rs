@@ -5,5 +5,6 @@ pub mod check;
 pub mod compare;
 pub mod demo;
 pub mod env;
+pub mod report;
 pub mod run;
 pub mod watch;

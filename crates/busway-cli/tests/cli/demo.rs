@@ -33,6 +33,11 @@ fn without_a_gpu_it_says_so_and_fails_only_if_one_was_named() {
     assert!(
         printed(demo(&[])).starts_with("There is no GPU to measure: the NVIDIA driver sees no GPU")
     );
+    let recorded: serde_json::Value =
+        serde_json::from_str(&printed(demo(&["--format", "json"]))).unwrap();
+    assert_eq!(recorded["check"]["gpus"][0]["verdict"], "healthy");
+    assert_eq!(recorded["report"]["findings"][0]["id"], "pageable");
+    assert!(recorded["no_gpu"].is_string());
     let named = demo(&["--gpu", "0"]);
     assert_eq!(named.status.code(), Some(3));
     assert!(text(&named.stderr).contains("CUDA_VISIBLE_DEVICES"));

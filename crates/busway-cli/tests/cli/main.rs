@@ -8,6 +8,8 @@ mod compare;
 mod demo;
 mod env;
 mod foreign_programs;
+mod report;
+mod report_page;
 mod run;
 mod signals;
 mod watch;

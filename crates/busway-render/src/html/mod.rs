@@ -1,6 +1,7 @@
-//! Documents as one HTML file, which needs no script and no network.
+//! Documents as one HTML file, which needs no network.
 
 mod chart;
+mod timeline;
 
 use busway_analysis::{Finding, Verdict};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
@@ -11,13 +12,15 @@ use crate::{
 };
 
 pub fn to_html(title: &str, document: &Document) -> String {
+    let has_script = document.0.iter().any(|block| matches!(block, Block::Timeline(_)));
+    let scripts = if has_script { "; script-src 'unsafe-inline'" } else { "" };
     html! {
         (DOCTYPE)
         html lang="en" {
             head {
                 meta charset="utf-8";
                 meta name="viewport" content="width=device-width, initial-scale=1";
-                meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'";
+                meta http-equiv="Content-Security-Policy" content={ "default-src 'none'; style-src 'unsafe-inline'" (scripts) };
                 title { (title) }
                 style { (PreEscaped(include_str!("style.css"))) }
             }
@@ -36,6 +39,7 @@ fn block(block: &Block) -> Markup {
         Block::Findings(findings) => html! { @for found in findings { (finding(found)) } },
         Block::Bars(all) => bars(all),
         Block::Chart(curves) => chart::draw(curves),
+        Block::Timeline(lanes) => timeline::draw(lanes),
         Block::Table { header, rows } => {
             let is_figures = figure_columns(header, rows);
             html! { .scroll { table {

@@ -1,0 +1,25 @@
+//! What changed between two traces of a program.
+
+use serde::Serialize;
+
+use super::Report;
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct BeforeAfter {
+    /// Findings, by their ids.
+    pub fixed: Vec<&'static str>,
+    pub remaining: Vec<&'static str>,
+    pub new: Vec<&'static str>,
+    pub before: Report,
+    pub after: Report,
+}
+
+impl BeforeAfter {
+    pub fn new(before: Report, after: Report) -> Self {
+        let [was, is] = [&before, &after]
+            .map(|report| report.findings.iter().map(|finding| finding.id).collect::<Vec<_>>());
+        let (remaining, fixed) = was.iter().partition(|id| is.contains(id));
+        let new = is.into_iter().filter(|id| !was.contains(id)).collect();
+        Self { fixed, remaining, new, before, after }
+    }
+}

@@ -1,0 +1,73 @@
+//! The rate that a trace's copies are held against.
+
+use busway_data::{
+    Link, Rate, cases, hardware,
+    machine::Machine,
+    stats,
+    trace::{Activity, HostMemory, Trace},
+};
+use serde::Serialize;
+
+/// Of the line rate, in the middle of what healthy links reach.
+const USUAL_SHARE: f64 = 0.85;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Basis {
+    Given,
+    /// The trace's own large pinned copies.
+    Trace,
+    /// From the GPU's model, or PCIe 4.0 x16 if that is not known.
+    Assumed,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
+pub struct Ceiling {
+    #[serde(rename = "gb_per_s")]
+    pub rate: Rate,
+    pub basis: Basis,
+    /// What the link should do, where that is known apart from the trace.
+    #[serde(rename = "expected_gb_per_s")]
+    pub expected: Option<Rate>,
+}
+
+pub fn pinned_rate_on(link: Link) -> Rate {
+    Rate(USUAL_SHARE * link.rate().0)
+}
+
+/// The best rate measured on a machine, or else what its best link should do.
+pub fn pinned_rate_of(machine: &Machine) -> Option<Rate> {
+    let measured =
+        machine.gpus.iter().filter_map(|gpu| machine.rate(cases::UP_PINNED, Some(gpu.index)));
+    let checked = crate::check::check(machine, None).gpus;
+    // A virtual machine hides the path, but its driver still knows the link.
+    let links = checked.iter().filter_map(|gpu| gpu.path.ceiling.or(gpu.path.best_seen));
+    let best = |a: Rate, b: Rate| Rate(a.0.max(b.0));
+    measured.reduce(best).or_else(|| links.map(pinned_rate_on).reduce(best))
+}
+
+/// The rate of a pinned copy that is long enough to fill the link.
+pub fn filling_rate(activity: &Activity) -> Option<f64> {
+    let bytes = activity.transfer().filter(|copy| copy.host == HostMemory::Pinned)?.bytes?;
+    (bytes >= Link::FILLING_COPY.0 && activity.duration() > 0)
+        .then(|| bytes as f64 / activity.duration() as f64)
+}
+
+impl Ceiling {
+    pub fn of(trace: &Trace, given: Option<Rate>) -> Self {
+        let name = trace.activities.first().and_then(|first| trace.gpu_names.get(&first.device));
+        let by_model = name
+            .and_then(|name| hardware::card_named_like(name))
+            .map(|card| pinned_rate_on(card.1));
+        let rates: Vec<_> = trace.activities.iter().filter_map(filling_rate).collect();
+        let (rate, basis) = match (given, stats::quantiles(&rates, [0.9])) {
+            (Some(rate), _) => (rate, Basis::Given),
+            (None, Some([rate])) => (Rate(rate), Basis::Trace),
+            (None, None) => (
+                by_model.unwrap_or(pinned_rate_on(Link::new(4, 16).expect("it exists"))),
+                Basis::Assumed,
+            ),
+        };
+        Self { rate, basis, expected: given.or(by_model) }
+    }
+}

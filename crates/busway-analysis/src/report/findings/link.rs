@@ -1,0 +1,52 @@
+//! Pinned copies that fill their link, or fall far short of it.
+
+use busway_data::Link;
+
+use super::{Evidence, Finding};
+use crate::{Fix, report::ceiling::filling_rate};
+
+pub fn find(evidence: &Evidence<'_>) -> Vec<Finding> {
+    let (what_if, ceiling) = (evidence.what_if, evidence.ceiling);
+    let pinned = || evidence.group(|_, activity| filling_rate(activity).is_some());
+    let (group, mut findings) = (pinned(), Vec::new());
+    let rate = group.rate();
+    if group.copies.count == 0 {
+        return findings;
+    }
+    // A pinned rate is already a share of the line rate.
+    let is_short_of = |expected: f64| rate.0 < Link::SUSPECT / Link::HEALTHY.end() * expected;
+    if let Some(expected) = ceiling.expected.filter(|expected| is_short_of(expected.0)) {
+        let saving = what_if.unchanged.span_ns - evidence.trials.at_rate(expected).span_ns;
+        let evidence =
+            format!("A slow link: pinned copies reach {rate}, where {expected} is expected.");
+        let check = Fix {
+            purpose: "Find the hop, on that machine".to_owned(),
+            command: "busway check".to_owned(),
+        };
+        findings.push(Finding::new(
+            "slow-link",
+            saving,
+            evidence,
+            "The slot, a shared uplink or a far NUMA node can each do this.",
+            vec![check],
+        ));
+    }
+    if !is_short_of(ceiling.rate.0) && group.copies.dur_ns > evidence.split.compute_ns {
+        let finding = Finding::new(
+            "link-saturated",
+            what_if.overlap.span_ns - what_if.resident.span_ns,
+            format!(
+                "The link is full: {} of pinned copies at {rate} take longer than the kernels.",
+                group.bytes()
+            ),
+            "Move less: keep data resident, use narrower types, pack it, or overlap with the other direction. Or get a faster link, more VRAM or more GPUs.",
+            vec![evidence.in_code([
+                "send uint8 or half, and convert on the GPU: x.cuda().float()",
+                "send uint8 or bfloat16, and call astype on the GPU",
+                "send narrower types, and widen them in a kernel",
+            ])],
+        );
+        findings.push(finding.at(pinned()));
+    }
+    findings
+}

@@ -1,0 +1,135 @@
+//! What a trace shows to be worth fixing, each with what the fix would save.
+
+mod copies;
+mod link;
+mod others;
+
+use std::{cmp::Reverse, collections::BTreeMap};
+
+use busway_data::{
+    Bytes, Count, Nanos, Rate,
+    trace::{Activity, Source, Trace},
+};
+use serde::Serialize;
+
+use super::{Ceiling, Split, WhatIf, totals::Copies, what_if::Trials};
+use crate::Fix;
+
+/// A smaller share of the span is not worth a change.
+const LEAST_SAVING: f64 = 0.02;
+const MOST_SITES: usize = 3;
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct Finding {
+    pub id: &'static str,
+    /// Predicted. Savings overlap, so they do not add up.
+    pub saving_ns: i64,
+    pub evidence: String,
+    pub advice: String,
+    /// The source lines or operators, most costly first.
+    pub sites: Vec<String>,
+    pub fixes: Vec<Fix>,
+}
+
+pub struct Evidence<'a> {
+    pub trace: &'a Trace,
+    pub trials: &'a Trials<'a>,
+    pub what_if: &'a WhatIf,
+    pub ceiling: Ceiling,
+    /// Of the GPU that the verdict is about.
+    pub split: Split,
+}
+
+/// Some of the copies, summed.
+struct Group {
+    copies: Copies,
+    sites: Vec<String>,
+}
+
+impl Group {
+    fn count(&self) -> Count {
+        Count(self.copies.count)
+    }
+
+    fn bytes(&self) -> Bytes {
+        Bytes(self.copies.bytes)
+    }
+
+    fn rate(&self) -> Rate {
+        self.bytes().per(time(self.copies.dur_ns)).unwrap_or(Rate(0.0))
+    }
+}
+
+fn time(nanoseconds: i64) -> Nanos {
+    Nanos(nanoseconds.max(0) as u64)
+}
+
+impl Evidence<'_> {
+    fn group(&self, belongs: impl Fn(usize, &Activity) -> bool) -> Group {
+        let (mut copies, mut sites) = (Copies::default(), BTreeMap::<_, i64>::new());
+        for (_, activity) in self
+            .trials
+            .activities
+            .iter()
+            .enumerate()
+            .filter(|&(index, activity)| belongs(index, activity))
+        {
+            copies.add(activity);
+            if let Some(site) = self.trace.call_of(activity).and_then(|call| call.site) {
+                let cost = sites.entry(site).or_default();
+                *cost = cost.saturating_add(activity.duration());
+            }
+        }
+        let mut sites: Vec<_> = sites.into_iter().collect();
+        sites.sort_by_key(|site| Reverse(site.1));
+        Group {
+            copies,
+            sites: sites
+                .iter()
+                .take(MOST_SITES)
+                .map(|site| self.trace.name(site.0).to_owned())
+                .collect(),
+        }
+    }
+
+    /// The fix in the user's own framework: PyTorch, JAX or CUDA.
+    fn in_code(&self, lines: [&str; 3]) -> Fix {
+        let is_pytorch = |name: &String| {
+            name.contains("aten::")
+                || name.contains("at::native")
+                || name == "vectorized_elementwise_kernel"
+        };
+        let framework = match self.trace.source {
+            Source::Xla => 1,
+            Source::Nsight if !self.trace.names.iter().any(is_pytorch) => 2,
+            _ => 0,
+        };
+        Fix { purpose: "In the code".to_owned(), command: lines[framework].to_owned() }
+    }
+}
+
+impl Finding {
+    fn new(
+        id: &'static str,
+        saving_ns: i64,
+        evidence: String,
+        advice: &str,
+        fixes: Vec<Fix>,
+    ) -> Self {
+        Self { id, saving_ns, evidence, advice: advice.to_owned(), sites: Vec::new(), fixes }
+    }
+
+    fn at(self, group: Group) -> Self {
+        Self { sites: group.sites, ..self }
+    }
+}
+
+pub fn all(evidence: &Evidence<'_>) -> Vec<Finding> {
+    let mut findings = [copies::find, link::find, others::find].map(|find| find(evidence)).concat();
+    findings.retain(|finding| {
+        finding.saving_ns > 0
+            && finding.saving_ns as f64 >= LEAST_SAVING * evidence.split.span() as f64
+    });
+    findings.sort_by_key(|finding| Reverse(finding.saving_ns));
+    findings
+}

@@ -1,0 +1,117 @@
+//! Time that goes to migrations, other GPUs, allocators and the host.
+
+use busway_data::trace::{Activity, CallKind, Direction};
+
+use super::{Evidence, Finding, time};
+use crate::{percent, report::intervals::Intervals};
+
+/// Fewer calls than this are set-up, not churn.
+const CHURN: usize = 4;
+
+pub fn find(evidence: &Evidence<'_>) -> Vec<Finding> {
+    let (split, activities) = (evidence.split, evidence.trials.activities);
+    let share = |part: i64| percent(part as f64 / split.span().max(1) as f64);
+    let last_end = activities.iter().map(|activity| activity.end).max().unwrap_or(0);
+    let during = activities.first().map_or(0, |first| first.start)..last_end;
+    let churn = |kind, idle| {
+        let count = evidence
+            .trace
+            .calls
+            .iter()
+            .filter(|call| call.kind == kind && during.contains(&call.start))
+            .count();
+        (count, if count >= CHURN { idle } else { 0 })
+    };
+    let ((pins, pinning), (allocations, allocating)) =
+        (churn(CallKind::Pin, split.pinning_ns), churn(CallKind::Allocate, split.allocating_ns));
+
+    let migrates = |activity: &Activity| {
+        activity.copy().is_some_and(|copy| {
+            matches!(copy.direction, Direction::MigrationUp | Direction::MigrationDown)
+        })
+    };
+    let migrations = evidence.group(|_, activity| migrates(activity));
+    let migrating = activities
+        .iter()
+        .filter(|activity| migrates(activity))
+        .map(|activity| [activity.start, activity.end])
+        .collect::<Intervals>()
+        .total();
+    let prefetched = migrations.copies.bytes as f64 / evidence.ceiling.rate.0;
+
+    let profiler = split.span() + evidence.trials.warm_up - evidence.what_if.unchanged.span_ns;
+    let on_host = split.host_ns - pinning - allocating;
+    // The profiler's cost fell on the host's time in and between copies alike.
+    let profiler =
+        profiler.max(0) as f64 * on_host as f64 / (split.host_ns + split.transfer_ns).max(1) as f64;
+    vec![
+        Finding::new(
+            "pin-churn",
+            pinning,
+            format!(
+                "Pinning: the GPU idled for {} during {pins} calls that pin or unpin memory.",
+                time(pinning)
+            ),
+            "Pinning costs far more than the copy that it speeds up. Do it once, and reuse the buffer.",
+            vec![evidence.in_code([
+                "buffer = torch.empty(shape, pin_memory=True), outside the loop",
+                "keep one pinned_host array",
+                "cudaMallocHost once, outside the loop",
+            ])],
+        ),
+        Finding::new(
+            "alloc-churn",
+            allocating,
+            format!(
+                "Allocation: the GPU idled for {} during {allocations} calls that allocate or free its memory.",
+                time(allocating)
+            ),
+            "Freeing also waits for the whole GPU.",
+            vec![evidence.in_code([
+                "drop empty_cache(), and set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True",
+                "leave XLA_PYTHON_CLIENT_PREALLOCATE on",
+                "allocate once, or use cudaMallocAsync",
+            ])],
+        ),
+        Finding::new(
+            "page-migration",
+            migrating - prefetched as i64,
+            format!(
+                "Page migration: {} moved in {} pieces, at {}.",
+                migrations.bytes(),
+                migrations.count(),
+                migrations.rate()
+            ),
+            "Managed memory moves on faults, and each stalls its kernel.",
+            vec![evidence.in_code(["cudaMemPrefetchAsync before the kernel"; 3])],
+        ),
+        Finding::new(
+            "peer-traffic",
+            split.communication_ns,
+            format!(
+                "Communication: for {} of the time this GPU only talked to, or waited for, other GPUs.",
+                share(split.communication_ns)
+            ),
+            "A collective's time includes waiting for the slowest rank. Overlap it with compute, send less often, or check the path between the GPUs.",
+            vec![evidence.in_code([
+                "with model.no_sync(): for all but the last micro-batch",
+                "use larger batches for each device",
+                "issue collectives on a stream of their own",
+            ])],
+        ),
+        Finding::new(
+            "host-bound",
+            on_host - profiler as i64,
+            format!(
+                "The host: for {} of the time the GPU had nothing to do, and no copy was the cause.",
+                share(on_host)
+            ),
+            "A faster link would not help. Profile the CPU: long gaps are usually data loading, and many short ones the cost of launching.",
+            vec![evidence.in_code([
+                "DataLoader(..., num_workers=8), or torch.compile(model, mode=\"reduce-overhead\")",
+                "jax.jit the whole step",
+                "prepare on other threads, or launch a CUDA graph",
+            ])],
+        ),
+    ]
+}

@@ -1,0 +1,63 @@
+//! What the host's threads were doing around each copy.
+
+use busway_data::trace::{Activity, CallKind, Direction, HostMemory, Trace};
+
+/// A gap between two calls up to this long is the framework's work for them.
+pub const DISPATCH: i64 = 100_000;
+
+/// How one copy kept its thread: the work before its call, the call, a wait for it, and the way back.
+#[derive(Debug, Clone, Copy)]
+pub struct Errand {
+    pub prepared_from: i64,
+    pub call: u32,
+    /// The call that returned only once the copy was done: this one, or a sync right after it.
+    pub wait: Option<u32>,
+    pub returned: i64,
+    /// When the thread made its next call, if that was soon.
+    pub resumed: i64,
+}
+
+/// An errand for each activity that is a transfer with a known call.
+pub fn errands(trace: &Trace, activities: &[Activity]) -> Vec<Option<Errand>> {
+    let calls = &trace.calls;
+    let mut neighbours = vec![[None::<u32>; 2]; calls.len()];
+    let mut latest =
+        vec![None::<u32>; calls.iter().map(|call| call.thread as usize + 1).max().unwrap_or(0)];
+    for (index, call) in calls.iter().enumerate() {
+        let latest = &mut latest[call.thread as usize];
+        // A driver call inside a runtime call is no neighbour of it.
+        if latest.is_none_or(|previous| calls[previous as usize].end <= call.start) {
+            neighbours[index][0] = latest.replace(index as u32);
+            neighbours[index][0]
+                .inspect(|&previous| neighbours[previous as usize][1] = Some(index as u32));
+        }
+    }
+    let soon_after = |index: u32| {
+        neighbours[index as usize][1]
+            .filter(|&next| calls[next as usize].start - calls[index as usize].end <= DISPATCH)
+    };
+
+    let errand = |activity: &Activity| {
+        let (copy, index) = (activity.transfer()?, activity.call?);
+        let call = &calls[index as usize];
+        let is_staged = copy.host == HostMemory::Pageable
+            && (copy.direction == Direction::Down
+                || call.end > activity.start + activity.duration() / 2);
+        let blocks = call.kind == CallKind::BlockingCopy || is_staged;
+        let sync = soon_after(index).filter(|&next| calls[next as usize].kind == CallKind::Sync);
+        let last = sync.unwrap_or(index);
+        let returned = calls[last as usize].end;
+        let previous_end =
+            neighbours[index as usize][0].map(|previous| calls[previous as usize].end);
+        (call.kind != CallKind::Launch).then(|| Errand {
+            prepared_from: previous_end
+                .filter(|end| call.start - end <= DISPATCH)
+                .unwrap_or(call.start),
+            call: index,
+            wait: sync.or(blocks.then_some(index)),
+            returned,
+            resumed: soon_after(last).map_or(returned, |next| calls[next as usize].start),
+        })
+    };
+    activities.iter().map(errand).collect()
+}

@@ -1,0 +1,293 @@
+//! Runs a trace again with its copies changed, keeping what waited for what.
+//!
+//! Work starts after its call, after the work before it on its stream, and after any work on another
+//! stream that it was seen to wait for. The host returns from a wait once all work that had ended by
+//! then has ended. Whatever delay those do not explain is kept, so an unchanged replay is exact.
+
+use busway_data::trace::{Activity, CallKind, Direction, HostMemory, Source, Trace};
+
+use super::host::{DISPATCH, Errand};
+
+/// From a call to the start of its work, on an idle GPU.
+const LAUNCH_LATENCY: i64 = 5_000;
+/// Work that starts this soon after other work ends is taken to have waited for it.
+const HANDOVER: i64 = 20_000;
+
+/// What becomes of one activity.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Edit {
+    Keep,
+    /// A copy or kernel that takes this long.
+    Takes(i64),
+    /// A copy that takes this long on a stream of its own, and that the host does not wait for.
+    Overlaps(i64),
+    /// Gone, with the host's work for it.
+    Removed,
+}
+
+#[derive(Clone, Copy)]
+enum Step {
+    Issue(u32),
+    End(u32),
+    /// The return of a call, and the copy that it was made for.
+    Return(u32, Option<u32>),
+}
+
+struct Needs {
+    issued: i64,
+    /// From the call's start to when the work could start. `None` where the call is not known.
+    lead: Option<i64>,
+    /// The work before it on its stream, and on another.
+    after: [Option<u32>; 2],
+    unexplained: i64,
+}
+
+pub struct Replay<'a> {
+    trace: &'a Trace,
+    activities: &'a [Activity],
+    errands: &'a [Option<Errand>],
+    needs: Vec<Needs>,
+    steps: Vec<(i64, Step)>,
+}
+
+impl<'a> Replay<'a> {
+    pub fn new(
+        trace: &'a Trace,
+        activities: &'a [Activity],
+        errands: &'a [Option<Errand>],
+    ) -> Self {
+        let mut by_end: Vec<u32> = (0..activities.len() as u32).collect();
+        by_end.sort_by_key(|&index| activities[index as usize].end);
+        let mut ended = by_end.iter().copied().peekable();
+        let mut on_stream =
+            vec![
+                None::<u32>;
+                activities.iter().map(|activity| activity.stream as usize + 1).max().unwrap_or(0)
+            ];
+        let (mut needs, mut last_ended): (Vec<Needs>, _) =
+            (Vec::with_capacity(activities.len()), None);
+        for (index, activity) in activities.iter().enumerate() {
+            let end_of = |other: u32| activities[other as usize].end;
+            while let Some(other) =
+                ended.next_if(|&other| (other as usize) < index && end_of(other) <= activity.start)
+            {
+                last_ended = Some(other);
+            }
+            let previous = on_stream[activity.stream as usize].replace(index as u32);
+            let call = trace.call_of(activity).filter(|call| call.start <= activity.start);
+            let issued = call
+                .map_or(activity.start, |call| call.start)
+                .max(previous.map_or(0, |other| needs[other as usize].issued));
+            let is_blocking = errands[index].is_some_and(|errand| errand.wait == Some(errand.call));
+            let lead = call.map(|call| {
+                (if is_blocking { 0 } else { call.end - call.start } + LAUNCH_LATENCY)
+                    .min(activity.start - issued)
+            });
+            let ready = lead.map(|lead| issued + lead).max(previous.map(end_of));
+            let other = last_ended.filter(|&other| {
+                let was_awaited = activity.start - end_of(other) <= HANDOVER
+                    && needs[other as usize].issued <= issued;
+                Some(end_of(other)) > ready && (was_awaited || call.is_none())
+            });
+            let unexplained =
+                ready.max(other.map(end_of)).map_or(0, |ready| activity.start - ready);
+            needs.push(Needs { issued, lead, after: [previous, other], unexplained });
+        }
+
+        let mut returns: Vec<_> =
+            trace.calls.iter().map(|call| (call.kind == CallKind::Sync).then_some(None)).collect();
+        for (index, errand) in errands
+            .iter()
+            .enumerate()
+            .filter_map(|(index, errand)| Some((index as u32, (*errand)?)))
+        {
+            [Some(errand.call), errand.wait]
+                .into_iter()
+                .flatten()
+                .for_each(|call| returns[call as usize] = Some(Some(index)));
+        }
+        let first = needs.iter().map(|needs| needs.issued).min().unwrap_or(0);
+        let returns = returns
+            .into_iter()
+            .zip(&trace.calls)
+            .enumerate()
+            .filter(|(_, (_, call))| call.end >= first);
+        let issues = needs
+            .iter()
+            .enumerate()
+            .map(|(index, needs)| (needs.issued, Step::Issue(index as u32)));
+        let ends =
+            by_end.into_iter().map(|index| (activities[index as usize].end, Step::End(index)));
+        let returns = returns.filter_map(|(index, (copy, call))| {
+            Some((call.end, Step::Return(index as u32, copy?)))
+        });
+        let mut steps: Vec<_> = issues.chain(ends).chain(returns).collect();
+        // Stable, so that at one instant issues come before ends, and those before returns.
+        steps.sort_by_key(|step| step.0);
+        Self { trace, activities, errands, needs, steps }
+    }
+
+    /// The span with each activity edited, and without the profiler's own cost on the host.
+    pub fn span(&self, edit: impl Fn(usize, &Activity) -> Edit) -> i64 {
+        // torch.profiler takes a launch from 10.25 to 13.6 µs.
+        self.span_discounting(if self.trace.source == Source::Kineto { 0.25 } else { 0.0 }, edit)
+    }
+
+    /// `overhead` is the profiler's share of the host's time between calls that follow closely.
+    pub fn span_discounting(&self, overhead: f64, edit: impl Fn(usize, &Activity) -> Edit) -> i64 {
+        let mut ends = vec![0; self.activities.len()];
+        // What later work on the stream waits for: not a download that has moved off it.
+        let mut releases = ends.clone();
+        let mut engines = std::collections::BTreeMap::new();
+        let mut host = Host { shift: 0, at: i64::MIN, overhead };
+        let (mut settled, mut last_issue) = ([i64::MIN; 2], None);
+        let (mut first, mut last) = (i64::MAX, i64::MIN);
+
+        for &(time, step) in &self.steps {
+            match step {
+                Step::Issue(index) => {
+                    let index = index as usize;
+                    let (activity, needs) = (&self.activities[index], &self.needs[index]);
+                    let change = edit(index, activity);
+                    if let Some(errand) = self.errands[index].filter(|_| change == Edit::Removed) {
+                        host.work_until(errand.prepared_from);
+                        host.skip_until(time);
+                    }
+                    if let Some(call) = self.trace.call_of(activity) {
+                        host.work_until(time);
+                        last_issue = Some((time, call.thread));
+                    }
+                    // Only a pageable copy's delay is staging, which goes when the copy changes.
+                    let is_pageable =
+                        activity.copy().is_some_and(|copy| copy.host == HostMemory::Pageable);
+                    let keeps_delay =
+                        change == Edit::Keep || matches!(change, Edit::Takes(_)) && !is_pageable;
+                    let issued = needs.lead.map(|lead| {
+                        time + host.shift
+                            + if keeps_delay { lead } else { lead.min(LAUNCH_LATENCY) }
+                    });
+                    let after =
+                        needs.after.iter().flatten().map(|&other| releases[other as usize]).max();
+                    let ready = issued.max(after).unwrap_or(activity.start);
+                    // A delay with no call to explain it is the host's, and stays.
+                    let delay = if keeps_delay || issued.is_none() {
+                        needs.unexplained
+                    } else {
+                        needs.unexplained.min(LAUNCH_LATENCY)
+                    };
+                    let (start, duration, release) = match change {
+                        Edit::Keep => (ready + delay, activity.duration(), None),
+                        Edit::Takes(duration) => (ready + delay, duration, None),
+                        Edit::Removed => (
+                            0,
+                            0,
+                            Some(if issued.is_some() { after.unwrap_or(0) } else { ready + delay }),
+                        ),
+                        Edit::Overlaps(duration) => {
+                            let is_upload =
+                                activity.copy().is_some_and(|copy| copy.direction == Direction::Up);
+                            let engine =
+                                engines.entry((activity.device, is_upload)).or_insert(i64::MIN);
+                            let early = issued.unwrap_or(self.activities[0].start);
+                            let start =
+                                (*engine).max(if is_upload { early } else { ready + delay });
+                            *engine = start + duration;
+                            let unhindered =
+                                if issued.is_some() { after.unwrap_or(0) } else { ready + delay };
+                            (
+                                start,
+                                duration,
+                                Some(if is_upload { unhindered.max(*engine) } else { unhindered }),
+                            )
+                        }
+                    };
+                    ends[index] = start + duration;
+                    releases[index] = release.unwrap_or(ends[index]);
+                    // The host's time around a removed copy still counts.
+                    let passed = issued.unwrap_or(ready + delay).max(self.activities[0].start);
+                    let [from, to] =
+                        if change == Edit::Removed { [passed; 2] } else { [start, ends[index]] };
+                    (first, last) = (first.min(from), last.max(to));
+                }
+                Step::End(index) => settled = [time, settled[1].max(ends[index as usize])],
+                Step::Return(call, copy) => {
+                    let (index, call) = (call, &self.trace.calls[call as usize]);
+                    let copy = copy.map(|copy| {
+                        (copy as usize, edit(copy as usize, &self.activities[copy as usize]))
+                    });
+                    let errand = copy.and_then(|(copy, _)| self.errands[copy]);
+                    // While another thread issued work, this one's wait held nothing up.
+                    let was_alone = last_issue
+                        .is_none_or(|(at, thread)| thread == call.thread || at <= call.start);
+                    match (copy, errand) {
+                        _ if !was_alone => {}
+                        (Some((_, Edit::Removed)), Some(errand)) if errand.wait == Some(index) => {
+                            host.skip_until(errand.resumed)
+                        }
+                        (Some((_, Edit::Removed)), _) => host.skip_until(time),
+                        (Some((_, Edit::Overlaps(_))), _) => {
+                            host.work_until((call.start + LAUNCH_LATENCY).min(time));
+                            host.skip_until(time);
+                        }
+                        (Some((copy, change)), _)
+                            if call.kind != CallKind::Sync
+                                && time > self.activities[copy].start
+                                && errand.is_some_and(|errand| errand.wait.is_some()) =>
+                        {
+                            let after_copy = time - self.activities[copy].end;
+                            host.wait(
+                                call.start,
+                                time,
+                                ends[copy]
+                                    + if change == Edit::Keep {
+                                        after_copy
+                                    } else {
+                                        after_copy.clamp(0, LAUNCH_LATENCY)
+                                    },
+                                0,
+                            );
+                        }
+                        _ if call.kind == CallKind::Sync => {
+                            let own = time - call.start.max(settled[0]);
+                            host.wait(call.start, time, settled[1].saturating_add(own), own);
+                        }
+                        _ => {}
+                    }
+                }
+            }
+        }
+        last.saturating_sub(first).max(0)
+    }
+}
+
+/// The host as one thread of control, whose clock has moved by `shift`.
+struct Host {
+    shift: i64,
+    /// How far it has come, on the trace's clock.
+    at: i64,
+    overhead: f64,
+}
+
+impl Host {
+    fn work_until(&mut self, time: i64) {
+        let spent = time.saturating_sub(self.at);
+        if (0..=2 * DISPATCH).contains(&spent) {
+            self.shift -= (spent as f64 * self.overhead) as i64;
+        }
+        self.at = self.at.max(time);
+    }
+
+    fn skip_until(&mut self, time: i64) {
+        if self.at != i64::MIN && time > self.at {
+            self.shift -= time - self.at;
+        }
+        self.at = self.at.max(time);
+    }
+
+    /// A call from `start` to `end` now returns at `returns`, after at least `least`.
+    fn wait(&mut self, start: i64, end: i64, returns: i64, least: i64) {
+        self.work_until(start);
+        self.shift = returns.max(start + self.shift + least) - end;
+        self.at = self.at.max(end);
+    }
+}

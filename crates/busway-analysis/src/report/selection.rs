@@ -1,0 +1,73 @@
+//! The part of a trace that is looked at: by the user's choice, and without its warm-up.
+
+use std::collections::BTreeSet;
+
+use busway_data::{
+    Nanos,
+    trace::{Activity, Trace},
+};
+
+use super::intervals::Intervals;
+
+/// A shorter stall is no warm-up.
+const LEAST_STALL: i64 = 10_000_000;
+
+#[derive(Debug, Clone, Default)]
+pub struct Selection {
+    /// From the first GPU work.
+    pub start: Option<Nanos>,
+    pub end: Option<Nanos>,
+    pub range: Option<String>,
+}
+
+impl Selection {
+    /// Keeps the work that starts in the window and was issued in the range. If no range has that
+    /// name, gives some names that exist.
+    pub fn apply(&self, trace: &mut Trace) -> Result<(), Vec<String>> {
+        let origin = trace.activities.first().map_or(0, |first| first.start);
+        let at = |offset: Nanos| origin.saturating_add_unsigned(offset.0);
+        let window = self.start.map_or(i64::MIN, at)..self.end.map_or(i64::MAX, at);
+        let ranges = self.range.as_ref().map(|wanted| {
+            // `ProfilerStep` stands for every `ProfilerStep#N`.
+            let matches =
+                |name: &str| name == wanted.trim() || name.split('#').next() == Some(wanted.trim());
+            trace
+                .ranges
+                .iter()
+                .filter(|range| matches(trace.name(range.name)))
+                .map(|range| [range.start, range.end])
+                .collect::<Intervals>()
+        });
+        if ranges.as_ref().is_some_and(|ranges| ranges.0.is_empty()) {
+            let names: BTreeSet<_> =
+                trace.ranges.iter().map(|range| trace.name(range.name)).collect();
+            return Err(names.into_iter().take(12).map(str::to_owned).collect());
+        }
+        let calls = &trace.calls;
+        trace.activities.retain(|activity| {
+            let issued = activity.call.map_or(activity.start, |call| calls[call as usize].start);
+            window.contains(&activity.start)
+                && ranges.as_ref().is_none_or(|ranges| ranges.contains(issued))
+        });
+        Ok(())
+    }
+}
+
+/// How many activities are warm-up: all before the last long stall that ends in a kernel's first
+/// run. Loading and tuning stall once for each kernel, where a slow host stalls at every step.
+pub fn warm_up(activities: &[Activity]) -> usize {
+    let last_end = activities.iter().map(|activity| activity.end).max().unwrap_or(0);
+    let (mut seen, mut busy_until, mut count) = (BTreeSet::new(), None, 0);
+    // A quarter of the work must be left to judge by.
+    for (index, activity) in activities.iter().enumerate().take(activities.len() * 3 / 4 + 1) {
+        let stall = busy_until.map_or(0, |time| activity.start - time);
+        if activity.is_kernel()
+            && seen.insert(activity.name)
+            && stall >= LEAST_STALL.max((last_end - activity.start) / 4)
+        {
+            count = index;
+        }
+        busy_until = busy_until.max(Some(activity.end));
+    }
+    count
+}

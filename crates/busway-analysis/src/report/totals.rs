@@ -1,0 +1,195 @@
+//! Where each GPU's time went.
+
+use std::collections::BTreeMap;
+
+use busway_data::trace::{Activity, CallKind, Direction, Trace, Work};
+use serde::Serialize;
+
+use super::{
+    host::{DISPATCH, Errand},
+    intervals::Intervals,
+};
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize)]
+pub struct Device {
+    pub id: u32,
+    pub rank: Option<u32>,
+    pub name: Option<String>,
+    pub first_start_ns: i64,
+    pub span_ns: i64,
+    pub kernel_count: u64,
+    pub memset_count: u64,
+    pub kernel_busy_ns: i64,
+    /// The part of `kernel_busy_ns` in which only collectives ran.
+    pub collective_exposed_ns: i64,
+    pub copy_busy_ns: i64,
+    pub copy_exposed_ns: i64,
+    pub host_copy_busy_ns: i64,
+    pub host_copy_exposed_ns: i64,
+    pub idle_ns: i64,
+    /// By `direction/host kind`.
+    pub copies: BTreeMap<String, Copies>,
+    /// Of the steady state.
+    pub split: Split,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize)]
+pub struct Copies {
+    pub count: u64,
+    pub bytes: u64,
+    pub dur_ns: i64,
+    /// Copies whose size was not recorded.
+    pub no_bytes: u64,
+}
+
+/// Parts of the span, which add up to it.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize)]
+pub struct Split {
+    /// Kernels, and copies and memsets within the device.
+    pub compute_ns: i64,
+    /// Exposed copies with the host, and idle time that the host spent issuing or waiting on them.
+    pub transfer_ns: i64,
+    pub communication_ns: i64,
+    pub host_ns: i64,
+    /// The parts of `host_ns` spent pinning, and allocating device memory.
+    pub pinning_ns: i64,
+    pub allocating_ns: i64,
+}
+
+impl Copies {
+    pub fn add(&mut self, activity: &Activity) {
+        let bytes = activity.copy().and_then(|copy| copy.bytes);
+        self.count += 1;
+        self.bytes = self.bytes.saturating_add(bytes.unwrap_or(0));
+        self.dur_ns = self.dur_ns.saturating_add(activity.duration());
+        self.no_bytes += u64::from(bytes.is_none());
+    }
+}
+
+impl Split {
+    pub fn span(&self) -> i64 {
+        self.compute_ns + self.transfer_ns + self.communication_ns + self.host_ns
+    }
+}
+
+/// One device's activities, as sets of time.
+struct Busy<'a>(Vec<&'a Activity>);
+
+impl Busy<'_> {
+    fn with(&self, wanted: impl Fn(&Activity) -> bool) -> Intervals {
+        self.0
+            .iter()
+            .filter(|activity| wanted(activity))
+            .map(|activity| [activity.start, activity.end])
+            .collect()
+    }
+
+    fn span(&self) -> [i64; 2] {
+        [
+            self.0.first().map_or(0, |first| first.start),
+            self.0.iter().map(|activity| activity.end).max().unwrap_or(0),
+        ]
+    }
+}
+
+fn by_device(activities: &[Activity]) -> BTreeMap<u32, Busy<'_>> {
+    let mut devices = BTreeMap::new();
+    activities.iter().for_each(|activity| {
+        devices.entry(activity.device).or_insert(Busy(Vec::new())).0.push(activity)
+    });
+    devices
+}
+
+fn crosses_the_link(activity: &Activity) -> bool {
+    activity.copy().is_some_and(|copy| copy.direction.crosses_the_link())
+}
+
+/// Totals over the whole trace, each with the split of its `steady` part.
+pub fn devices(trace: &Trace, steady: &[Activity], errands: &[Option<Errand>]) -> Vec<Device> {
+    let in_calls = |kind| {
+        trace
+            .calls
+            .iter()
+            .filter(|call| call.kind == kind)
+            .map(|call| [call.start, call.end])
+            .collect()
+    };
+    let on_errands = errands.iter().zip(steady).filter_map(|(errand, copy)| {
+        let errand = (*errand)?;
+        let end = if errand.wait.is_some() { errand.resumed } else { errand.returned };
+        // Further from the copy than this, the call was waiting for other work.
+        let reach = 2 * DISPATCH + copy.duration();
+        Some([errand.prepared_from.max(copy.start - reach), end.min(copy.end + reach)])
+    });
+    let host = [on_errands.collect(), in_calls(CallKind::Pin), in_calls(CallKind::Allocate)];
+    let steady = by_device(steady);
+    let device = |(id, busy): (u32, Busy<'_>)| {
+        let ([first, last], kernels) = (busy.span(), busy.with(Activity::is_kernel));
+        let (copies, host_copies) =
+            (busy.with(|activity| activity.copy().is_some()), busy.with(crosses_the_link));
+        let mut by_kind: BTreeMap<_, Copies> = BTreeMap::new();
+        for (activity, copy) in
+            busy.0.iter().filter_map(|activity| Some((activity, activity.copy()?)))
+        {
+            by_kind.entry((copy.direction, copy.host)).or_default().add(activity);
+        }
+        let count = |wanted: fn(&Activity) -> bool| {
+            busy.0.iter().filter(|activity| wanted(activity)).count() as u64
+        };
+        Device {
+            id,
+            rank: trace.rank,
+            name: trace.gpu_names.get(&id).cloned(),
+            first_start_ns: first,
+            span_ns: last - first,
+            kernel_count: count(Activity::is_kernel),
+            memset_count: count(|activity| activity.kind == Work::Memset),
+            kernel_busy_ns: kernels.total(),
+            collective_exposed_ns: kernels.total()
+                - busy.with(|activity| activity.kind == Work::Kernel).total(),
+            copy_busy_ns: copies.total(),
+            copy_exposed_ns: copies.without(&kernels).total(),
+            host_copy_busy_ns: host_copies.total(),
+            host_copy_exposed_ns: host_copies.without(&kernels).total(),
+            idle_ns: last - first - busy.with(|_| true).total(),
+            copies: by_kind
+                .into_iter()
+                .map(|((direction, host), copies)| {
+                    (format!("{}/{}", direction.id(), host.id()), copies)
+                })
+                .collect(),
+            split: steady.get(&id).map(|busy| split(busy, &host)).unwrap_or_default(),
+        }
+    };
+    by_device(&trace.activities).into_iter().map(device).collect()
+}
+
+fn split(busy: &Busy<'_>, [on_errands, pinning, allocating]: &[Intervals; 3]) -> Split {
+    let goes = |activity: &Activity, directions: &[Direction]| {
+        activity.copy().is_some_and(|copy| directions.contains(&copy.direction))
+    };
+    // A migration overlaps the kernel that it stalls, so that time is not compute.
+    let migrating =
+        busy.with(|activity| goes(activity, &[Direction::MigrationUp, Direction::MigrationDown]));
+    let kernels = busy.with(Activity::is_kernel).without(&migrating);
+    let copying = busy.with(crosses_the_link).without(&kernels);
+    let is_communication = |activity: &Activity| {
+        activity.kind == Work::Collective
+            || goes(activity, &[Direction::Peer, Direction::MigrationAcross])
+    };
+    let communicating = busy
+        .with(is_communication)
+        .without(&busy.with(|activity| activity.kind == Work::Kernel))
+        .without(&copying);
+    let working = busy.with(|_| true);
+    let idle = Intervals::from_iter([busy.span()]).without(&working);
+    let waiting_for_host = idle.without(on_errands);
+    Split {
+        compute_ns: working.total() - copying.total() - communicating.total(),
+        transfer_ns: copying.total() + idle.total() - waiting_for_host.total(),
+        communication_ns: communicating.total(),
+        host_ns: waiting_for_host.total(),
+        pinning_ns: waiting_for_host.shared_with(pinning),
+        allocating_ns: waiting_for_host.without(pinning).shared_with(allocating),
+    }
+}

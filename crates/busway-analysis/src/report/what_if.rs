@@ -1,0 +1,222 @@
+//! The changes that are tried on a trace, each as an edit of its copies.
+
+use busway_data::{
+    Link, Rate,
+    trace::{Activity, Direction, HostMemory},
+};
+use serde::Serialize;
+
+use super::{
+    ceiling::pinned_rate_on,
+    host::Errand,
+    replay::{Edit, Replay},
+};
+
+/// Up to this size a copy's cost is in its call, not in its bytes.
+pub const SMALL: u64 = 256 << 10;
+const DWARFED: i64 = 16;
+const DMA_LATENCY: f64 = 1_500.0;
+
+/// `busway run` as measured: from 1 MiB, at this latency and these shares of the pinned rate.
+const RUN_FROM: u64 = 1 << 20;
+const RUN_LATENCY: f64 = 150_000.0;
+const RUN_SHARE: f64 = 0.9;
+const RUN_FRESH_SHARE: f64 = 0.5;
+/// The driver downloads more slowly than this only into fresh pages.
+const FRESH_RATE: f64 = 3.0;
+
+/// NVIDIA's and AMD's published figures.
+const C2C: Rate = Rate(450.0);
+const COHERENCY_COSTS: [f64; 2] = [0.05, 0.15];
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize)]
+pub struct Prediction {
+    pub span_ns: i64,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize)]
+pub struct WhatIf {
+    /// No change, but for the profiler's own cost.
+    pub unchanged: Prediction,
+    pub pin: Prediction,
+    /// Pinned, too.
+    pub overlap: Prediction,
+    pub batch: Prediction,
+    pub defer: Prediction,
+    pub resident: Prediction,
+    pub run: Prediction,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct Hardware {
+    pub name: String,
+    pub span_ns: i64,
+    /// The other end of the range, where there is one.
+    pub longest_span_ns: Option<i64>,
+}
+
+pub struct Trials<'a> {
+    pub replay: &'a Replay<'a>,
+    pub activities: &'a [Activity],
+    pub errands: &'a [Option<Errand>],
+    pub rate: Rate,
+    /// The warm-up's time, which no change touches.
+    pub warm_up: i64,
+}
+
+pub fn is_small(activity: &Activity) -> bool {
+    activity.transfer().is_some_and(|copy| copy.bytes.is_some_and(|bytes| bytes <= SMALL))
+}
+
+pub fn is_pageable(activity: &Activity) -> bool {
+    activity.transfer().is_some_and(|copy| copy.host == HostMemory::Pageable) && !is_small(activity)
+}
+
+fn bytes_of(activity: &Activity) -> Option<f64> {
+    activity.transfer()?.bytes.map(|bytes| bytes as f64)
+}
+
+/// A copy's time at a rate. It is capped, so that a wild size in a file overflows nothing.
+fn time_at(bytes: f64, rate: f64) -> i64 {
+    (DMA_LATENCY + bytes / rate).min(1e12) as i64
+}
+
+impl Trials<'_> {
+    fn predict(&self, edit: impl Fn(usize, &Activity) -> Edit) -> Prediction {
+        Prediction { span_ns: self.warm_up + self.replay.span(edit) }
+    }
+
+    fn pinned_time(&self, activity: &Activity) -> i64 {
+        let pinned = bytes_of(activity)
+            .filter(|_| is_pageable(activity))
+            .map(|bytes| time_at(bytes, self.rate.0));
+        pinned.map_or(activity.duration(), |time| time.min(activity.duration()))
+    }
+
+    /// For each small copy, whether the next work on its stream is another that it could join.
+    pub fn joinable(&self) -> Vec<bool> {
+        let (mut joins, mut next_on_stream) =
+            (vec![false; self.activities.len()], std::collections::BTreeMap::new());
+        for (index, activity) in self.activities.iter().enumerate().rev() {
+            let way = activity.transfer().filter(|_| is_small(activity)).map(|copy| copy.direction);
+            joins[index] =
+                next_on_stream.insert(activity.stream, way) == Some(way) && way.is_some();
+        }
+        joins
+    }
+
+    /// Whether this is a small download that its thread waited for.
+    pub fn is_readback(&self, index: usize) -> bool {
+        let activity = &self.activities[index];
+        let is_download = activity.transfer().is_some_and(|copy| copy.direction == Direction::Down);
+        is_download
+            && is_small(activity)
+            && self.errands[index].is_some_and(|errand| errand.wait.is_some())
+    }
+
+    /// Overlap hides at most the shorter side, which is next to nothing if the other dwarfs it.
+    pub fn overlap_is_worthless(&self) -> bool {
+        let total = |time: &dyn Fn(&Activity) -> Option<i64>| {
+            self.activities.iter().filter_map(time).fold(0, i64::saturating_add)
+        };
+        let kernels = total(&|activity| activity.is_kernel().then(|| activity.duration()));
+        let copies = total(&|activity| activity.transfer().map(|_| self.pinned_time(activity)));
+        kernels.min(copies) <= kernels.max(copies) / DWARFED
+    }
+
+    pub fn fixes(&self) -> WhatIf {
+        let removed_if = |is_removed: bool| if is_removed { Edit::Removed } else { Edit::Keep };
+        let joinable = self.joinable();
+        let last_readback = (0..self.activities.len()).rfind(|&index| self.is_readback(index));
+        let batched_bytes: f64 = self
+            .activities
+            .iter()
+            .zip(&joinable)
+            .filter(|pair| *pair.1)
+            .filter_map(|pair| bytes_of(pair.0))
+            .sum();
+        let batch = self.predict(|index, _| removed_if(joinable[index]));
+        WhatIf {
+            unchanged: self.predict(|_, _| Edit::Keep),
+            pin: self.predict(|_, activity| {
+                if is_pageable(activity) {
+                    Edit::Takes(self.pinned_time(activity))
+                } else {
+                    Edit::Keep
+                }
+            }),
+            overlap: self.predict(|_, activity| match activity.transfer() {
+                Some(_) if !is_small(activity) => Edit::Overlaps(self.pinned_time(activity)),
+                _ => Edit::Keep,
+            }),
+            batch: Prediction { span_ns: batch.span_ns + (batched_bytes / self.rate.0) as i64 },
+            defer: self.predict(|index, _| {
+                removed_if(self.is_readback(index) && Some(index) != last_readback)
+            }),
+            resident: self.predict(|_, activity| removed_if(is_avoidable(activity))),
+            run: self.predict(|_, activity| self.under_run(activity)),
+        }
+    }
+
+    fn under_run(&self, activity: &Activity) -> Edit {
+        let Some(bytes) =
+            bytes_of(activity).filter(|&bytes| is_pageable(activity) && bytes >= RUN_FROM as f64)
+        else {
+            return Edit::Keep;
+        };
+        let is_download = activity.transfer().is_some_and(|copy| copy.direction == Direction::Down);
+        let share = if is_download && bytes < FRESH_RATE * activity.duration() as f64 {
+            RUN_FRESH_SHARE
+        } else {
+            RUN_SHARE
+        };
+        Edit::Takes(
+            (RUN_LATENCY as i64 + time_at(bytes, share * self.rate.0)).min(activity.duration()),
+        )
+    }
+
+    /// A pageable copy is as slow as its staging, whatever the link.
+    pub fn at_rate(&self, rate: Rate) -> Prediction {
+        self.predict(|_, activity| {
+            match bytes_of(activity)
+                .filter(|_| !is_small(activity))
+                .map(|bytes| time_at(bytes, rate.0))
+            {
+                Some(time) if !is_pageable(activity) || time > activity.duration() => {
+                    Edit::Takes(time)
+                }
+                _ => Edit::Keep,
+            }
+        })
+    }
+
+    pub fn hardware(&self, links: &[Link]) -> Vec<Hardware> {
+        let at = |name: String, rate| Hardware {
+            name,
+            span_ns: self.at_rate(rate).span_ns,
+            longest_span_ns: None,
+        };
+        let [least, most] = COHERENCY_COSTS.map(|cost| {
+            self.predict(|_, activity| match activity.is_kernel() {
+                true => Edit::Takes((activity.duration() as f64 * (1.0 + cost)) as i64),
+                false if is_avoidable(activity) => Edit::Removed,
+                false => Edit::Keep,
+            })
+        });
+        let unified = Hardware {
+            name: "unified memory".to_owned(),
+            span_ns: least.span_ns,
+            longest_span_ns: Some(most.span_ns),
+        };
+        let usual: Vec<_> = (3..=6).filter_map(|generation| Link::new(generation, 16)).collect();
+        let links = if links.is_empty() { &usual } else { links }
+            .iter()
+            .map(|&link| at(link.to_string(), pinned_rate_on(link)));
+        links.chain([at("NVLink-C2C".to_owned(), C2C), unified]).collect()
+    }
+}
+
+/// With the data resident, only small results still come back.
+fn is_avoidable(activity: &Activity) -> bool {
+    activity.transfer().is_some_and(|copy| copy.direction == Direction::Up || !is_small(activity))
+}

@@ -1,0 +1,163 @@
+//! What one process, or one file's processes, did on its GPUs. Times are nanoseconds on the file's clock.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+/// An index into [`Trace::names`].
+pub type Name = u32;
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Trace {
+    pub source: Source,
+    pub rank: Option<u32>,
+    pub gpu_names: BTreeMap<u32, String>,
+    pub names: Vec<String>,
+    /// In order of their start.
+    pub activities: Vec<Activity>,
+    /// In order of their start. Launches are optional.
+    pub calls: Vec<Call>,
+    /// NVTX ranges and profiler steps.
+    pub ranges: Vec<NamedRange>,
+    /// What could not be read.
+    pub warnings: Vec<String>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Source {
+    #[default]
+    Kineto,
+    Xla,
+    Nsight,
+}
+
+/// Work on a GPU.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Activity {
+    pub start: i64,
+    pub end: i64,
+    pub device: u32,
+    /// Numbered within the trace, and never shared between devices.
+    pub stream: u32,
+    pub name: Name,
+    /// The call that issued it, as an index into [`Trace::calls`].
+    pub call: Option<u32>,
+    pub kind: Work,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Work {
+    Kernel,
+    /// An NCCL or RCCL kernel.
+    Collective,
+    Memset,
+    Copy(Copy),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Copy {
+    pub direction: Direction,
+    pub host: HostMemory,
+    /// ROCm records none.
+    pub bytes: Option<u64>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Direction {
+    Up,
+    Down,
+    MigrationUp,
+    MigrationDown,
+    MigrationAcross,
+    OnDevice,
+    Peer,
+    OnHost,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum HostMemory {
+    Pageable,
+    Pinned,
+    Managed,
+    Unknown,
+    /// The copy has no host side.
+    None,
+}
+
+/// A call into CUDA or HIP.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Call {
+    pub start: i64,
+    pub end: i64,
+    pub thread: u32,
+    pub kind: CallKind,
+    /// The source line or operator that it came from.
+    pub site: Option<Name>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum CallKind {
+    /// Of a kernel, a graph or a memset.
+    Launch,
+    /// A copy whose call returns at once, unless its memory is pageable.
+    AsyncCopy,
+    BlockingCopy,
+    Sync,
+    /// Pinning or unpinning host memory.
+    Pin,
+    /// Allocating or freeing device memory.
+    Allocate,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct NamedRange {
+    pub start: i64,
+    pub end: i64,
+    pub name: Name,
+}
+
+impl Direction {
+    pub fn id(self) -> &'static str {
+        ["HtoD", "DtoH", "UM_HtoD", "UM_DtoH", "UM_DtoD", "DtoD", "PtoP", "HtoH"][self as usize]
+    }
+
+    pub fn crosses_the_link(self) -> bool {
+        self <= Self::MigrationDown
+    }
+}
+
+impl HostMemory {
+    pub fn id(self) -> &'static str {
+        ["pageable", "pinned", "managed", "unknown", "none"][self as usize]
+    }
+}
+
+impl Activity {
+    pub fn duration(&self) -> i64 {
+        self.end - self.start
+    }
+
+    pub fn is_kernel(&self) -> bool {
+        matches!(self.kind, Work::Kernel | Work::Collective)
+    }
+
+    pub fn copy(&self) -> Option<Copy> {
+        if let Work::Copy(copy) = self.kind { Some(copy) } else { None }
+    }
+
+    /// A copy that the program asked for, between host and GPU.
+    pub fn transfer(&self) -> Option<Copy> {
+        self.copy().filter(|copy| copy.direction <= Direction::Down)
+    }
+}
+
+impl Trace {
+    pub fn name(&self, name: Name) -> &str {
+        &self.names[name as usize]
+    }
+
+    pub fn call_of(&self, activity: &Activity) -> Option<&Call> {
+        activity.call.map(|index| &self.calls[index as usize])
+    }
+}

@@ -1,0 +1,359 @@
+//! Chrome's trace format, as PyTorch's Kineto and XLA write it.
+
+use std::{borrow::Cow, hash::BuildHasher, io::Read, sync::mpsc, thread};
+
+use busway_data::trace::{Copy, Direction, HostMemory, Source, Trace, Work};
+use foldhash::{HashMap, fast::FixedState};
+use serde::Deserialize;
+use serde_json::{Value, value::RawValue};
+
+use super::{
+    Error,
+    builder::{Builder, Scope, call_kind},
+    splitter::{Splitter, repaired},
+};
+
+const BLOCK: u64 = 256 << 10;
+
+/// Operators that are there to copy or to wait.
+const OPERATORS: [&str; 9] = [
+    "to",
+    "copy_",
+    "item",
+    "_local_scalar_dense",
+    "nonzero",
+    "is_nonzero",
+    "pin_memory",
+    "index",
+    "masked_select",
+];
+/// Python frames from these are not the user's.
+const LIBRARIES: [&str; 7] =
+    ["<", "torch/", "nn.Module", "site-packages", "dist-packages", "threading.py", "runpy.py"];
+
+/// Numbers stay text: they can be strings, and an f64 would lose 125 ns of a timestamp.
+type Raw<'a> = Option<&'a RawValue>;
+
+#[derive(Deserialize)]
+struct Event<'a> {
+    #[serde(borrow, default)]
+    ph: Cow<'a, str>,
+    #[serde(borrow, default)]
+    cat: Cow<'a, str>,
+    #[serde(borrow, default)]
+    name: Cow<'a, str>,
+    #[serde(borrow)]
+    pid: Raw<'a>,
+    tid: Raw<'a>,
+    ts: Raw<'a>,
+    dur: Raw<'a>,
+    args: Option<Arguments<'a>>,
+}
+
+#[derive(Default, Deserialize)]
+struct Arguments<'a> {
+    #[serde(borrow)]
+    device: Raw<'a>,
+    #[serde(rename = "inDevice")]
+    in_device: Raw<'a>,
+    correlation: Raw<'a>,
+    bytes: Raw<'a>,
+    memcpy_details: Raw<'a>,
+    name: Raw<'a>,
+}
+
+fn text(raw: Raw<'_>) -> &str {
+    raw.map_or("", |raw| raw.get().trim_matches('"'))
+}
+
+fn id(raw: Raw<'_>) -> u64 {
+    text(raw).parse().unwrap_or_else(|_| FixedState::default().hash_one(text(raw)))
+}
+
+/// Decimal microseconds, rounded half to even.
+fn nanoseconds(microseconds: &str) -> Option<i64> {
+    if microseconds.contains(['e', 'E', '-']) {
+        return Some((microseconds.parse::<f64>().ok()? * 1e3).round_ties_even() as i64);
+    }
+    let (whole, fraction) = microseconds.split_once('.').unwrap_or((microseconds, ""));
+    let mut digits = fraction.bytes().map(|digit| i64::from(digit.wrapping_sub(b'0')));
+    let exact = (0..3).try_fold(whole.parse::<i64>().ok()?, |value, _| {
+        value.checked_mul(10)?.checked_add(digits.next().unwrap_or(0))
+    })?;
+    let next = digits.next().unwrap_or(0);
+    exact.checked_add(
+        (next > 5 || (next == 5 && (exact % 2 == 1 || digits.any(|digit| digit != 0)))).into(),
+    )
+}
+
+/// From a name such as `Memcpy HtoD (Pageable -> Device)` or `MemcpyH2D`, and XLA's details.
+fn copy_named(name: &str, details: &str, bytes: Option<u64>) -> Copy {
+    let has = |parts: &[&str]| parts.iter().any(|part| name.contains(part));
+    let direction = match () {
+        () if has(&["HtoD", "HtoA", "H2D"]) => Direction::Up,
+        () if has(&["DtoH", "AtoH", "D2H"]) => Direction::Down,
+        () if has(&["PtoP", "P2P"]) => Direction::Peer,
+        () if has(&["HtoH", "H2H"]) => Direction::OnHost,
+        () => Direction::OnDevice,
+    };
+    let kinds = [
+        ("Pageable", ":pageable", HostMemory::Pageable),
+        ("Pinned", ":pinned", HostMemory::Pinned),
+        ("Managed", ":managed", HostMemory::Managed),
+    ];
+    let host = match direction {
+        Direction::OnDevice | Direction::Peer => HostMemory::None,
+        _ => kinds
+            .iter()
+            .find(|kind| name.contains(kind.0) || details.contains(kind.1))
+            .map_or(HostMemory::Unknown, |kind| kind.2),
+    };
+    let size =
+        || details.split_once("size:")?.1.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok();
+    Copy { direction, host, bytes: bytes.or_else(size) }
+}
+
+/// An XLA event whose thread has not been named yet.
+struct Unplaced {
+    thread: (u64, u64),
+    time: [i64; 2],
+    name: String,
+    kind: Work,
+}
+
+#[derive(Default)]
+struct Reader {
+    builder: Builder,
+    events: u64,
+    /// XLA's processes, with the GPU that each stands for.
+    processes: HashMap<u64, Option<u32>>,
+    /// XLA's threads, and whether each is a stream. It lists each copy on the host too.
+    threads: HashMap<(u64, u64), bool>,
+    unplaced: Vec<Unplaced>,
+}
+
+/// Unpacking runs on a thread of its own, beside the parsing.
+pub fn read(mut input: impl Read + Send) -> Result<Trace, Error> {
+    let (sender, blocks) = mpsc::sync_channel(4);
+    thread::scope(|scope| {
+        scope.spawn(move || {
+            loop {
+                let mut block = Vec::with_capacity(BLOCK as usize);
+                let result = input.by_ref().take(BLOCK).read_to_end(&mut block);
+                let is_wanted = sender.send(Ok(block)).is_ok();
+                match result {
+                    Ok(1..) if is_wanted => {}
+                    Ok(_) => return,
+                    Err(error) => return drop(sender.send(Err(error))),
+                }
+            }
+        });
+        Reader::default().read(Splitter::new(blocks))
+    })
+}
+
+impl Reader {
+    fn read(mut self, mut json: Splitter) -> Result<Trace, Error> {
+        let is_whole = match json.peek() {
+            Some(b'[') => self.read_events(&mut json)?,
+            Some(b'{') => self.read_object(&mut json)?,
+            Some(b'P') if json.rest().starts_with(b"PK") => {
+                return Err(Error::WrongKind("a zip archive"));
+            }
+            Some(_) if json.rest().iter().take(512).any(|&byte| byte < 9) => {
+                return Err(Error::WrongKind(
+                    "binary data (for JAX, give the .trace.json.gz beside the .xplane.pb)",
+                ));
+            }
+            Some(_) => return Err(Error::WrongKind("text that is not JSON")),
+            None => {
+                return Err(json.read_error.map_or(Error::WrongKind("an empty file"), Error::Read));
+            }
+        };
+        if self.events == 0 {
+            return Err(Error::WrongKind("JSON with no trace events"));
+        }
+        for event in std::mem::take(&mut self.unplaced) {
+            self.place(event.thread, event.time, &event.name, event.kind);
+        }
+        if !is_whole {
+            self.builder.trace.warnings.push(
+                "The file is cut short. This is what it holds, and the totals may be low."
+                    .to_owned(),
+            );
+        }
+        Ok(self.builder.finish())
+    }
+
+    /// Says whether the object was whole.
+    fn read_object(&mut self, json: &mut Splitter) -> Result<bool, Error> {
+        json.consume(1);
+        while json.peek().is_some_and(|byte| byte != b'}') {
+            let Some(key) = json.take_value()?.map(<[u8]>::to_vec) else { return Ok(false) };
+            if json.peek() == Some(b'[') && key == br#""traceEvents""# {
+                self.read_events(json)?;
+                continue;
+            }
+            let Some(value) = json.take_value()? else { return Ok(false) };
+            let (trace, parsed) = (&mut self.builder.trace, || {
+                serde_json::from_str(&repaired(value)).unwrap_or(Value::Null)
+            });
+            match &key[..] {
+                br#""distributedInfo""# => {
+                    trace.rank = parsed()["rank"].as_u64().map(|rank| rank as u32)
+                }
+                br#""deviceProperties""# | br#""computeProperties""# => {
+                    let named = |gpu: &Value| {
+                        Some((gpu["id"].as_u64()? as u32, gpu["name"].as_str()?.to_owned()))
+                    };
+                    trace
+                        .gpu_names
+                        .extend(parsed().as_array().into_iter().flatten().filter_map(named));
+                }
+                _ => {}
+            }
+        }
+        Ok(json.peek().is_some())
+    }
+
+    /// Says whether the array was whole.
+    fn read_events(&mut self, json: &mut Splitter) -> Result<bool, Error> {
+        json.consume(1);
+        while let Some(byte) = json.peek() {
+            if byte == b']' {
+                json.consume(1);
+                return Ok(true);
+            }
+            // Nearly every event parses where it lies. One that straddles a block, or is broken, is cut out first.
+            let mut values = serde_json::Deserializer::from_slice(json.rest()).into_iter();
+            if let Some(Ok(event)) = values.next().filter(|_| byte == b'{') {
+                self.add(event);
+                json.consume(values.byte_offset());
+            } else if let Some(value) = json.take_value()? {
+                match serde_json::from_str(&repaired(value)) {
+                    Ok(event) if byte == b'{' => self.add(event),
+                    _ => self.builder.dropped += 1,
+                }
+            } else {
+                json.consume(json.rest().len());
+            }
+        }
+        Ok(false)
+    }
+
+    fn add(&mut self, event: Event<'_>) {
+        self.events += u64::from(!event.ph.is_empty());
+        let (name, arguments) = (&*event.name, event.args.unwrap_or_default());
+        let thread = || (id(event.pid), id(event.tid));
+        match (&*event.ph, name) {
+            ("X", _) => {}
+            ("M", "process_name") => {
+                let gpu = text(arguments.name)
+                    .split_once("/device:GPU:")
+                    .and_then(|name| name.1.split(' ').next()?.parse().ok());
+                self.processes.insert(id(event.pid), gpu);
+                return;
+            }
+            ("M", "thread_name") => {
+                self.threads.insert(thread(), text(arguments.name).starts_with("Stream #"));
+                return;
+            }
+            _ => return,
+        }
+        let start = nanoseconds(text(event.ts));
+        let Some(time) = start
+            .and_then(|start| Some([start, start.checked_add(nanoseconds(text(event.dur))?)?]))
+        else {
+            return self.builder.dropped += 1;
+        };
+        let is = |categories: &[&str]| {
+            categories.iter().any(|category| event.cat.eq_ignore_ascii_case(category))
+        };
+        let correlation = || text(arguments.correlation).parse().ok().map(|number| (0, number));
+        let copy = || {
+            Work::Copy(copy_named(
+                name,
+                text(arguments.memcpy_details),
+                text(arguments.bytes).parse().ok(),
+            ))
+        };
+        let work = match () {
+            () if is(&["cpu_op", "operator"]) => {
+                let scope = match name.strip_prefix("aten::") {
+                    Some(operator) => OPERATORS.contains(&operator).then_some(Scope::Operator),
+                    // Before 2022, ranges were listed as operators.
+                    None => (name.starts_with("ProfilerStep")
+                        || (is(&["operator"]) && !name.contains("::")))
+                    .then_some(Scope::Range),
+                };
+                return scope
+                    .into_iter()
+                    .for_each(|scope| self.builder.scope(time, thread(), name, scope));
+            }
+            () if is(&["python_function"]) => {
+                let is_users = !LIBRARIES.iter().any(|library| {
+                    name.split(": ").next().is_some_and(|file| file.contains(library))
+                });
+                return if is_users {
+                    self.builder.scope(time, thread(), name, Scope::Function)
+                };
+            }
+            () if is(&["user_annotation"]) => {
+                return self.builder.scope(time, thread(), name, Scope::Range);
+            }
+            () if is(&["cuda_runtime", "cuda_driver", "runtime"]) => {
+                return call_kind(name)
+                    .into_iter()
+                    .for_each(|kind| self.builder.call(time, thread(), kind, correlation()));
+            }
+            () if is(&["kernel"]) => Work::Kernel,
+            () if is(&["gpu_memcpy", "memcpy"]) => copy(),
+            () if is(&["gpu_memset", "memset"]) => Work::Memset,
+            () if is(&[""]) => {
+                let kind = if name.starts_with("Memset") { Work::Memset } else { Work::Kernel };
+                return self.add_xla(
+                    thread(),
+                    time,
+                    name,
+                    if arguments.memcpy_details.is_some() { copy() } else { kind },
+                );
+            }
+            () => return,
+        };
+        let device = [arguments.device, arguments.in_device, event.pid]
+            .into_iter()
+            .find_map(|device| text(device).parse().ok());
+        self.builder.activity(time, device.unwrap_or(0), thread(), name, work, correlation());
+    }
+
+    fn add_xla(&mut self, thread: (u64, u64), time: [i64; 2], name: &str, kind: Work) {
+        match (self.processes.get(&thread.0), self.threads.get(&thread)) {
+            (Some(None), _) | (Some(_), Some(_)) => self.place(thread, time, name, kind),
+            _ => self.unplaced.push(Unplaced { thread, time, name: name.to_owned(), kind }),
+        }
+    }
+
+    fn place(&mut self, thread: (u64, u64), time: [i64; 2], name: &str, kind: Work) {
+        if let (Some(&Some(gpu)), Some(true)) =
+            (self.processes.get(&thread.0), self.threads.get(&thread))
+        {
+            self.builder.trace.source = Source::Xla;
+            self.builder.activity(time, gpu, thread, name, kind, None);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::nanoseconds;
+
+    #[test]
+    fn timestamps_are_exact_and_round_half_to_even() {
+        assert_eq!(nanoseconds("1712195495505582.988"), Some(1_712_195_495_505_582_988));
+        assert_eq!(
+            ["7", "0.0005", "0.0015", "0.00051", "1.5e3"].map(nanoseconds),
+            [7000, 0, 2, 1, 1_500_000].map(Some)
+        );
+        assert_eq!(["", "99999999999999999"].map(nanoseconds), [None; 2]);
+    }
+}

@@ -1,0 +1,76 @@
+//! GPU traces, recognised by their content.
+
+mod builder;
+mod chrome;
+mod nsight;
+mod splitter;
+
+use std::{
+    fs::File,
+    io::{self, BufRead, BufReader, Read},
+    path::Path,
+};
+
+use busway_data::trace::Trace;
+use flate2::bufread::MultiGzDecoder;
+
+pub use splitter::{MAX_DEPTH, MAX_VALUE};
+
+const GZIP: &[u8] = &[0x1f, 0x8b];
+const SQLITE: &[u8] = b"SQLite format 3\0";
+const NSYS_REPORT: &[u8] = b"NVIDIA Tegra Profiler Report";
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{0}")]
+    Read(#[from] io::Error),
+    #[error("it is {0}, not a GPU trace. Give a trace from torch.profiler, JAX or Nsight Systems")]
+    WrongKind(&'static str),
+    #[error("it has a JSON value of over {} MiB or {MAX_DEPTH} levels, which no profiler writes", MAX_VALUE >> 20)]
+    PastLimits,
+    #[error("it is a damaged SQLite file ({0}). Export it again with `nsys export --type sqlite`")]
+    Sqlite(#[from] rusqlite::Error),
+    #[error("{0}. Export it with `nsys export --type sqlite FILE`, and give busway the result")]
+    Export(String),
+}
+
+/// Reads a Kineto or XLA trace, plain or gzipped, or an Nsight Systems export or report.
+pub fn read(path: &Path) -> Result<Trace, Error> {
+    let mut file = BufReader::with_capacity(1 << 16, File::open(path)?);
+    match file.fill_buf()? {
+        start if start.starts_with(SQLITE) => nsight::read(path),
+        start if start.starts_with(NSYS_REPORT) => nsight::export_and_read(path),
+        _ => read_json(file),
+    }
+}
+
+/// Reads a Kineto or XLA trace, plain or gzipped, in memory that follows its GPU events.
+pub fn read_json(mut input: impl BufRead + Send) -> Result<Trace, Error> {
+    if input.fill_buf()?.starts_with(GZIP) {
+        chrome::read(MultiGzDecoder::new(input))
+    } else {
+        chrome::read(input)
+    }
+}
+
+/// Whether a file starts like a trace, and not like a machine or a dump.
+pub fn is_trace(path: &Path) -> bool {
+    let start = || -> io::Result<Vec<u8>> {
+        let (mut file, mut start) = (BufReader::new(File::open(path)?), Vec::new());
+        let reader: &mut dyn Read = if file.fill_buf()?.starts_with(GZIP) {
+            &mut MultiGzDecoder::new(file)
+        } else {
+            &mut file
+        };
+        // A truncated file still shows its start.
+        let _ = reader.take(1 << 16).read_to_end(&mut start);
+        Ok(start)
+    };
+    path.is_file()
+        && start().is_ok_and(|start| {
+            let text = String::from_utf8_lossy(&start);
+            start.starts_with(SQLITE)
+                || start.starts_with(NSYS_REPORT)
+                || ["\"traceEvents\"", "\"ph\""].iter().any(|key| text.contains(key))
+        })
+}

@@ -1,0 +1,108 @@
+//! A trace as lanes, merged where it must be to stay small.
+
+use std::collections::BTreeMap;
+
+use busway_data::{
+    Bytes,
+    trace::{Activity, Direction, Trace, Work},
+};
+
+/// At up to 30 characters each, these and the labels keep a page under 10 MB.
+const MOST_SPANS: usize = 200_000;
+const MOST_LABELS: usize = 4_000;
+const LABEL_CHARACTERS: usize = 100;
+const MOST_LANES: usize = 256;
+
+pub const LANES: [&str; 5] = ["host to GPU", "GPU to host", "kernels", "GPU to GPU", "other"];
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Timeline {
+    pub span: i64,
+    /// The first stands for merged work.
+    pub labels: Vec<String>,
+    pub lanes: Vec<Lane>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Lane {
+    pub title: String,
+    /// An index into [`LANES`].
+    pub kind: usize,
+    pub spans: Vec<Span>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Span {
+    pub start: i64,
+    pub end: i64,
+    /// The part of it in which nothing ran.
+    pub idle: i64,
+    pub label: usize,
+}
+
+pub fn lane_of(activity: &Activity) -> usize {
+    match (activity.kind, activity.copy().map(|copy| copy.direction)) {
+        (_, Some(Direction::Up | Direction::MigrationUp)) => 0,
+        (_, Some(Direction::Down | Direction::MigrationDown)) => 1,
+        (Work::Kernel, _) => 2,
+        (Work::Collective, _) | (_, Some(Direction::Peer | Direction::MigrationAcross)) => 3,
+        _ => 4,
+    }
+}
+
+pub fn label_of(trace: &Trace, activity: &Activity) -> String {
+    match activity.kind {
+        Work::Copy(copy) => format!(
+            "{}/{} {}",
+            copy.direction.id(),
+            copy.host.id(),
+            crate::or_blank(copy.bytes.map(Bytes))
+        ),
+        Work::Memset => "memset".to_owned(),
+        _ => trace.name(activity.name).chars().take(LABEL_CHARACTERS).collect(),
+    }
+}
+
+impl Timeline {
+    pub fn of(trace: &Trace) -> Self {
+        let origin = trace.activities.first().map_or(0, |first| first.start);
+        let span = trace.activities.iter().map(|activity| activity.end - origin).max().unwrap_or(0);
+        let mut by_lane = BTreeMap::<_, Vec<_>>::new();
+        trace.activities.iter().for_each(|activity| {
+            by_lane.entry((activity.device, lane_of(activity))).or_default().push(activity)
+        });
+        let most = MOST_SPANS / by_lane.len().clamp(1, MOST_LANES);
+
+        let (mut labels, mut label_places) = (vec!["several".to_owned()], BTreeMap::new());
+        let mut lanes = Vec::new();
+        for ((device, kind), activities) in by_lane.into_iter().take(MOST_LANES) {
+            // What starts within one grain of a span joins it.
+            let grain = if activities.len() > most { span / most as i64 + 1 } else { 0 };
+            let mut spans: Vec<Span> = Vec::new();
+            for activity in activities {
+                let (start, end) = (activity.start - origin, activity.end - origin);
+                if let Some(last) = spans.last_mut().filter(|last| start - last.start < grain) {
+                    *last = Span {
+                        end: last.end.max(end),
+                        idle: last.idle + (start - last.end).max(0),
+                        label: 0,
+                        ..*last
+                    };
+                    continue;
+                }
+                let label = match labels.len() < MOST_LABELS {
+                    true => {
+                        *label_places.entry(label_of(trace, activity)).or_insert_with_key(|label| {
+                            labels.push(label.clone());
+                            labels.len() - 1
+                        })
+                    }
+                    false => label_places.get(&label_of(trace, activity)).copied().unwrap_or(0),
+                };
+                spans.push(Span { start, end, idle: 0, label });
+            }
+            lanes.push(Lane { title: format!("GPU {device}: {}", LANES[kind]), kind, spans });
+        }
+        Self { span, labels, lanes }
+    }
+}
