@@ -1,6 +1,7 @@
 """Times `busway report` beside HolisticTraceAnalysis, end to end, on a Kineto trace.
 
-The peer is timed if this Python can import it. Target: 20 times as fast, in a quarter of the memory.
+The peer is timed if this Python can import it.
+Target: 20 times as fast, in a quarter of the memory.
 """
 
 import argparse

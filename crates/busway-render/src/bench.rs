@@ -62,6 +62,7 @@ fn curves(bench: &Bench, gpu: &GpuCheck, document: &mut Document) {
             document.0.push(Block::Chart(Chart {
                 title: title.to_owned(),
                 limit: gpu.link.map(|link| link.rate()),
+                limit_name: "line rate",
                 lines,
             }));
         }

@@ -54,6 +54,7 @@ pub struct Step {
 pub struct Chart {
     pub title: String,
     pub limit: Option<Rate>,
+    pub limit_name: &'static str,
     pub lines: Vec<(String, Vec<(Bytes, Rate)>)>,
 }
 

@@ -9,6 +9,7 @@ mod demo;
 mod env;
 mod foreign_programs;
 mod report;
+mod report_formats;
 mod report_page;
 mod run;
 mod signals;

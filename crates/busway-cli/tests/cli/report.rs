@@ -28,7 +28,7 @@ pub fn trace_file(events: impl IntoIterator<Item = Value>) -> tempfile::NamedTem
 }
 
 #[track_caller]
-fn refusal(command: &mut Command, status: i32) -> String {
+pub fn refusal(command: &mut Command, status: i32) -> String {
     let output = command.output().unwrap();
     assert_eq!(output.status.code(), Some(status), "{}", text(&output.stderr));
     text(&output.stderr)

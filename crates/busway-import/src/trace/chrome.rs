@@ -1,6 +1,6 @@
 //! Chrome's trace format, as PyTorch's Kineto and XLA write it.
 
-use std::{borrow::Cow, hash::BuildHasher, io::Read, sync::mpsc, thread};
+use std::{borrow::Cow, hash::BuildHasher, io::Read, str::FromStr, sync::mpsc, thread};
 
 use busway_data::trace::{Copy, Direction, HostMemory, Source, Trace, Work};
 use foldhash::{HashMap, fast::FixedState};
@@ -66,8 +66,13 @@ fn text(raw: Raw<'_>) -> &str {
     raw.map_or("", |raw| raw.get().trim_matches('"'))
 }
 
+/// A file that went through a data frame has `7.0` for `7`.
+fn whole<T: FromStr>(raw: Raw<'_>) -> Option<T> {
+    text(raw).trim_end_matches(".0").parse().ok()
+}
+
 fn id(raw: Raw<'_>) -> u64 {
-    text(raw).parse().unwrap_or_else(|_| FixedState::default().hash_one(text(raw)))
+    whole(raw).unwrap_or_else(|| FixedState::default().hash_one(text(raw)))
 }
 
 /// Decimal microseconds, rounded half to even.
@@ -269,14 +274,9 @@ impl Reader {
         let is = |categories: &[&str]| {
             categories.iter().any(|category| event.cat.eq_ignore_ascii_case(category))
         };
-        let correlation = || text(arguments.correlation).parse().ok().map(|number| (0, number));
-        let copy = || {
-            Work::Copy(copy_named(
-                name,
-                text(arguments.memcpy_details),
-                text(arguments.bytes).parse().ok(),
-            ))
-        };
+        let correlation = || whole(arguments.correlation).map(|number| (0, number));
+        let copy =
+            || Work::Copy(copy_named(name, text(arguments.memcpy_details), whole(arguments.bytes)));
         let work = match () {
             () if is(&["cpu_op", "operator"]) => {
                 let scope = match name.strip_prefix("aten::") {
@@ -320,9 +320,7 @@ impl Reader {
             }
             () => return,
         };
-        let device = [arguments.device, arguments.in_device, event.pid]
-            .into_iter()
-            .find_map(|device| text(device).parse().ok());
+        let device = [arguments.device, arguments.in_device, event.pid].into_iter().find_map(whole);
         self.builder.activity(time, device.unwrap_or(0), thread(), name, work, correlation());
     }
 

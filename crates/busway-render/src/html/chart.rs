@@ -26,6 +26,8 @@ pub fn draw(chart: &Chart) -> Markup {
     let (least, most) = points()
         .map(|point| bits(point.0))
         .fold((64.0f64, 0.0f64), |(least, most), bits| (least.min(bits), most.max(bits)));
+    // Out to a tick on either side, so that a lone point has an axis.
+    let (least, most) = ((least / 5.0).floor() * 5.0, (most / 5.0).ceil() * 5.0);
     let top =
         points().map(|point| point.1).chain(chart.limit).map(|rate| rate.0).fold(0.001, f64::max)
             * 1.08;
@@ -53,7 +55,7 @@ pub fn draw(chart: &Chart) -> Markup {
             @for size in sizes { text x=(x(size)) y=(BOTTOM + 18.0) text-anchor="middle" { (size.binary()) } }
             @if let Some(limit) = chart.limit {
                 line.ceiling x1=(LEFT) x2=(RIGHT) y1=(y(limit)) y2=(y(limit)) {}
-                text x=(LEFT + 4.0) y=(y(limit) - 5.0) { "line rate, " (limit) }
+                text x=(LEFT + 4.0) y=(y(limit) - 5.0) { (chart.limit_name) ", " (limit) }
             }
             @for (index, (name, points)) in chart.lines.iter().enumerate() {
                 g.{ "line" (index) } {

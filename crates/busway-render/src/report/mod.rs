@@ -41,7 +41,7 @@ fn sentence(report: &Report) -> (Verdict, String) {
             format!("Transfer-bound: the GPU waits on copies for {}.", of_span(split.transfer_ns)),
         ),
         Bound::ComputeBound => (
-            Verdict::Healthy,
+            if report.findings.is_empty() { Verdict::Healthy } else { Verdict::Limited },
             format!("Compute-bound: the GPU computes for {}. {bus}", of_span(split.compute_ns)),
         ),
         Bound::CommunicationBound => (
@@ -114,7 +114,12 @@ fn rate_chart(report: &Report, direction: &str, title: &str) -> Option<Block> {
         .map(|line| (line[0].host.to_owned(), line.iter().filter_map(point).collect::<Vec<_>>()));
     let lines: Vec<_> = lines.filter(|line| !line.1.is_empty()).collect();
     (!lines.is_empty()).then(|| {
-        Block::Chart(Chart { title: title.to_owned(), limit: Some(report.ceiling.rate), lines })
+        Block::Chart(Chart {
+            title: title.to_owned(),
+            limit: Some(report.ceiling.rate),
+            limit_name: "the link, pinned",
+            lines,
+        })
     })
 }
 
@@ -122,16 +127,15 @@ fn findings(report: &Report) -> Vec<Finding> {
     let drawn = report.findings.iter().map(|finding| Finding {
         id: finding.id,
         verdict: Verdict::Limited,
-        headline: format!(
-            "{}: a predicted saving of {} ({}).",
-            finding.id,
+        headline: finding.evidence.clone(),
+        detail: format!(
+            "Predicted saving: {} ({}). {}{} [{}]",
             time(finding.saving_ns),
-            percent(finding.saving_ns, report.split.span())
+            percent(finding.saving_ns, report.split.span()),
+            finding.sites.iter().map(|site| format!("At {site}. ")).collect::<String>(),
+            finding.advice,
+            finding.id
         ),
-        detail: match &finding.sites[..] {
-            [] => format!("{} {}", finding.evidence, finding.advice),
-            sites => format!("{} At {}. {}", finding.evidence, sites.join("; "), finding.advice),
-        },
         fixes: finding.fixes.clone(),
     });
     drawn.collect()
