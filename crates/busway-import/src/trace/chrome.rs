@@ -10,10 +10,11 @@ use serde_json::{Value, value::RawValue};
 use super::{
     Error,
     builder::{Builder, Scope, call_kind},
+    parallel::leading_events,
     splitter::{Splitter, repaired},
 };
 
-const BLOCK: u64 = 256 << 10;
+const BLOCK: u64 = 1 << 20;
 
 /// Operators that are there to copy or to wait.
 const OPERATORS: [&str; 9] = [
@@ -139,7 +140,7 @@ struct Reader {
 
 /// Unpacking runs on a thread of its own, beside the parsing.
 pub fn read(mut input: impl Read + Send) -> Result<Trace, Error> {
-    let (sender, blocks) = mpsc::sync_channel(4);
+    let (sender, blocks) = mpsc::sync_channel(2);
     thread::scope(|scope| {
         scope.spawn(move || {
             loop {
@@ -224,16 +225,19 @@ impl Reader {
     /// Says whether the array was whole.
     fn read_events(&mut self, json: &mut Splitter) -> Result<bool, Error> {
         json.consume(1);
+        let (cores, mut left) = (thread::available_parallelism().map_or(1, usize::from), 0);
         while let Some(byte) = json.peek() {
             if byte == b']' {
                 json.consume(1);
                 return Ok(true);
             }
-            // Nearly every event parses where it lies. One that straddles a block, or is broken, is cut out first.
-            let mut values = serde_json::Deserializer::from_slice(json.rest()).into_iter();
-            if let Some(Ok(event)) = values.next().filter(|_| byte == b'{') {
-                self.add(event);
-                json.consume(values.byte_offset());
+            // Guesses are made once for each block, so that wrong ones waste little.
+            let is_new_block = std::mem::replace(&mut left, json.rest().len()) < left;
+            let (events, len) = leading_events(json.rest(), if is_new_block { cores } else { 1 });
+            events.into_iter().flatten().for_each(|event| self.add(event));
+            // An event that straddles a block, or is broken, is cut out first.
+            if len > 0 {
+                json.consume(len);
             } else if let Some(value) = json.take_value()? {
                 match serde_json::from_str(&repaired(value)) {
                     Ok(event) if byte == b'{' => self.add(event),

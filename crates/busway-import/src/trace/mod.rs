@@ -3,6 +3,7 @@
 mod builder;
 mod chrome;
 mod nsight;
+mod parallel;
 mod splitter;
 
 use std::{
