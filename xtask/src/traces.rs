@@ -29,7 +29,7 @@ pub fn check(folder: &Path) -> anyhow::Result<()> {
                 );
             }
         }
-        let ends = trace.activities.iter().map(|activity| activity.end - trace.activities[0].start);
+        let ends = trace.activities.iter().map(|activity| activity.end - trace.origin());
         let (span, replayed) = (ends.max().unwrap_or(0), replayed_span(&trace));
         faults.extend((span != replayed).then(|| format!("replayed to {replayed} ns, not {span}")));
         if faults.is_empty() {

@@ -56,7 +56,7 @@ impl Source {
         }
         let machine = match &self.machine {
             Some(path) => {
-                let mut machine = read(path).with_context(|| format!("cannot read {path:?}"))?;
+                let mut machine = read_named(path)?;
                 self.gpus.keep_in(&mut machine)?;
                 machine
             }
@@ -95,6 +95,11 @@ impl Source {
         bar.finish_and_clear();
         Ok(machine?)
     }
+}
+
+/// As [`read`], with the file's name in the error.
+pub fn read_named(path: &Path) -> anyhow::Result<Machine> {
+    read(path).with_context(|| format!("cannot read {path:?}"))
 }
 
 pub fn read(path: &Path) -> Result<Machine, busway_import::Error> {

@@ -153,6 +153,11 @@ impl Activity {
 }
 
 impl Trace {
+    /// When the first GPU work starts. Times shown to users count from here.
+    pub fn origin(&self) -> i64 {
+        self.activities.first().map_or(0, |first| first.start)
+    }
+
     pub fn name(&self, name: Name) -> &str {
         &self.names[name as usize]
     }

@@ -95,7 +95,7 @@ impl Report {
 /// `pinned_rate` is the link's, if known, and `links` are the ones to predict on, if not the usual.
 pub fn report(file: &str, trace: &Trace, pinned_rate: Option<Rate>, links: &[Link]) -> Report {
     let steady = &trace.activities[selection::warm_up(&trace.activities)..];
-    let warm_up = steady.first().map_or(0, |first| first.start - trace.activities[0].start);
+    let warm_up = steady.first().map_or(0, |first| first.start - trace.origin());
     let errands = host::errands(trace, steady);
     let devices = totals::devices(trace, steady, &errands);
     let split = devices

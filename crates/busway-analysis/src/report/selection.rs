@@ -24,7 +24,7 @@ impl Selection {
     /// Keeps the work that starts in the window and was issued in the range. If no range has that
     /// name, gives some names that exist.
     pub fn apply(&self, trace: &mut Trace) -> Result<(), Vec<String>> {
-        let origin = trace.activities.first().map_or(0, |first| first.start);
+        let origin = trace.origin();
         let at = |offset: Nanos| origin.saturating_add_unsigned(offset.0);
         let window = self.start.map_or(i64::MIN, at)..self.end.map_or(i64::MAX, at);
         let ranges = self.range.as_ref().map(|wanted| {

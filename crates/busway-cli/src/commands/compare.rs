@@ -2,7 +2,7 @@
 
 use std::{io, path::PathBuf, process::ExitCode};
 
-use anyhow::{Context, bail};
+use anyhow::bail;
 use busway_analysis::{
     compare::compare,
     fleet::{Member, Unreadable, survey},
@@ -51,9 +51,7 @@ impl Compare {
                 self.output.write(&result, |format| drawn(&result, format, TITLE), io::stdout())?;
             }
             [first, second] if self.paths.len() == 2 => {
-                let read = |file: &PathBuf| {
-                    source::read(file).with_context(|| format!("cannot read {file:?}"))
-                };
+                let read = source::read_named;
                 let result =
                     compare([(&name(first), &read(first)?), (&name(second), &read(second)?)]);
                 self.output.write(&result, |format| drawn(&result, format, TITLE), io::stdout())?;

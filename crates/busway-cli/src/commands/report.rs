@@ -106,7 +106,7 @@ impl Report {
 
     fn rate(&self) -> anyhow::Result<Option<Rate>> {
         let Some(path) = &self.machine else { return Ok(self.pinned_rate) };
-        let machine = source::read(path).with_context(|| format!("cannot read {path:?}"))?;
+        let machine = source::read_named(path)?;
         let rate = report::pinned_rate_of(&machine);
         rate.map(Some)
             .with_context(|| format!("{path:?} shows no GPU's link. Give --pinned-rate instead"))

@@ -38,15 +38,20 @@ fn send(child: &Child, signal: Signal) {
     kill_process(Pid::from_child(child), signal).unwrap();
 }
 
+#[track_caller]
+fn assert_relays_then_ends(child: &mut Child, stdout: &mut impl BufRead) {
+    for (signal, name) in [(Signal::USR1, "usr1"), (Signal::HUP, "hup")] {
+        send(child, signal);
+        assert_eq!(next_line(stdout), name);
+    }
+    send(child, Signal::TERM);
+    assert_eq!(child.wait().unwrap().code(), Some(128 + 15));
+}
+
 #[test]
 fn signals_are_relayed() {
     let (mut child, mut stdout) = start("trap 'echo usr1' USR1; trap 'echo hup' HUP");
-    for (signal, name) in [(Signal::USR1, "usr1"), (Signal::HUP, "hup")] {
-        send(&child, signal);
-        assert_eq!(next_line(&mut stdout), name);
-    }
-    send(&child, Signal::TERM);
-    assert_eq!(child.wait().unwrap().code(), Some(128 + 15));
+    assert_relays_then_ends(&mut child, &mut stdout);
 }
 
 #[test]
@@ -81,12 +86,7 @@ fn a_signal_to_the_whole_group_arrives_once() {
     kill_process_group(Pid::from_child(&child), Signal::HUP).unwrap();
     assert_eq!(next_line(&mut stdout), "hup");
     send(&child, Signal::CONT);
-    for (signal, name) in [(Signal::USR1, "usr1"), (Signal::HUP, "hup")] {
-        send(&child, signal);
-        assert_eq!(next_line(&mut stdout), name);
-    }
-    send(&child, Signal::TERM);
-    assert_eq!(child.wait().unwrap().code(), Some(128 + 15));
+    assert_relays_then_ends(&mut child, &mut stdout);
 }
 
 /// `timeout` moves to a group of its own, which the terminal does not signal.

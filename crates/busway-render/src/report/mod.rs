@@ -24,7 +24,7 @@ fn time(nanoseconds: i64) -> String {
 }
 
 fn percent(part: i64, whole: i64) -> String {
-    format!("{:.0}%", 100.0 * part as f64 / whole.max(1) as f64)
+    busway_analysis::percent(part as f64 / whole.max(1) as f64)
 }
 
 fn times_as_fast(before: i64, after: i64) -> String {
@@ -91,7 +91,7 @@ fn copy_row(report: &Report, class: &CopyClass) -> Vec<String> {
     let share = class
         .rate()
         .filter(|_| class.crosses_the_link)
-        .map(|rate| format!("{:.0}%", 100.0 * rate.0 / report.ceiling.rate.0));
+        .map(|rate| busway_analysis::percent(rate.0 / report.ceiling.rate.0));
     vec![
         format!("{} {}", class.direction, if class.host == "none" { "" } else { class.host }),
         sizes.unwrap_or("not recorded".to_owned()),

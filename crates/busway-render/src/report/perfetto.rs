@@ -10,7 +10,7 @@ use super::{
 };
 
 pub fn to_perfetto(report: &Report, trace: &Trace) -> String {
-    let origin = trace.activities.first().map_or(0, |first| first.start);
+    let origin = trace.origin();
     let microseconds = |nanoseconds: i64| nanoseconds as f64 / 1e3;
     let mut text = String::from("{\"displayTimeUnit\":\"ns\",\"traceEvents\":[\n");
     text += &json!({"ph": "i", "s": "g", "ts": 0, "name": sentence(report).1}).to_string();

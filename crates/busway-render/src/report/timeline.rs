@@ -65,7 +65,7 @@ pub fn label_of(trace: &Trace, activity: &Activity) -> String {
 
 impl Timeline {
     pub fn of(trace: &Trace) -> Self {
-        let origin = trace.activities.first().map_or(0, |first| first.start);
+        let origin = trace.origin();
         let span = trace.activities.iter().map(|activity| activity.end - origin).max().unwrap_or(0);
         let mut by_lane = BTreeMap::<_, Vec<_>>::new();
         trace.activities.iter().for_each(|activity| {
