@@ -1,6 +1,7 @@
 """Runs other libraries' own entry points plain, under `busway run` and under `busway record`.
 
-The outputs must be identical. Models have random weights, so nothing is downloaded.
+The three take turns, and the outputs must be identical.
+Models have random weights, so nothing is downloaded.
 Run it from the GPU bundle: `python3 benchmarks/programs.py [SUITE...]`.
 It prints Markdown, and exits with 1 if an output differs or `busway run` is over 3% slower.
 """
@@ -8,7 +9,6 @@ It prints Markdown, and exits with 1 if an output differs or `busway run` is ove
 import hashlib
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -16,7 +16,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from harness import BUSWAY, Rows, run_suites
+from harness import BUSWAY, Processes, Rows, run_suites
 
 # Each program prepares in a folder, and gives the work, whose result is an array on the host.
 Work = Callable[[], Any]
@@ -119,37 +119,42 @@ PROGRAMS = {name[5:]: made for name, made in globals().items() if name.startswit
 
 
 def serve(name: str) -> None:
-    """Prints the median seconds of the work, and a hash of its results."""
+    """The protocol of harness.py. The case `digest` gives a hash of the results so far."""
     import torch
 
     torch.manual_seed(0)
+    # Libraries print too.
+    answers, sys.stdout = sys.stdout, sys.stderr
     with tempfile.TemporaryDirectory() as folder:
-        work, times, digest = PROGRAMS[name](folder), [], hashlib.sha256()
-        for _ in range(6):
+        work, digest = PROGRAMS[name](folder), hashlib.sha256()
+        for line in sys.stdin:
+            if line.startswith("digest"):
+                print(int(digest.hexdigest()[:13], 16), file=answers, flush=True)
+                continue
             started = time.perf_counter()
             result = work()
-            times.append(time.perf_counter() - started)
+            seconds = time.perf_counter() - started
             digest.update(result.tobytes())
-    print(statistics.median(times[1:]), digest.hexdigest())
+            print(seconds, file=answers, flush=True)
 
 
 def compare(name: str) -> Rows:
-    def run(*before: str) -> tuple[float, str]:
-        command = [*before, sys.executable, __file__, "serve", name]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=300)
-        if done.returncode:
-            sys.exit(f"{name} failed:\n{done.stderr}")
-        seconds, digest = done.stdout.split()[-2:]
-        return float(seconds), digest
-
     with tempfile.TemporaryDirectory() as folder:
-        recording = [BUSWAY[0], "record", "--save", f"{folder}/run.busway", "--"]
-        runs = [run(), run(*BUSWAY), run(*recording)]
-    plain, fast, recorded = (one[0] for one in runs)
-    is_same = len({one[1] for one in runs}) == 1
-    cells = f"{plain * 1e3:.0f} ms; `run` {plain / fast:.2f}×; `record` {recorded / plain - 1:+.0%}"
+        recording = [BUSWAY[0], "record", "--quiet", "--save", f"{folder}/run.busway", "--"]
+        sides = [
+            Processes([*before, sys.executable, __file__, "serve", name], 1)
+            for before in ([], BUSWAY, recording)
+        ]
+        turns = [[side.time("work") for side in sides] for _ in range(10)][1:]
+        is_same = len({side.time("digest") for side in sides}) == 1
+        for side in sides:
+            side.finish()
+    plain = statistics.median(turn[0] for turn in turns)
+    gain = statistics.median(turn[0] / turn[1] for turn in turns)
+    cost = statistics.median(turn[2] / turn[0] - 1 for turn in turns)
+    cells = f"{plain * 1e3:.0f} ms; `run` {gain:.2f}×; `record` {cost:+.0%}"
     cells += f"; outputs {'identical' if is_same else 'differ'}"
-    yield f"{name} | {cells} | 0.97×", is_same and fast < 1.03 * plain
+    yield f"{name} | {cells} | 0.97×", is_same and gain >= 0.97
 
 
 if __name__ == "__main__":
