@@ -9,7 +9,7 @@ use std::{
 use busway_cuda::{Context, Event, call};
 
 use crate::{
-    Bypass, MIB, Workers,
+    Bypass, Direction, MIB, Workers,
     mapping::Mapping,
     plan::{self, CHUNK, FIRST_RING, SMALL_RING},
     staging::{Cargo, Flights},
@@ -66,6 +66,10 @@ pub struct Ring {
     registrations: Vec<usize>,
     pinned: usize,
     lap: usize,
+    /// Where in the lap the current copy starts.
+    origin: usize,
+    /// Downloads go on round the ring, away from what the workers' caches still hold.
+    downloaded: usize,
     /// Bytes of all the copies so far.
     carried: usize,
     pub usage: Usage,
@@ -101,6 +105,8 @@ impl Ring {
             registrations: Vec::new(),
             pinned: 0,
             lap: 0,
+            origin: 0,
+            downloaded: 0,
             carried: 0,
             usage: Usage::Idle,
             trail: None,
@@ -114,7 +120,7 @@ impl Ring {
 
     /// Where a copy's byte at `offset` is staged.
     pub fn at(&self, offset: usize) -> *mut u8 {
-        (self.mapping.start() + offset % self.lap) as *mut u8
+        (self.mapping.start() + (self.origin + offset) % self.lap) as *mut u8
     }
 
     /// Whether the driver may still hold any of the ring; it lets go when the context ends.
@@ -157,7 +163,8 @@ impl Ring {
     fn lap_for(&self, cargo: &impl Cargo) -> usize {
         let carried = self.carried.saturating_add(cargo.len());
         let earned = (carried / 4).next_multiple_of(CHUNK).clamp(SMALL_RING, self.capacity);
-        let len = if cargo.is_chained() { FIRST_RING } else { cargo.len() };
+        let goes_round = cargo.is_chained() || cargo.direction() == Direction::Download;
+        let len = if goes_round { FIRST_RING } else { cargo.len() };
         plan::lap(cargo.direction(), len).min(earned)
     }
 
@@ -165,6 +172,11 @@ impl Ring {
     pub fn pin_for(&mut self, cargo: &impl Cargo, workers: &Workers) -> Result<(), Bypass> {
         self.lap = self.lap_for(cargo);
         self.carried = self.carried.saturating_add(cargo.len());
+        self.origin = 0;
+        if cargo.direction() == Direction::Download {
+            self.origin = self.downloaded % self.lap;
+            self.downloaded = self.origin + cargo.len().next_multiple_of(CHUNK);
+        }
         if self.lap <= self.pinned {
             return Ok(());
         }
