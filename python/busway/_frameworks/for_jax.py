@@ -1,8 +1,9 @@
 """JAX. It shows no stream, so busway waits for its arrays and fills them on a stream of its own."""
 
+import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import jax
@@ -11,6 +12,9 @@ import numpy
 from .. import _native
 from .base import Framework, Lane, Made, Spec
 from .for_numpy import Numpy, dtype_named
+
+# Costs, in the bytes that JAX uploads meanwhile.
+_CALL, _COMPILING = 256 << 10, 256 << 20
 
 
 @cache
@@ -32,8 +36,22 @@ def _zeros_on(gpu: int) -> Any:
     return jax.jit(zeros, static_argnums=(0, 1), out_shardings=place)
 
 
+@lru_cache(4096)
+def _spent_on(shape: tuple[int, ...], dtype: Any) -> list[int]:
+    return [0]
+
+
+def _allocate(gpu: int, shape: tuple[int, ...], dtype: Any) -> Any:
+    """Each shape of zeros is compiled. JAX uploads a blank instead, until that has cost as much."""
+    spent = _spent_on(shape, dtype)
+    spent[0] += _CALL + math.prod(shape) * dtype.itemsize
+    if spent[0] < _COMPILING:
+        return jax.device_put(numpy.empty(shape, dtype), _device(gpu))
+    return _zeros_on(gpu)(shape, dtype)
+
+
 def _order(gpu: int, specs: Sequence[Spec]) -> list[Any]:
-    return [_zeros_on(gpu)(shape, dtype) for shape, _, dtype in specs]
+    return [_allocate(gpu, shape, dtype) for shape, _, dtype in specs]
 
 
 def _collect(arrays: list[Any]) -> Made:
