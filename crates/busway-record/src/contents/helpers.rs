@@ -7,6 +7,7 @@ use std::{
         atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::*},
     },
     thread,
+    time::{Duration, Instant},
 };
 
 use busway::host;
@@ -15,6 +16,8 @@ use busway::host;
 const MOST_THREADS: usize = 16;
 /// Fewer pieces are done before another thread has woken.
 const WORTH_WAKING: usize = 4;
+/// Just over the gap between two copies that are too short to wake a helper for.
+const AWAKE: Duration = Duration::from_micros(500);
 const SPINS: u32 = 2000;
 
 /// Given its index and a buffer of the thread's own.
@@ -23,6 +26,8 @@ type Piece = dyn Fn(usize, &mut Vec<u8>) -> Option<u64> + Send + Sync;
 struct Job {
     piece: Box<Piece>,
     count: usize,
+    /// The helpers that were awake for it.
+    watchers: usize,
     claimed: AtomicUsize,
     done: AtomicUsize,
     sum: AtomicU64,
@@ -32,6 +37,9 @@ struct Job {
 /// A newer job takes an older one's place, whose own thread then finishes it.
 static LATEST: Mutex<Option<Arc<Job>>> = Mutex::new(None);
 static POSTED: Condvar = Condvar::new();
+static POSTS: AtomicUsize = AtomicUsize::new(0);
+/// Helpers that are idle, and look out for the next post.
+static WATCHING: AtomicUsize = AtomicUsize::new(0);
 
 pub fn start() {
     static STARTED: Once = Once::new();
@@ -44,13 +52,23 @@ pub fn start() {
 }
 
 fn help() {
-    let mut spare = Vec::new();
+    let (mut spare, mut awake_until) = (Vec::new(), Instant::now());
     loop {
+        let posts = POSTS.load(Acquire);
         let latest = LATEST.lock().unwrap_or_else(PoisonError::into_inner);
-        let is_idle = |job: &mut Option<Arc<Job>>| job.as_ref().is_none_or(|job| job.left() == 0);
+        let is_idle = |job: &mut Option<Arc<Job>>| {
+            job.as_ref().is_none_or(|job| job.left() == 0) && Instant::now() >= awake_until
+        };
         let job =
             POSTED.wait_while(latest, is_idle).unwrap_or_else(PoisonError::into_inner).clone();
-        job.inspect(|job| job.work(&mut spare));
+        if job.is_some_and(|job| job.work(&mut spare)) {
+            awake_until = Instant::now() + AWAKE;
+        }
+        WATCHING.fetch_add(1, Relaxed);
+        while POSTS.load(Acquire) == posts && Instant::now() < awake_until {
+            thread::yield_now();
+        }
+        WATCHING.fetch_sub(1, Relaxed);
     }
 }
 
@@ -60,9 +78,11 @@ pub fn sum(
     piece: impl Fn(usize, &mut Vec<u8>) -> Option<u64> + Send + Sync + 'static,
 ) -> Option<u64> {
     let (claimed, done, sum, has_failed) = Default::default();
-    let job = Arc::new(Job { piece: Box::new(piece), count, claimed, done, sum, has_failed });
+    let (piece, watchers) = (Box::new(piece), WATCHING.load(Relaxed));
+    let job = Arc::new(Job { piece, count, watchers, claimed, done, sum, has_failed });
     if count >= WORTH_WAKING {
         *LATEST.lock().unwrap_or_else(PoisonError::into_inner) = Some(job.clone());
+        POSTS.fetch_add(1, Release);
     }
     job.work(&mut Vec::new());
     for spins in 0.. {
@@ -80,12 +100,14 @@ impl Job {
         self.count.saturating_sub(self.claimed.load(Relaxed))
     }
 
-    fn work(&self, spare: &mut Vec<u8>) {
+    /// Says whether it did any.
+    fn work(&self, spare: &mut Vec<u8>) -> bool {
         // Waking is a system call, so each thread makes only two.
-        if self.left() >= WORTH_WAKING {
+        if self.left() >= WORTH_WAKING + 2 * self.watchers {
             POSTED.notify_one();
             POSTED.notify_one();
         }
+        let mut has_worked = false;
         while let index = self.claimed.fetch_add(1, Relaxed)
             && index < self.count
         {
@@ -94,6 +116,8 @@ impl Job {
                 None => self.has_failed.store(true, Relaxed),
             }
             self.done.fetch_add(1, Release);
+            has_worked = true;
         }
+        has_worked
     }
 }
