@@ -1,6 +1,9 @@
 //! Gathers a strided array's elements.
 
-use std::ptr;
+use std::{
+    arch::x86_64::{_MM_HINT_T0, _mm_prefetch},
+    ptr,
+};
 
 use super::{Layout, layout::Axes};
 
@@ -70,10 +73,7 @@ impl Walk {
                 if row.stride == size_of::<T>() as isize && run > 4 {
                     ptr::copy_nonoverlapping(from, to.cast(), run * size_of::<T>());
                 } else {
-                    for at in 0..run {
-                        let value = from.offset(at as isize * row.stride).cast::<T>();
-                        to.add(at).write_unaligned(value.read_unaligned());
-                    }
+                    gather_run(from, row.stride, to, run);
                 }
             }
             (done, column) = (done + run, 0);
@@ -87,4 +87,23 @@ impl Walk {
             }
         }
     }
+}
+
+/// # Safety
+/// `from` must have `count` elements at that stride, and `to` room for them.
+unsafe fn gather_run<T>(from: *const u8, stride: isize, to: *mut T, count: usize) {
+    const GROUP: usize = 8;
+    /// With a load for each element, a core by itself has too few lines on their way.
+    const AHEAD: isize = 256;
+    let place = |at: usize| from.wrapping_offset(at as isize * stride);
+    // SAFETY: passed on from the caller.
+    let copy = |at| unsafe { to.add(at).write_unaligned(place(at).cast::<T>().read_unaligned()) };
+    let grouped = count - count % GROUP;
+    for first in (0..grouped).step_by(GROUP) {
+        let due = place(first).wrapping_offset(stride.wrapping_mul(AHEAD));
+        // SAFETY: a prefetch cannot fault.
+        unsafe { _mm_prefetch(due.cast(), _MM_HINT_T0) };
+        (0..GROUP).for_each(|at| copy(first + at));
+    }
+    (grouped..count).for_each(copy);
 }
