@@ -1,7 +1,10 @@
 """CuPy."""
 
+import weakref
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -93,28 +96,45 @@ def _side_stream(gpu: int) -> Any:
 class _Loan:
     """Memory of the side stream's that another stream uses. CuPy has no `record_stream`."""
 
-    def __init__(self, memory: Any, side: Any) -> None:
-        self.memory, self.side = memory, side
+    def __init__(self, memory: Any, lane: "_Lane") -> None:
+        self.memory, self.gpu, self.lane = memory, lane.gpu, weakref.ref(lane)
         self.user: Any = None
 
     def __del__(self) -> None:
         if self.user is not None:
             with self.memory.device:
-                self.side.wait_event(self.user.record())
+                returned = _Returned(self.memory, _side_stream(self.gpu), self.user.record())
+            # Given back now, it would hold the next copy up behind this batch's compute.
+            if lane := self.lane():
+                lane.returned.append(returned)
+
+
+@dataclass
+class _Returned:
+    memory: Any
+    side: Any
+    last_use: Any
+
+    def __del__(self) -> None:
+        with self.memory.device:
+            self.side.wait_event(self.last_use)
 
 
 class _Lane(Lane):
     def __init__(self, framework: Framework, gpu: int) -> None:
         super().__init__(framework, gpu)
         self.stream = _side_stream(gpu).ptr
+        self.returned: deque[_Returned] = deque()
 
     def empty(self, gpu: int, specs: Sequence[Spec]) -> Made:
         allocate, side = cupy.cuda.get_allocator(), _side_stream(gpu)
+        while self.returned and self.returned[0].last_use.done:
+            self.returned.popleft()
 
         def lend(size: int) -> Any:
             memory = allocate(size)
             loan = _Memory(memory.ptr, size, None, gpu)
-            loan.loan = _Loan(memory, side)
+            loan.loan = _Loan(memory, self)
             return cupy.cuda.MemoryPointer(loan, 0)
 
         with _using(gpu, side), cupy.cuda.using_allocator(lend):
