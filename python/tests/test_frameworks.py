@@ -5,7 +5,7 @@ import io
 import busway
 import numpy
 import pytest
-from conftest import needs_gpu
+from conftest import needs_gpu, run_python
 
 pytestmark = needs_gpu
 # About 10 ms of a kernel.
@@ -137,7 +137,7 @@ def test_each_framework_borrows_a_device_array(torch, cupy):
     assert torch.from_dlpack(busway.to_device(sent.T)).tolist() == sent.T.tolist()
 
 
-def test_a_recording_of_torch_has_its_finding_and_leaves_cupti_free(torch):
+def test_a_recording_of_torch_has_its_finding(torch):
     large = torch.ones(1 << 24)
     with busway.record() as recording:
         for _ in range(5):
@@ -146,9 +146,23 @@ def test_a_recording_of_torch_has_its_finding_and_leaves_cupti_free(torch):
     first = recording.json()["findings"][0]
     assert first["id"] == "pageable" and "test_frameworks.py" in first["sites"][0]
     assert b"upload step" in recording.path.read_bytes()
-    with torch.profiler.profile() as profile:
-        large.cuda().sum().item()
-    assert any("Memcpy HtoD" in event.name for event in profile.events())
+
+
+def test_torchs_profiler_works_after_a_recording_and_is_named_before_one():
+    code = """
+import torch
+with busway.record():
+    torch.ones(9).cuda().sum().item()
+with torch.profiler.profile() as profile:
+    torch.ones(9).cuda().sum().item()
+print(sum("Memcpy HtoD" in event.name for event in profile.events()))
+try:
+    busway.record().__enter__()
+except RuntimeError as error:
+    print(error)
+"""
+    copies, refusal = run_python(code, TEARDOWN_CUPTI="0").splitlines()
+    assert copies == "1" and "torch.profiler" in refusal
 
 
 def test_prefetch_keeps_torchs_modes_and_outlives_changes_to_its_batches(torch):

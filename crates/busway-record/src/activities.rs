@@ -113,7 +113,7 @@ unsafe fn add(log: &mut Log, activity: *const CUpti_Activity) {
     // Work that had not finished by the last flush has no times.
     if start == 0 || end < start {
         log.dropped += 1;
-    } else {
+    } else if start as i64 >= log.opened_at {
         log.devices.insert(device);
         log.push(start as i64, &record);
     }

@@ -25,7 +25,10 @@ mod settings;
 mod sites;
 mod tracing;
 
-use std::ffi::c_int;
+use std::{
+    ffi::c_int,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+};
 
 use busway::host::guard;
 
@@ -36,6 +39,10 @@ pub use settings::{Extras, Settings, now, unique};
 /// The driver calls this from `cuInit`, in the library that `CUDA_INJECTION64_PATH` names.
 #[cfg_attr(busway_preload, unsafe(export_name = "InitializeInjection"))]
 extern "C" fn initialize() -> c_int {
-    guard::unnoticed(|| Settings::from_environment().map(session::begin));
+    // Some programs have it called twice, as Lightning does.
+    static WAS_CALLED: AtomicBool = AtomicBool::new(false);
+    if !WAS_CALLED.swap(true, Relaxed) {
+        guard::unnoticed(|| Settings::from_environment().map(session::begin));
+    }
     1
 }

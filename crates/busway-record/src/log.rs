@@ -15,7 +15,7 @@ use busway::host::guard;
 use busway_data::recording::{Chunk, Id, Record};
 use foldhash::{HashMap, HashSet};
 
-use crate::sites::KnownStacks;
+use crate::{now, sites::KnownStacks};
 
 /// Chunks of 1 MiB. More pile up only behind a disk that has stalled.
 const MOST_WAITING: usize = 32;
@@ -38,6 +38,7 @@ thread_local! {
 pub struct Log {
     /// Counts this process's recordings from one.
     pub number: u32,
+    pub opened_at: i64,
     pub dropped: u64,
     pub devices: HashSet<u32>,
     pub stacks: KnownStacks,
@@ -78,7 +79,8 @@ impl Drop for Leave {
 
 pub fn open() {
     static OPENED: AtomicU32 = AtomicU32::new(0);
-    let log = Log { number: OPENED.fetch_add(1, Relaxed) + 1, ..Log::default() };
+    let number = OPENED.fetch_add(1, Relaxed) + 1;
+    let log = Log { number, opened_at: now(), ..Log::default() };
     *LOG.lock().unwrap_or_else(PoisonError::into_inner) = Some(log);
     IS_OPEN.store(true, Release);
 }

@@ -10,14 +10,14 @@ use std::{
 };
 
 use busway::host::{BlockedSignals, guard};
-use busway_cuda::{Device, RelaxedCapture, cupti::Api};
+use busway_cuda::{Device, RelaxedCapture};
 use busway_data::{
     recording::{Chunk, Record},
     trace::Framework,
 };
 
 use crate::{
-    Extras, Settings, activities, calls, contents,
+    Extras, Settings, activities, calls, contents, counters,
     file::Part,
     find_cupti,
     log::{self, Log},
@@ -128,11 +128,6 @@ extern "C" fn at_end_of_python() {
 
 struct Session {
     part: Part,
-    cupti: &'static Api,
-    extras: Extras,
-    /// Before the window, for counters that must know all the program's work.
-    watching: Option<Tracing>,
-    tracing: Option<Tracing>,
     described: Vec<u32>,
 }
 
@@ -151,70 +146,58 @@ impl Session {
             part.write(&[Chunk::of([Record::Warning(warning)])], 0);
         }
 
-        let extras = settings.extras;
-        let mut session =
-            Self { part, cupti, extras, watching: None, tracing: None, described: Vec::new() };
+        let tracing = Tracing::start(cupti, settings.extras);
+        let tracing = tracing.inspect_err(|reason| give_up(&mut part, reason))?;
         if now() >= settings.from {
-            session.start()?;
-        } else if extras.counters {
-            let watching = Tracing::subscribe(cupti, extras);
-            session.watching =
-                Some(watching.inspect_err(|reason| give_up(&mut session.part, reason))?);
+            open_window(settings.extras);
+        } else {
+            tracing.pause();
         }
+        let session = Self { part, described: Vec::new() };
         static AT_EXIT: Once = Once::new();
         // SAFETY: this library is never unloaded.
         AT_EXIT.call_once(|| _ = unsafe { libc::atexit(at_exit) });
         let run = move || {
-            guard::unnoticed(|| session.run(&settings));
+            guard::unnoticed(|| session.run(tracing, &settings));
             advance(&Phase::ACTIVE, Phase::Idle);
         };
         let thread = thread::Builder::new().name("busway-record".to_owned()).spawn(run);
         thread.map(drop).map_err(|error| format!("cannot start a thread: {error}"))
     }
 
-    fn start(&mut self) -> Result<(), String> {
-        log::open();
-        if self.extras.contents {
-            contents::start();
-        }
-        let subscribed =
-            self.watching.take().map_or_else(|| Tracing::subscribe(self.cupti, self.extras), Ok);
-        let tracing = subscribed.and_then(Tracing::start).inspect_err(|reason| {
-            log::close();
-            give_up(&mut self.part, reason);
-        });
-        self.tracing = Some(tracing?);
-        Ok(())
-    }
-
-    fn run(mut self, settings: &Settings) {
-        if self.tracing.is_none()
-            && wait_in(Phase::Running, until(settings.from)) == Phase::Running
-            && let Err(reason) = self.start()
-        {
-            return complain(&reason);
-        }
-        if let Some(mut tracing) = self.tracing.take() {
-            let mut phase = Phase::Running;
-            while ![Phase::Stopping, Phase::Exiting].contains(&phase) && now() < settings.until {
-                phase = wait_in(Phase::Running, FLUSH_PERIOD.min(until(settings.until)));
-                // Another thread may be capturing a graph.
-                let _relaxed = RelaxedCapture::enter();
-                tracing.flush();
-                activities::new_period();
-                self.write();
-                if phase == Phase::Flushing {
-                    advance(&[phase], Phase::Running);
-                }
-            }
-            let _relaxed = RelaxedCapture::enter();
-            tracing.finish(phase != Phase::Exiting);
-            self.write();
-            if !log::close() {
+    fn run(mut self, mut tracing: Tracing, settings: &Settings) {
+        let mut phase = Phase::Running;
+        if !log::is_open() {
+            phase = wait_in(Phase::Running, until(settings.from));
+            if phase != Phase::Running {
+                self.part.write(&[Chunk::of([Record::End])], 0);
                 return;
             }
+            open_window(settings.extras);
+            if let Err(error) = tracing.resume() {
+                tracing.finish(true);
+                log::close();
+                give_up(&mut self.part, &error.to_string());
+                return complain(&error.to_string());
+            }
         }
-        self.part.write(&[Chunk::of([Record::End])], 0);
+        while ![Phase::Stopping, Phase::Exiting].contains(&phase) && now() < settings.until {
+            phase = wait_in(Phase::Running, FLUSH_PERIOD.min(until(settings.until)));
+            // Another thread may be capturing a graph.
+            let _relaxed = RelaxedCapture::enter();
+            tracing.flush();
+            activities::new_period();
+            self.write();
+            if phase == Phase::Flushing {
+                advance(&[phase], Phase::Running);
+            }
+        }
+        let _relaxed = RelaxedCapture::enter();
+        tracing.finish(phase != Phase::Exiting);
+        self.write();
+        if log::close() {
+            self.part.write(&[Chunk::of([Record::End])], 0);
+        }
     }
 
     fn write(&mut self) {
@@ -237,6 +220,14 @@ impl Session {
             log::with(Log::forget);
         }
     }
+}
+
+fn open_window(extras: Extras) {
+    log::open();
+    if extras.contents {
+        contents::start();
+    }
+    counters::start();
 }
 
 fn give_up(part: &mut Part, reason: &str) {

@@ -43,8 +43,7 @@ pub struct Tracing {
 }
 
 impl Tracing {
-    /// Takes CUPTI, and records nothing yet.
-    pub fn subscribe(api: &'static Api, extras: Extras) -> Result<Self, String> {
+    pub fn start(api: &'static Api, extras: Extras) -> Result<Self, String> {
         let api = *CUPTI.get_or_init(|| api);
         let mut subscriber = ptr::null_mut();
         // SAFETY: the pointer is to a local. This comes first, since nothing else may be touched
@@ -54,27 +53,27 @@ impl Tracing {
         };
         subscribed.map_err(explain)?;
         let tracing = Self { api, subscriber: subscriber as usize, watches: extras.counters };
-        if !extras.counters {
-            return Ok(tracing);
-        }
-        IS_WATCHING.store(true, Relaxed);
-        tracing
-            .or_finish(|tracing| tracing.switch_callbacks(true, counters::is_wanted))
-            .inspect(|_| counters::watch(api))
-    }
-
-    pub fn start(self) -> Result<Self, String> {
-        self.or_finish(Self::enable).inspect(|_| counters::start())
-    }
-
-    fn or_finish(self, step: impl Fn(&Self) -> Result<(), cupti::Error>) -> Result<Self, String> {
-        match step(&self) {
-            Ok(()) => Ok(self),
+        match tracing.enable() {
+            Ok(()) => Ok(tracing),
             Err(error) => {
-                self.finish(true);
+                tracing.finish(true);
                 Err(explain(error))
             }
         }
+    }
+
+    /// Until a window opens. CUPTI must be started with CUDA all the same: one that joins a running
+    /// program can crash it in mid-launch, and waits for work that may be waiting for the program.
+    pub fn pause(&self) {
+        for &kind in &KINDS {
+            // SAFETY: it takes no pointer.
+            let _ = unsafe { cupti!(self.api, cuptiActivityDisable(kind)) };
+        }
+    }
+
+    pub fn resume(&self) -> Result<(), cupti::Error> {
+        // SAFETY: it takes no pointer.
+        KINDS.iter().try_for_each(|&kind| unsafe { cupti!(self.api, cuptiActivityEnable(kind)) })
     }
 
     /// By name, so that functions which later versions add are covered.
@@ -99,6 +98,11 @@ impl Tracing {
         }
         let (api, subscriber) = (self.api, self.subscriber as CUpti_SubscriberHandle);
         let started = CUpti_CallbackIdResource::CUPTI_CBID_RESOURCE_CU_INIT_FINISHED.0;
+        if self.watches {
+            IS_WATCHING.store(true, Relaxed);
+            self.switch_callbacks(true, counters::is_wanted)?;
+            counters::watch(api);
+        }
         // SAFETY: the callbacks live for ever.
         unsafe {
             cupti!(api, cuptiActivityRegisterTimestampCallback(Some(clock)))?;
@@ -108,8 +112,8 @@ impl Tracing {
             )?;
             self.switch_callbacks(true, calls::is_wanted)?;
             cupti!(api, cuptiEnableCallback(1, subscriber, RESOURCE, started))?;
-            KINDS.iter().try_for_each(|&kind| cupti!(api, cuptiActivityEnable(kind)))?;
         }
+        self.resume()?;
         enable_migrations(api);
         Ok(())
     }
@@ -142,9 +146,8 @@ impl Tracing {
         // SAFETY: the subscriber is ours.
         unsafe {
             if goes_on {
-                for &kind in KINDS.iter().chain([&MIGRATIONS]) {
-                    let _ = cupti!(api, cuptiActivityDisable(kind));
-                }
+                self.pause();
+                let _ = cupti!(api, cuptiActivityDisable(MIGRATIONS));
                 SEES_MIGRATIONS.store(false, Relaxed);
             }
             let _ = cupti!(api, cuptiActivityFlushAll(forced));
@@ -224,7 +227,8 @@ fn as_ours(work: impl FnOnce()) {
 fn explain(error: cupti::Error) -> String {
     let fix = match error.code {
         Some(CUptiResult::CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED) => {
-            "Another profiler is in this process. Turn it off, or give its trace to `busway report`"
+            "Another profiler is in this process, as torch.profiler is from its first use on. \
+             Turn it off, or give its trace to `busway report`"
         }
         Some(CUptiResult::CUPTI_ERROR_INSUFFICIENT_PRIVILEGES) => {
             "This system keeps profiling for its administrator"

@@ -13,6 +13,7 @@ use serde_json::Value;
 use crate::{
     common::{busway, json, printed},
     record::{Studio, uploads},
+    scenes::{scene, stage},
 };
 
 /// A recorded program that stops at each `pause` among its steps.
@@ -118,6 +119,15 @@ fn delay_leaves_out_the_start() {
     assert_eq!(studio.report("steps.busway")["devices"][0]["copies"].get("DtoH/pageable"), None);
     program.1.kill().unwrap();
     program.1.wait().unwrap();
+}
+
+/// Either would crash or hang a CUPTI that had not been there from the start.
+#[test]
+fn a_window_may_open_while_modules_load_or_work_waits_for_the_program() {
+    let studio = stage();
+    scene(&studio, "--delay 1500ms --duration 300ms", "loading");
+    let report = scene(&studio, "--delay 1500ms", "within gate later release");
+    assert!(report["devices"][0]["kernel_count"].as_u64() >= Some(1), "{report}");
 }
 
 #[test]

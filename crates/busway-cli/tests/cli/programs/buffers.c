@@ -2,6 +2,7 @@
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <pthread.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -159,6 +160,9 @@ static void launch_and_release(void) {
     *flag = 0;
 }
 
+static volatile sig_atomic_t is_stopped;
+static void stop(int signal) { is_stopped = signal; }
+
 static void kernels(const char *scene) {
     ON("across") {
         memset(pinned, 3, SIZE);
@@ -185,10 +189,17 @@ static void kernels(const char *scene) {
     ON("release") launch_and_release();
     ON("spinning") EACH_ROUND launch_waiting("spin"), launch_and_release();
     ON("forever") launch_waiting("ncclDevKernel"), exit(0);
-    ON("reset") must(cuDevicePrimaryCtxReset_v2(0)), start();
+    ON("reset") must(cuDevicePrimaryCtxReset_v2(0) || cuDevicePrimaryCtxRetain(&context, 0)), start();
     ON("context") must(cuCtxCreate_v2(&context, 0, 0)), start();
     ON("next-gpu") must(cuDevicePrimaryCtxRetain(&context, 1)), start();
     ON("later") sleep(2);
+    ON("loading") {
+        signal(SIGALRM, stop), alarm(2);
+        for (void *module; !is_stopped; launch(other, device, 4096, stream)) {
+            must(cuModuleLoadData(&module, ptx) || cuModuleGetFunction(&copy, module, "copy"));
+            usleep(100);
+        }
+    }
 }
 
 // busway's kernels are in a file beside the program.
