@@ -216,10 +216,13 @@ def examples(folder: Path) -> Rows:
         options = re.findall(r"Record it with `(--\w+)`", source.read_text())
         printed = recorded(files[0], *options, *command)
         recorded(files[1], *options, *command, "fixed")
-        # The options slow a program, and the report takes their cost out of its times.
-        printed = output_of(*command) if options else printed
         before, after = (float(text.split()[0]) for text in (printed, output_of(*command, "fixed")))
-        slow, twin = (report(file)["findings"] for file in files)
+        reports = [report(file) for file in files]
+        slow, twin = (one["findings"] for one in reports)
+        # The options slow a program, and the report takes their cost out of its times.
+        if options:
+            parts = ("compute_ns", "transfer_ns", "communication_ns", "host_ns")
+            before = sum(reports[0]["split"][part] for part in parts) / 1e9
         lines = source.read_text().splitlines()
         line = next(number for number, text in enumerate(lines, 1) if "found here" in text)
         first: Any = slow[0] if slow else {"id": "none", "saving_ns": 0, "sites": []}

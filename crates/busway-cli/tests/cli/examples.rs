@@ -24,13 +24,11 @@ fn each_example_gets_its_finding_at_its_line_and_predicts_its_twin() {
 
         let left =
             twin["findings"].as_array().unwrap().iter().find(|other| other["id"] == first["id"]);
-        // That twin still waits for its very first batch.
-        let allowed = if name == "host_bound" { number(&first["saving_ns"]) / 50.0 } else { 0.0 };
-        assert!(left.is_none_or(|left| number(&left["saving_ns"]) < allowed), "{twin}");
+        assert_eq!(left, None);
 
         let predicted = number(&case["before_s"]) - number(&first["saving_ns"]) / 1e9;
         errors.push((predicted / number(&case["after_s"]) - 1.0).abs());
     }
     errors.sort_by(f64::total_cmp);
-    assert!(errors.len() == 11 && errors[5] < 0.1, "{errors:?}");
+    assert!(errors.len() == 15 && errors[7] < 0.1, "{errors:?}");
 }
