@@ -1,6 +1,6 @@
 //! The same operation, with its matrices in each kind of memory.
 
-use std::{hint, slice};
+use std::{cmp, hint, slice};
 
 use busway::{
     Engine, Pipeline, Step,
@@ -24,8 +24,9 @@ use crate::bench::{
 
 /// A matrix crosses in this many runs of rows.
 const TILES: usize = 8;
-/// Tiles of the left matrix that go first, to give the GPU work while the right one arrives.
-const EARLY: usize = 2;
+/// How many tiles of the left matrix go first, to give the GPU work while the right one arrives. The
+/// better count depends on how fast the GPU is beside its link, so each is tried.
+const EARLY: [usize; 2] = [2, 4];
 const FLOATS_IN_A_PAGE: usize = 1024;
 
 pub struct Tools<'a> {
@@ -77,6 +78,14 @@ impl<'t, 'a> Trip<'t, 'a> {
     }
 
     pub fn by(&mut self, strategy: Strategy) -> Outcome<Timing> {
+        let first = self.time(strategy, EARLY[0])?;
+        if strategy != Strategy::Pipeline {
+            return Ok(first);
+        }
+        Ok(cmp::min_by_key(first, self.time(strategy, EARLY[1])?, |timing| timing.median))
+    }
+
+    fn time(&mut self, strategy: Strategy, early: usize) -> Outcome<Timing> {
         self.spoil()?;
         let (lab, memory) = (self.lab, self.memory_for(strategy)?);
         let bytes = self.matrices.bytes() as u64;
@@ -111,7 +120,7 @@ impl<'t, 'a> Trip<'t, 'a> {
                 Strategy::Managed => lab.time(|| self.compute(on_host)).map(|_| touch(floats(2))),
                 Strategy::DoubleBuffered => self.on_two_streams(on_host),
                 Strategy::Engine => self.through_engine(),
-                Strategy::Pipeline => self.through_pipeline(),
+                Strategy::Pipeline => self.through_pipeline(early),
                 Strategy::Resident => self.compute(self.on_gpu),
             })?])
         })?;
@@ -215,31 +224,32 @@ impl<'t, 'a> Trip<'t, 'a> {
 
     /// Waiting for the whole right matrix would leave the GPU idle for a third of the copying. So the
     /// first tiles of the result are summed up as its tiles arrive.
-    fn through_pipeline(&mut self) -> Outcome {
+    fn through_pipeline(&mut self, early: usize) -> Outcome {
         let Tools { cublas: [cublas, _], pipeline, .. } = self.tools;
         let (lab, size, [left, right, result]) = (self.lab, self.matrices.size, self.on_gpu);
         let (rows, tile, tile_bytes) =
             (size / TILES, size * size / TILES, self.matrices.bytes() / TILES);
         let at = |tile: usize| (tile * tile_bytes) as u64;
-        let (early, late) = self.matrices.left.split_at(EARLY * tile);
-        let inputs = early
-            .chunks(tile)
-            .chain(self.matrices.right.chunks(tile))
-            .chain([&[][..]; EARLY])
-            .chain(late.chunks(tile));
-        let outputs = (0..EARLY + TILES).map(|_| &mut [][..]).chain(self.result.chunks_mut(tile));
+        let (first_in, later_in) = self.matrices.left.split_at(early * tile);
+        let (first_out, later_out) = self.result.split_at_mut(early * tile);
+        let inputs =
+            [first_in, &self.matrices.right, later_in].into_iter().flat_map(|it| it.chunks(tile));
+        // The first tiles of the result are whole with the right matrix's last.
+        let outputs = (1..early + TILES).map(|_| &mut [][..]).chain([first_out]);
+        let outputs = outputs.chain(later_out.chunks_mut(tile));
         // SAFETY: each tile is within its matrix, and a step's own are as long as its slices.
         let compute = |step: Step<'_>| unsafe {
-            match (step.index.checked_sub(EARLY), step.index.checked_sub(EARLY + TILES)) {
-                (None, _) => lab.copy(left + at(step.index), step.input, tile_bytes, 0),
-                (Some(part), None) => {
+            match step.index.checked_sub(early) {
+                None => lab.copy(left + at(step.index), step.input, tile_bytes, 0),
+                Some(part @ ..TILES) => {
                     let columns = left + (part * rows * size_of::<f32>()) as u64;
-                    let whole = rows_of([columns, step.input, result], EARLY * rows, size);
+                    let whole = rows_of([columns, step.input, result], early * rows, size);
                     cublas.multiply(Product { depth: rows, accumulates: part > 0, ..whole })?;
-                    lab.copy(right + at(part), step.input, tile_bytes, 0)
-                }
-                (_, Some(done @ ..EARLY)) => {
-                    lab.copy(step.output, result + at(done), tile_bytes, 0)
+                    lab.copy(right + at(part), step.input, tile_bytes, 0)?;
+                    match step.output_len {
+                        0 => Ok(()),
+                        _ => lab.copy(step.output, result, early * tile_bytes, 0),
+                    }
                 }
                 _ => Ok(cublas.multiply(rows_of([step.input, right, step.output], rows, size))?),
             }
