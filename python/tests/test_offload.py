@@ -7,12 +7,13 @@ import io
 import math
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import busway
 import pytest
 from busway import _native
-from conftest import ON_GPU, driver
+from conftest import ON_GPU, driver, needs_test_driver
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
@@ -52,12 +53,8 @@ def gpu(monkeypatch):
     monkeypatch.setattr(placing, "LEAST", SQUARE)
     monkeypatch.setattr(_native, "UNPACKING_BYTES", 0)
     if not ON_GPU:
-        side = SimpleNamespace(cuda_stream=_native.own_stream(0), wait_stream=lambda _: None)
-        side.record_event = lambda: _native.Mark(0, side.cuda_stream)
-        current = SimpleNamespace(wait_event=_native.Mark.wait)
         monkeypatch.setattr(weight, "to_host", lambda found: busway.to_host(found).clone())
-        monkeypatch.setattr(link, "_side_stream", lambda _: side)
-        monkeypatch.setattr(torch.cuda, "current_stream", lambda _: current)
+        monkeypatch.setattr(link, "_side_stream", _native.own_stream)
         monkeypatch.setattr(Adapter, "empty", in_managed_memory)
         monkeypatch.setattr(Adapter, "current_gpu", lambda _: 0)
         monkeypatch.setattr(Adapter, "stream", lambda *_: None)
@@ -123,6 +120,15 @@ def test_results_are_identical_within_the_budget_and_weights_come_early(gpu, mod
             gpu.late = 0
             assert_same(resident, offloaded, inputs())
     assert gpu.peak == room * SQUARE and gpu.late == 0
+
+
+@needs_test_driver
+def test_another_thread_stages_what_cannot_be_pinned(monkeypatch):
+    monkeypatch.setenv("TEST_DRIVER_PIN_LIMIT", "1")
+    resident, offloaded = twins(Layers(), 12 * SQUARE)
+    for _ in range(12):
+        assert_same(resident, offloaded, inputs())
+    assert "busway-ahead\n" in [name.read_text() for name in Path("/proc/self/task").glob("*/comm")]
 
 
 def test_a_model_that_fits_is_left_plain():

@@ -1,11 +1,12 @@
 """Follows the GPU copies of spilled weights, which a view can keep alive."""
 
 import weakref
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 
-from .weight import Weight, read_only
+from .weight import Weight, read_only, room_for
 
 
 class _Loan(NamedTuple):
@@ -20,12 +21,15 @@ class Loans:
     def __init__(self) -> None:
         self._open: list[_Loan] = []
 
+    def new_copy(self) -> AbstractContextManager[object]:
+        """For making a copy and adding it. Tensors of inference mode do not count writes."""
+        return torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
+
     def add(self, weight: Weight, copy: Any) -> None:
-        """The copy is new, and was made outside inference mode."""
-        with torch.inference_mode(False):
-            witness = copy.detach()
-            witness.data = copy.new_empty(0)
-        self._open.append(_Loan(weight, copy.nbytes, weakref.ref(copy.untyped_storage()), witness))
+        witness = copy.detach()
+        witness.data = copy.new_empty(0)
+        memory = weakref.ref(copy.untyped_storage())
+        self._open.append(_Loan(weight, room_for(copy), memory, witness))
 
     def size(self) -> int:
         return sum(loan.size for loan in self._open if loan.memory() is not None)

@@ -79,9 +79,8 @@ class Streamer:
             raise
 
     def _lend(self, weight: Weight, send: Callable[[], Any]) -> Any:
-        with torch.inference_mode(False):
-            copy = send()
-        self._window.loans.add(weight, copy)
+        with self._window.loans.new_copy():
+            self._window.loans.add(weight, copy := send())
         return copy
 
     def _note(self, weight: Weight, is_for_rows: bool) -> None:

@@ -8,15 +8,19 @@ from .._native import Packed
 from .._pack import pack
 from .._to_device import to_device
 from .._to_host import to_host
-from .plan import Item
+from .plan import MIB, Item
 
 # A module, and its name for the parameter.
 Owner = tuple[Any, str]
 
 
 def room_for(tensor: Any) -> int:
-    """As PyTorch's allocator counts it."""
-    return int(-(-tensor.numel() * tensor.element_size() // 512) * 512)
+    """What PyTorch's allocator takes for it, with the gap that it leaves."""
+    size = int(-(-tensor.numel() * tensor.element_size() // 512) * 512)
+    if size <= MIB:
+        return size
+    # Middling tensors share segments of 20 MiB, and larger ones get whole pages.
+    return 20 * MIB // (20 * MIB // size) if size < 10 * MIB else -(-size // (2 * MIB)) * 2 * MIB
 
 
 class Weight(Item):

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
-from .link import Arrival
+from .._native import Arrival
+from . import link
 from .loans import Loans
 from .weight import Weight
 
@@ -37,7 +38,7 @@ class Window:
         if weight not in self._held:
             self.make_room(weight.size)
             self._send(weight)
-        return self._held[weight].claim()
+        return link.claim(self._held[weight], self._gpu)
 
     def make_room(self, size: int) -> None:
         # Guesses go first, and then the oldest.
@@ -58,8 +59,9 @@ class Window:
                 self._send(weight)
 
     def _send(self, weight: Weight) -> None:
-        self._held[weight] = Arrival(weight.host, self._gpu)
-        self.loans.add(weight, self._held[weight].tensor)
+        with self.loans.new_copy():
+            self._held[weight] = link.send(weight.host, self._gpu)
+            self.loans.add(weight, self._held[weight].array)
 
     def _learn(self, weight: Weight) -> None:
         last = self._recent[-1]

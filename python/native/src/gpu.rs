@@ -5,6 +5,7 @@ use std::{
     sync::{
         Mutex, OnceLock,
         atomic::{AtomicU32, Ordering::Relaxed},
+        mpsc::Sender,
     },
 };
 
@@ -14,7 +15,10 @@ use busway::{
 };
 use pyo3::{exceptions::PyValueError, prelude::*};
 
-use crate::errors::{CudaError, exception};
+use crate::{
+    arrival::Errand,
+    errors::{CudaError, exception},
+};
 
 /// The process that started CUDA, or zero.
 static OWNER: AtomicU32 = AtomicU32::new(0);
@@ -24,6 +28,7 @@ pub struct Gpu {
     pub context: &'static PrimaryContext,
     pub engine: &'static Engine,
     pub unpacker: Mutex<Unpacker<'static>>,
+    pub courier: OnceLock<Sender<Errand>>,
     /// For frameworks that do not show their own.
     stream: Stream<'static>,
 }
@@ -62,10 +67,19 @@ impl Gpu {
             let context = &*Box::leak(Box::new(PrimaryContext::retain(Device::get(number)?)?));
             let engine = &*Box::leak(Box::new(Engine::new(**context)?));
             let unpacker = Mutex::new(Unpacker::new(context, engine)?);
-            Ok(Self { context, engine, unpacker, stream: Stream::new(context)? })
+            let (courier, stream) = (OnceLock::new(), Stream::new(context)?);
+            Ok(Self { context, engine, unpacker, courier, stream })
         };
         let started: busway::Result<_> = py.detach(start);
         started.map(|gpu| place.get_or_init(|| gpu)).map_err(exception)
+    }
+
+    /// Keeps the GIL: this does not wait, and getting the GIL back can take longer than a copy.
+    pub fn mark(&self, stream: usize) -> busway::cuda::Result<Event> {
+        let _current = self.context.enter()?;
+        // SAFETY: the adapter vouches for the stream, and the context never ends.
+        let (event, stream) = unsafe { (Event::new(true)?, StreamRef::from_raw(stream as _)) };
+        event.record(stream).map(|()| event)
     }
 
     /// Runs `work` without the GIL, on the given stream or else our own.
@@ -130,14 +144,7 @@ impl Mark {
     #[new]
     fn new(py: Python<'_>, gpu: usize, stream: usize) -> PyResult<Self> {
         let gpu = Gpu::get(py, gpu)?;
-        // With the GIL: this does not wait, and getting the GIL back can take longer than a copy.
-        let mark = || {
-            let _current = gpu.context.enter()?;
-            // SAFETY: the adapter vouches for the stream, and the context never ends.
-            let (event, stream) = unsafe { (Event::new(true)?, StreamRef::from_raw(stream as _)) };
-            event.record(stream).map(|()| Self(gpu, event))
-        };
-        mark().map_err(exception)
+        gpu.mark(stream).map(|event| Self(gpu, event)).map_err(exception)
     }
 
     fn wait(&self, py: Python<'_>) -> PyResult<()> {

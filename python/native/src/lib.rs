@@ -2,6 +2,7 @@
 //!
 //! It trusts the adapters in `python/busway` with addresses and streams. `_native.pyi` has the types.
 
+mod arrival;
 mod device_array;
 mod dtypes;
 mod errors;
@@ -16,6 +17,7 @@ mod view;
 mod _native {
     #[pymodule_export]
     use crate::{
+        arrival::Arrival,
         device_array::{DeviceArray, allocate},
         dtypes::Narrowing,
         errors::{CudaError, OutOfMemoryError},

@@ -1,6 +1,9 @@
 //! Packed arrays.
 
-use std::{slice, sync::PoisonError};
+use std::{
+    slice,
+    sync::{Arc, PoisonError},
+};
 
 use busway::{Layout, RawDeviceMemory, Source};
 use pyo3::{
@@ -21,7 +24,7 @@ use crate::{
 #[pyclass(frozen, module = "busway")]
 pub struct Packed {
     /// `None` only as it drops.
-    bytes: Option<busway::Packed>,
+    bytes: Option<Arc<busway::Packed>>,
     layout: Layout,
     /// The name of the framework whose array it was.
     #[pyo3(get)]
@@ -48,15 +51,15 @@ pub fn pack(
             Source::from_raw(view.address as _, &view.layout, &layout).map_err(exception)?;
         gpu.run(py, None, |_| busway::Packed::new(gpu.engine, &source, dtype))?
     };
-    Ok(Some(Packed { bytes: Some(bytes), layout, framework }))
+    Ok(Some(Packed { bytes: Some(Arc::new(bytes)), layout, framework }))
 }
 
 impl Packed {
-    fn bytes(&self) -> &busway::Packed {
+    pub fn bytes(&self) -> &Arc<busway::Packed> {
         self.bytes.as_ref().expect("it has not been dropped")
     }
 
-    fn allocate<'py>(
+    pub fn allocate<'py>(
         &self,
         target: &Target<'_, 'py>,
         gpu: usize,
