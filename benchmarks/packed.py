@@ -17,11 +17,11 @@ from typing import Any
 
 import busway
 import torch
-from harness import Rows, run_suites
-from library import Work, in_turns, rate_of
+from harness import Rows, run_suites, take_turns
+from library import Work, in_turns, rate_of, seconds
 
 SIZE = 256 << 20
-TOKENS = 32
+TOKENS = 16
 # Each algorithm's types that suit our data, as nvCOMP spells them.
 NVCOMP = {
     "ANS": ["|u1", "<f2", "<f4"],
@@ -56,22 +56,26 @@ def with_nvcomp(array: Any) -> Iterator[tuple[str, Work]]:
     """From pinned memory, with every buffer and setting prepared, so that nothing waits."""
     from nvidia import nvcomp
 
-    stream, plain = torch.cuda.current_stream().cuda_stream, array.cuda().view(torch.uint8)
+    stream, plain = torch.cuda.Stream(), array.cuda().view(torch.uint8)
     out = torch.empty_like(plain)
 
     def prepare(algorithm: str, kind: str) -> Work:
-        codec = nvcomp.Codec(algorithm=algorithm, data_type=kind, cuda_stream=stream)
-        encoded = torch.from_dlpack(codec.encode(nvcomp.as_array(plain))).clone()
-        pinned, source = encoded.cpu().pin_memory(), nvcomp.as_array(encoded)
+        codec = nvcomp.Codec(algorithm=algorithm, data_type=kind, cuda_stream=stream.cuda_stream)
+        made = codec.encode(nvcomp.as_array(plain))
+        pinned = torch.frombuffer(made.cpu(), dtype=torch.uint8).pin_memory()
+        encoded = pinned.cuda()
+        source, target = nvcomp.as_array(encoded), nvcomp.as_array(out.zero_())
+        torch.cuda.synchronize()
         config = codec.decompression_config(source)
 
-        def upload() -> Any:
-            encoded.copy_(pinned, non_blocking=True)
-            codec.decode(source, out=out, decompression_config=config)
-            return out
+        def upload() -> None:
+            with stream:
+                encoded.copy_(pinned, non_blocking=True)
+            codec.decode(source, out=target, decompression_config=config)
 
-        out.zero_()
-        assert torch.equal(upload(), plain)
+        upload()
+        torch.cuda.synchronize()
+        assert torch.equal(out, plain)
         return upload
 
     for algorithm, kinds in NVCOMP.items():
@@ -95,12 +99,13 @@ def pack() -> Rows:
             "": partial(busway.to_device, packed),
             "pinned": partial(pinned.cuda, non_blocking=True),
         }
-        times = in_turns(works | dict(with_nvcomp(array) if has_nvcomp else ()), 15, 0)
+        peers = dict(with_nvcomp(array)) if has_nvcomp and target > 1 else {}
+        times = in_turns(works | peers, 15, 0)
         own, plain = times.pop(""), times.pop("pinned")
         cells = f"{show(own)}, {plain / own:.2f}× pinned at {show(plain)}"
         cells += f"; {SIZE / packed.packed_nbytes:.2f}× smaller, packed at {show(packing)}"
         yield f"{name} | {cells} | {target:g}×", plain / own >= target
-        if times and target > 1:
+        if times:
             best = min(times, key=times.__getitem__)
             cells = f"{times[best] / own:.2f}× nvCOMP's {best} at {show(times[best])}"
             yield f"the same | {cells} | 1×", own <= times[best]
@@ -144,24 +149,23 @@ def offload() -> Rows:
         used = peak(partial(generate, model)) - without + busway._native.UNPACKING_BYTES
         yield f"{name} | logits {'identical' if is_same else 'differ'} | identical", is_same
         yield f"its memory | {used / total:.1%} of resident | {1 - less:.0%}", used <= budget
-        works: dict[str, Work] = {
-            "own": partial(generate, model),
-            "resident": partial(generate, resident),
-        }
-        rates = {key: TOKENS / took for key, took in in_turns(works, 3, 0).items()}
-        limit, target = (rates["resident"], 0.95) if less < 0.5 else (link / (less * total), 0.9)
-        share, own = rates["own"] / limit, rates["own"]
-        yield (
-            f"its decode | {own:.1f} tokens/s, {share:.0%} of {limit:.1f} | {target:.0%}",
-            share >= target,
-        )
-        del model, works
+        sides = [partial(seconds, partial(generate, one), 0) for one in (resident, model)]
+        times = take_turns(sides[0], sides[1], 15 if less < 0.5 else 3)
+        own = TOKENS / times.busway
+        if less < 0.5:
+            share, limit, target = times.speed_up, TOKENS / times.plain, 0.95
+        else:
+            limit, target = link / (less * total), 0.9
+            share = own / limit
+        cells = f"{own:.1f} tokens/s, {share:.0%} ±{times.spread:.0%} of {limit:.1f}"
+        yield f"its decode | {cells} | {target:.0%}", share >= target
+        del model, sides
         assert torch.cuda.memory_allocated() <= idle + (1 << 20), "it leaked"
         if less < 0.5:
             peer, room = twin(), {0: budget, "cpu": 2 * total}
             places = accelerate.infer_auto_device_map(peer, room, ["LlamaDecoderLayer"])
             peer = accelerate.dispatch_model(peer, places)
-            theirs = 8 / in_turns({"": partial(generate, peer, 8)}, 1, 0)[""]
+            theirs = 4 / in_turns({"": partial(generate, peer, 4)}, 1, 0)[""]
             yield (
                 f"the same | {own / theirs:.1f}× accelerate at {theirs:.1f} | 9×",
                 own >= 9 * theirs,

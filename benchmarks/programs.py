@@ -103,9 +103,15 @@ def with_cupy(folder: str) -> Work:
 
 def with_numba(folder: str) -> Work:
     import numba
+    import numpy
 
-    scale = numba.vectorize(["float32(float32)"], target="cuda")(lambda pixel: 2 * pixel + 1)
-    return partial(scale, image())
+    # numba-cuda still asks for this alias, which NumPy 2.5 has dropped.
+    vars(numpy).setdefault("row_stack", numpy.vstack)
+
+    def scale(pixel: float) -> float:
+        return 2 * pixel + 1
+
+    return partial(numba.vectorize(["float32(float32)"], target="cuda")(scale), image())
 
 
 def with_jax(folder: str) -> Work:

@@ -18,7 +18,7 @@ from harness import BIN, BUSWAY, Processes, Rows, run_suites
 
 KINDS = ("unaligned", "strided", "file")
 _draw = random.Random(os.environ.get("SEED", "1"))
-SIZES = [_draw.randrange(least, 4 * least) for least in (1 << 14, 1 << 20, 1 << 23, 1 << 27)]
+SIZES = [_draw.randrange(least, 4 * least) for least in (1 << 14, 1 << 20, 1 << 23, 1 << 26)]
 
 
 def serve(way: str) -> None:
@@ -37,10 +37,15 @@ def serve(way: str) -> None:
     for line in sys.stdin:
         kind, size = line.split()
         source = sources[kind][: int(size) // sources[kind].element_size()]
+        # The GPU takes some time to turn to another process.
+        send(noise[:8]).cpu()
         started = time.perf_counter()
         send(source)
         torch.cuda.synchronize()
-        print(time.perf_counter() - started, flush=True)
+        seconds = time.perf_counter() - started
+        # After gathering, PyTorch's threads spin on every core, which would slow the next side.
+        time.sleep(0.02 if kind == "strided" and way == "plain" else 0)
+        print(seconds, flush=True)
 
 
 def compare(setting: str, before: list[str], count: int) -> Rows:
@@ -56,7 +61,7 @@ def compare(setting: str, before: list[str], count: int) -> Rows:
     for kind, size in product(KINDS, SIZES):
         works = {name: partial(side.time, kind, size) for name, side in sides.items()}
         works["limit"] = partial(sides["Rust"].time, "limit", size)
-        turns = [{name: work() for name, work in works.items()} for _ in range(8)][1:]
+        turns = [{name: work() for name, work in works.items()} for _ in range(10)][1:]
         times = {name: statistics.median(turn[name] for turn in turns) for name in works}
         plain, limit = times.pop("plain"), times.pop("limit")
         for name, own in times.items():

@@ -16,7 +16,12 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let (mut buffer, pinned) =
         (DeviceBuffer::new(&context, longest)?, PinnedBuffer::new(&context, longest)?);
 
+    // As on the Python side, the ring has grown before anything is timed.
+    engine.upload(&mut buffer, &bytes[..longest], StreamRef::LEGACY)?;
+
     serve(|case, len| {
+        // The GPU takes some time to turn to another process.
+        buffer.write(&pinned[..8]).unwrap();
         let (all, halves) = (
             Layout::row_major(Dtype::U8, &[len]).unwrap(),
             Layout::new(Dtype::I32, &[len / 4], &[8]).unwrap(),
