@@ -11,6 +11,7 @@
 mod activities;
 mod calls;
 mod contents;
+mod contexts;
 mod counters;
 mod driver_call;
 mod file;

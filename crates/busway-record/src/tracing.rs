@@ -13,7 +13,9 @@ use std::{
 use busway::host::guard;
 use busway_cuda::{cupti, cupti::*};
 
-use crate::{Extras, activities, calls, contents, counters, driver_call::DriverCall, log, now};
+use crate::{
+    Extras, activities, calls, contents, contexts, counters, driver_call::DriverCall, log, now,
+};
 
 /// `KERNEL` would make kernels take turns.
 const KINDS: [CUpti_ActivityKind; 4] = [
@@ -65,15 +67,15 @@ impl Tracing {
     /// Until a window opens. CUPTI must be started with CUDA all the same: one that joins a running
     /// program can crash it in mid-launch, and waits for work that may be waiting for the program.
     pub fn pause(&self) {
-        for &kind in &KINDS {
-            // SAFETY: it takes no pointer.
-            let _ = unsafe { cupti!(self.api, cuptiActivityDisable(kind)) };
-        }
+        // SAFETY: it takes no pointer.
+        let disable = |&kind| _ = unsafe { cupti!(self.api, cuptiActivityDisable(kind)) };
+        contexts::between_changes(|| KINDS.iter().for_each(disable));
     }
 
     pub fn resume(&self) -> Result<(), cupti::Error> {
         // SAFETY: it takes no pointer.
-        KINDS.iter().try_for_each(|&kind| unsafe { cupti!(self.api, cuptiActivityEnable(kind)) })
+        let enable = |&kind| unsafe { cupti!(self.api, cuptiActivityEnable(kind)) };
+        contexts::between_changes(|| KINDS.iter().try_for_each(enable))
     }
 
     /// By name, so that functions which later versions add are covered.
@@ -110,7 +112,9 @@ impl Tracing {
                 api,
                 cuptiActivityRegisterCallbacks(Some(activities::lend), Some(activities::receive))
             )?;
-            self.switch_callbacks(true, calls::is_wanted)?;
+            self.switch_callbacks(true, |name| {
+                calls::is_wanted(name) || contexts::is_wanted(name)
+            })?;
             cupti!(api, cuptiEnableCallback(1, subscriber, RESOURCE, started))?;
         }
         self.resume()?;
@@ -124,7 +128,7 @@ impl Tracing {
         // Without counters, launches get their speed back.
         if !counters::is_on() && mem::take(&mut self.watches) {
             let _ = self.switch_callbacks(false, |name| {
-                counters::is_wanted(name) && !calls::is_wanted(name)
+                counters::is_wanted(name) && !calls::is_wanted(name) && !contexts::is_wanted(name)
             });
         }
         let mut dropped = 0;
@@ -199,11 +203,16 @@ unsafe extern "C" fn on_event(
 }
 
 fn on_call(call: &DriverCall<'_>) {
+    let changes_context = contexts::is_wanted(call.function);
+    if changes_context {
+        contexts::on_call(call);
+    }
     // The counters' work stays outside the call's time.
     if call.is_entering() {
         counters::on_call(call);
     }
-    if log::is_open() && (!IS_WATCHING.load(Relaxed) || calls::is_wanted(call.function)) {
+    let may_be_unwanted = changes_context || IS_WATCHING.load(Relaxed);
+    if log::is_open() && (!may_be_unwanted || calls::is_wanted(call.function)) {
         calls::on_call(call);
         contents::on_call(call);
     }

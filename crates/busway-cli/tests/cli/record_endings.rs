@@ -121,11 +121,10 @@ fn delay_leaves_out_the_start() {
     program.1.wait().unwrap();
 }
 
-/// Either would crash or hang a CUPTI that had not been there from the start.
 #[test]
-fn a_window_may_open_while_modules_load_or_work_waits_for_the_program() {
+fn a_window_may_open_while_contexts_change_or_work_waits_for_the_program() {
     let studio = stage();
-    scene(&studio, "--delay 1500ms --duration 300ms", "loading");
+    scene(&studio, "--delay 1500ms", "contexts within");
     let report = scene(&studio, "--delay 1500ms", "within gate later release");
     assert!(report["devices"][0]["kernel_count"].as_u64() >= Some(1), "{report}");
 }

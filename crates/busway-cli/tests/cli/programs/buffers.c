@@ -193,12 +193,9 @@ static void kernels(const char *scene) {
     ON("context") must(cuCtxCreate_v2(&context, 0, 0)), start();
     ON("next-gpu") must(cuDevicePrimaryCtxRetain(&context, 1)), start();
     ON("later") sleep(2);
-    ON("loading") {
-        signal(SIGALRM, stop), alarm(2);
-        for (void *module; !is_stopped; launch(other, device, 4096, stream)) {
-            must(cuModuleLoadData(&module, ptx) || cuModuleGetFunction(&copy, module, "copy"));
-            usleep(100);
-        }
+    ON("contexts") for (signal(SIGALRM, stop), alarm(2); !is_stopped;) {
+        must(cuDevicePrimaryCtxReset_v2(0) || cuDevicePrimaryCtxRetain(&context, 0));
+        start(), launch(other, device, 4096, stream), usleep(10000);
     }
 }
 
