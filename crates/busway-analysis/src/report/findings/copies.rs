@@ -68,7 +68,7 @@ pub fn find(evidence: &Evidence<'_>) -> Vec<Finding> {
         format!("No overlap: {} of copies take turns with the kernels.", large.bytes()),
         "From pinned memory, the next batch can arrive while this one computes, unless it depends on this one's result.",
         vec![evidence.in_code([
-            "with torch.cuda.stream(copier): batch = next_batch.cuda(non_blocking=True)",
+            "for batch in busway.prefetch(loader), or next_batch.cuda(non_blocking=True) on a second stream",
             "jax.device_put(next_batch) before this step is called",
             "next_batch.set(pinned, stream=copier), on a second cupy.cuda.Stream", "cudaMemcpyAsync into a second buffer, on a second stream",
         ])],

@@ -1,5 +1,6 @@
 """Trains in four ways with forked DataLoader workers, and prints every loss and output exactly."""
 
+import faulthandler
 import os
 import zlib
 
@@ -38,6 +39,8 @@ def train(mode):
             print(mode, loss.item().hex(), checksum)
 
 
+# A hang then shows its place.
+faulthandler.dump_traceback_later(120, exit=True)
 torch.use_deterministic_algorithms(True)
 for mode in ("eager", "pinned", "graphed", "compiled"):
     train(mode)
