@@ -110,8 +110,10 @@ fn ctrl_c_stops_the_command_and_the_script_around_it() {
         };
         let script =
             format!(r#""$0" run -q {wrapper} sh -c 'echo ready; exec sleep 60'; echo carried on"#);
-        let mut command = plain("setsid");
-        command.args(["--ctty", "bash", "-c", &script]).arg(busway().get_program());
+        // A shell starts its background jobs, which may be these tests, with the signal ignored.
+        let mut command = plain("env");
+        command.args(["--default-signal=INT", "setsid", "--ctty", "bash", "-c", &script]);
+        command.arg(busway().get_program());
         let mut child = command.stdin(device).stdout(Stdio::piped()).spawn().unwrap();
         let mut stdout = BufReader::new(child.stdout.take().unwrap());
         assert_eq!(next_line(&mut stdout), "ready");

@@ -91,7 +91,7 @@ static void take(const char *step) {
     ON("fill") setrlimit(RLIMIT_FSIZE, &(struct rlimit){200, RLIM_INFINITY});
     ON("free") setrlimit(RLIMIT_FSIZE, &(struct rlimit){RLIM_INFINITY, RLIM_INFINITY});
     ON("kill") raise(SIGKILL);
-    ON("interrupt") raise(SIGINT);
+    ON("interrupt") signal(SIGINT, SIG_DFL), raise(SIGINT);
     ON("_exit") _exit(7);
     ON("fail") exit(5);
 }
