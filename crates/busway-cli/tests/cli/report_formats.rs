@@ -67,6 +67,9 @@ fn an_nsys_report_goes_through_nsys_or_says_how() {
     fs::write(&nsys, "#!/bin/sh\n[ \"$4\" = --output ] && /bin/cp \"$EXPORT\" \"$5\"\n").unwrap();
     fs::set_permissions(&nsys, fs::Permissions::from_mode(0o755)).unwrap();
     assert_eq!(json(&mut command)["devices"][0]["kernel_count"], 2);
+
+    let said = refusal(command.env("EXPORT", folder.path().join("gone")), 2);
+    assert!(said.contains("No such file") && said.contains("the file is whole"), "{said}");
 }
 
 #[test]

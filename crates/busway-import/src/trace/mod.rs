@@ -40,7 +40,13 @@ pub enum Error {
     PastLimits,
     #[error("it is a damaged SQLite file ({0}). Export it again with `nsys export --type sqlite`")]
     Sqlite(#[from] rusqlite::Error),
-    #[error("{0}. Export it with `nsys export --type sqlite FILE`, and give busway the result")]
+    #[error(
+        "it is an Nsight Systems report, and nsys is not on PATH. Export it with `nsys export --type sqlite FILE`, and give busway the result"
+    )]
+    NoNsys,
+    #[error(
+        "nsys could not export it ({0}). Check that the file is whole, and that this nsys is no older than the one that recorded it"
+    )]
     Export(String),
     #[error("{0}")]
     Recording(#[from] ReadError),

@@ -20,13 +20,8 @@ pub fn export_and_read(report: &Path) -> Result<Trace, Error> {
         .arg(std::path::absolute(report)?);
     match nsys.output() {
         Ok(output) if output.status.success() && export.exists() => read(&export),
-        Ok(output) => Err(Error::Export(format!(
-            "nsys could not export it ({})",
-            String::from_utf8_lossy(&output.stderr).trim()
-        ))),
-        Err(_) => {
-            Err(Error::Export("it is an Nsight Systems report, and nsys is not on PATH".to_owned()))
-        }
+        Ok(output) => Err(Error::Export(String::from_utf8_lossy(&output.stderr).trim().to_owned())),
+        Err(_) => Err(Error::NoNsys),
     }
 }
 
