@@ -2,7 +2,8 @@
 //!
 //! Work starts after its call, after the work before it on its stream, and after any work on another
 //! stream that it was seen to wait for. The host returns from a wait once all work that had ended by
-//! then has ended. Kernels that took turns on a GPU still do. Whatever delay those do not explain is kept, so an unchanged replay is exact.
+//! then has ended. Work that took turns at an engine still does. Whatever delay those do not explain is
+//! kept, so an unchanged replay is exact.
 
 use std::collections::BTreeMap;
 
@@ -39,9 +40,29 @@ impl Edit {
     }
 }
 
+/// What a GPU's streams take turns at.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Engine {
+    Cores,
+    Upload,
+    Download,
+}
+
+fn engine_of(activity: &Activity) -> Option<(u32, Engine)> {
+    let engine = match activity.transfer() {
+        Some(copy) if copy.direction == Direction::Up => Engine::Upload,
+        Some(_) => Engine::Download,
+        None if activity.kind == Work::Kernel => Engine::Cores,
+        None => return None,
+    };
+    Some((activity.device, engine))
+}
+
 #[derive(Clone, Copy)]
 enum Step {
     Issue(u32),
+    /// Apart from the issue, since an engine serves streams in an order of its own.
+    Start(u32),
     End(u32),
     /// The return of a call, and the copy that it was made for.
     Return(u32, Option<u32>),
@@ -53,8 +74,10 @@ struct Needs {
     lead: Option<i64>,
     /// The work before it on its stream, and on another.
     after: [Option<u32>; 2],
-    /// For a kernel, the last that its GPU had finished.
+    /// The last work that its engine had finished.
     turn: Option<u32>,
+    /// Whether it was ready before that, and waited.
+    was_queued: bool,
     unexplained: i64,
 }
 
@@ -82,15 +105,15 @@ impl<'a> Replay<'a> {
             ];
         let (mut needs, mut last_ended): (Vec<Needs>, _) =
             (Vec::with_capacity(activities.len()), None);
-        let mut last_kernels = BTreeMap::new();
+        let mut last_served = BTreeMap::new();
         for (index, activity) in activities.iter().enumerate() {
             let end_of = |other: u32| activities[other as usize].end;
             while let Some(other) =
                 ended.next_if(|&other| (other as usize) < index && end_of(other) <= activity.start)
             {
                 last_ended = Some(other);
-                let Activity { kind, device, .. } = activities[other as usize];
-                last_kernels.extend((kind == Work::Kernel).then_some((device, other)));
+                last_served
+                    .extend(engine_of(&activities[other as usize]).map(|engine| (engine, other)));
             }
             let previous = on_stream[activity.stream as usize].replace(index as u32);
             let call = trace.call_of(activity).filter(|call| call.start <= activity.start);
@@ -103,17 +126,18 @@ impl<'a> Replay<'a> {
                     .min(activity.start - issued)
             });
             let ready = lead.map(|lead| issued + lead).max(previous.map(end_of));
+            let hands_over = |other| activity.start - end_of(other) <= HANDOVER;
             let other = last_ended.filter(|&other| {
-                let was_awaited = activity.start - end_of(other) <= HANDOVER
-                    && needs[other as usize].issued <= issued;
+                let was_awaited = hands_over(other) && needs[other as usize].issued <= issued;
                 Some(end_of(other)) > ready && (was_awaited || call.is_none())
             });
+            let ready = ready.max(other.map(end_of));
+            let turn = engine_of(activity).and_then(|engine| last_served.get(&engine).copied());
+            let queued = turn.filter(|&turn| hands_over(turn) && Some(end_of(turn)) > ready);
             let unexplained =
-                ready.max(other.map(end_of)).map_or(0, |ready| activity.start - ready);
-            let turn = last_kernels.get(&activity.device).copied().filter(|&other| {
-                activity.kind == Work::Kernel && needs[other as usize].issued <= issued
-            });
-            needs.push(Needs { issued, lead, after: [previous, other], turn, unexplained });
+                queued.map(end_of).or(ready).map_or(0, |ready| activity.start - ready);
+            let (after, was_queued) = ([previous, other], queued.is_some());
+            needs.push(Needs { issued, lead, after, turn, was_queued, unexplained });
         }
 
         let mut returns: Vec<_> =
@@ -138,13 +162,15 @@ impl<'a> Replay<'a> {
             .iter()
             .enumerate()
             .map(|(index, needs)| (needs.issued, Step::Issue(index as u32)));
+        let starts =
+            (0..).zip(activities).map(|(index, activity)| (activity.start, Step::Start(index)));
         let ends =
             by_end.into_iter().map(|index| (activities[index as usize].end, Step::End(index)));
         let returns = returns.filter_map(|(index, (copy, call))| {
             Some((call.end, Step::Return(index as u32, copy?)))
         });
-        let mut steps: Vec<_> = issues.chain(ends).chain(returns).collect();
-        // Stable, so that at one instant issues come before ends, and those before returns.
+        let mut steps: Vec<_> = issues.chain(starts).chain(ends).chain(returns).collect();
+        // Stable, so that at one instant the steps keep that order.
         steps.sort_by_key(|step| step.0);
         Self { trace, activities, errands, needs, steps }
     }
@@ -160,7 +186,9 @@ impl<'a> Replay<'a> {
         let mut ends = vec![0; self.activities.len()];
         // What later work on the stream waits for: not a download that has moved off it.
         let mut releases = ends.clone();
-        let mut engines = BTreeMap::new();
+        let mut issues = ends.clone();
+        // When each way of a link is done with the copies whose times have changed.
+        let mut links = BTreeMap::new();
         let mut host = Host { shift: 0, at: i64::MIN, overhead };
         let (mut settled, mut last_issue) = ([i64::MIN; 2], None);
         let (mut first, mut last) = (i64::MAX, i64::MIN);
@@ -169,9 +197,10 @@ impl<'a> Replay<'a> {
             match step {
                 Step::Issue(index) => {
                     let index = index as usize;
-                    let (activity, needs) = (&self.activities[index], &self.needs[index]);
-                    let change = edit(index, activity);
-                    if let Some(errand) = self.errands[index].filter(|_| change == Edit::Removed) {
+                    let activity = &self.activities[index];
+                    let errand = self.errands[index];
+                    if let Some(errand) = errand.filter(|_| edit(index, activity) == Edit::Removed)
+                    {
                         host.work_until(errand.prepared_from);
                         host.skip_until(time);
                     }
@@ -179,10 +208,15 @@ impl<'a> Replay<'a> {
                         host.work_until(time);
                         last_issue = Some((time, call.thread));
                     }
+                    issues[index] = time + host.shift;
+                }
+                Step::Start(index) => {
+                    let index = index as usize;
+                    let (activity, needs) = (&self.activities[index], &self.needs[index]);
+                    let change = edit(index, activity);
                     let keeps_delay = change.keeps_delay(activity);
                     let issued = needs.lead.map(|lead| {
-                        time + host.shift
-                            + if keeps_delay { lead } else { lead.min(LAUNCH_LATENCY) }
+                        issues[index] + if keeps_delay { lead } else { lead.min(LAUNCH_LATENCY) }
                     });
                     let after =
                         needs.after.iter().flatten().map(|&other| releases[other as usize]).max();
@@ -193,33 +227,49 @@ impl<'a> Replay<'a> {
                     } else {
                         needs.unexplained.min(LAUNCH_LATENCY)
                     };
-                    let in_turn = needs
-                        .turn
-                        .map_or(i64::MIN, |other| ends[other as usize])
-                        .max(ready + delay);
+                    let vacated = needs.turn.map_or(i64::MIN, |turn| ends[turn as usize]);
+                    // Work that has yet to be issued holds up nothing that is ready.
+                    let is_ahead = |turn: u32| {
+                        let turn = turn as usize;
+                        self.needs[turn].issued > needs.issued && issues[turn] > ready + delay
+                    };
+                    let in_turn = match needs.turn {
+                        _ if needs.was_queued => ready.max(vacated) + delay,
+                        Some(turn) if is_ahead(turn) => ready + delay,
+                        _ => vacated.max(ready + delay),
+                    };
+                    let mut cross = |ready: i64, duration| {
+                        let free = links.entry(engine_of(activity)).or_insert(i64::MIN);
+                        *free = ready.max(*free) + duration;
+                        *free - duration
+                    };
                     let (start, duration, release) = match change {
                         Edit::Keep => (in_turn, activity.duration(), None),
+                        Edit::Takes(duration) if activity.transfer().is_some() => {
+                            (cross(in_turn, duration), duration, None)
+                        }
                         Edit::Takes(duration) => (in_turn, duration, None),
                         Edit::Removed => (
-                            0,
+                            vacated.max(0),
                             0,
                             Some(if issued.is_some() { after.unwrap_or(0) } else { ready + delay }),
                         ),
                         Edit::Overlaps(duration) => {
                             let is_upload =
                                 activity.copy().is_some_and(|copy| copy.direction == Direction::Up);
-                            let engine =
-                                engines.entry((activity.device, is_upload)).or_insert(i64::MIN);
                             let early = issued.unwrap_or(self.activities[0].start);
                             let start =
-                                (*engine).max(if is_upload { early } else { ready + delay });
-                            *engine = start + duration;
+                                cross(if is_upload { early } else { ready + delay }, duration);
                             let unhindered =
                                 if issued.is_some() { after.unwrap_or(0) } else { ready + delay };
                             (
                                 start,
                                 duration,
-                                Some(if is_upload { unhindered.max(*engine) } else { unhindered }),
+                                Some(if is_upload {
+                                    unhindered.max(start + duration)
+                                } else {
+                                    unhindered
+                                }),
                             )
                         }
                     };

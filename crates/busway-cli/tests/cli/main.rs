@@ -23,6 +23,7 @@ mod report;
 mod report_buffers;
 mod report_formats;
 mod report_page;
+mod report_streams;
 mod run;
 mod scenes;
 mod servers;

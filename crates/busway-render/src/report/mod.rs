@@ -35,6 +35,10 @@ fn times_as_fast(before: i64, after: i64) -> String {
     }
 }
 
+fn range(least: String, most: String) -> String {
+    if least == most { least } else { format!("{least} to {most}") }
+}
+
 fn sentence(report: &Report) -> (Verdict, String) {
     let split = report.split;
     let of_span = |part| format!("{} of {}", percent(part, split.span()), time(split.span()));
@@ -90,9 +94,10 @@ fn device_row(device: &Device) -> Vec<String> {
 }
 
 fn copy_row(report: &Report, class: &CopyClass) -> Vec<String> {
-    let sizes = class.smallest.zip(class.largest).map(|(least, most)| {
-        if least == most { least.to_string() } else { format!("{least} to {most}") }
-    });
+    let sizes = class
+        .smallest
+        .zip(class.largest)
+        .map(|(least, most)| range(least.to_string(), most.to_string()));
     let share = class
         .rate()
         .filter(|_| class.crosses_the_link)
@@ -169,10 +174,14 @@ fn add_predictions(document: &mut Document, report: &Report) {
         &["change", "time", "speed-up"],
         [row("none, without the profiler", what_if.unchanged.span_ns)].into_iter().chain(fixes),
     );
-    if report.overlap_is_worthless {
-        document.sentence(
-            "Overlap is worthless here: of kernels and copies, one side dwarfs the other.",
-        );
+    if report.overlap_is_worthless && !report.copy_classes.is_empty() {
+        // The kernels can hide no more than a sixteenth.
+        let is_duplex = steady(what_if.overlap.span_ns) < steady(what_if.pin.span_ns) / 10 * 9;
+        document.sentence(if is_duplex {
+            "The copies dwarf the kernels, so overlap gains only by copying both ways at once."
+        } else {
+            "Overlap is worthless here: of kernels and copies, one side dwarfs the other."
+        });
     }
     let hardware = report.hardware.iter().map(|other| match other.longest_span_ns {
         None => row(&other.name, other.span_ns),
@@ -180,8 +189,8 @@ fn add_predictions(document: &mut Document, report: &Report) {
             let [least, most] = [other.span_ns, longest].map(steady);
             vec![
                 other.name.clone(),
-                format!("{} to {}", time(least), time(most)),
-                format!("{} to {}", times_as_fast(now, most), times_as_fast(now, least)),
+                range(time(least), time(most)),
+                range(times_as_fast(now, most), times_as_fast(now, least)),
             ]
         }
     });
