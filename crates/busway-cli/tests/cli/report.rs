@@ -151,6 +151,27 @@ fn perfetto_gets_every_kernel_and_copy() {
 }
 
 #[test]
+fn perfetto_gets_kernels_that_cross_on_tracks_of_their_own() {
+    let file = trace_file([0, 8, 10, 30].map(|start| kernel("k", start, 10)));
+    let output = busway_with("report --format perfetto").arg(file.path()).output().unwrap();
+    let trace: Value = serde_json::from_str(&printed(output)).unwrap();
+    let slices = trace["traceEvents"].as_array().unwrap().iter().filter(|event| event["ph"] == "X");
+    assert_eq!(Vec::from_iter(slices.map(|slice| &slice["tid"])), [1, 2, 1, 1]);
+}
+
+#[test]
+fn copies_of_a_few_megabytes_can_fill_the_link() {
+    let copy = |turn: u64| json!({"ph": "X", "cat": "gpu_memcpy", "name": "Memcpy HtoD (Pinned -> Device)", "ts": 82 * turn, "dur": 80, "args": {"device": 0, "stream": 7, "bytes": 2_000_000}});
+    let file = trace_file((0..20).map(copy));
+    let first = |rate: &str| {
+        let mut command = busway_with(&format!("report --pinned-rate {rate}"));
+        json(command.arg(file.path()))["findings"][0]["id"].clone()
+    };
+    assert_eq!(first("26GB/s"), "link-saturated");
+    assert_ne!(first("200GB/s"), "link-saturated");
+}
+
+#[test]
 fn compare_says_what_was_fixed() {
     let result = json(
         busway_with("compare").args(["serial.json.gz", "link_saturated.json.gz"].map(recorded)),

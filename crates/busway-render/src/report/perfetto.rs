@@ -1,5 +1,10 @@
 //! A trace in the JSON that Perfetto opens, with the report's verdict and findings on it.
 
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BinaryHeap},
+};
+
 use busway_analysis::report::Report;
 use busway_data::trace::Trace;
 use serde_json::{Value, json};
@@ -8,6 +13,29 @@ use super::{
     findings, sentence,
     timeline::{LANES, label_of, lane_of},
 };
+
+/// The tracks of one lane of a stream. Perfetto drops a slice that crosses another on its track, and a
+/// kernel may start before the one ahead of it has ended.
+#[derive(Default)]
+struct Tracks {
+    busy_until: BinaryHeap<Reverse<(i64, usize)>>,
+    free: BinaryHeap<Reverse<usize>>,
+}
+
+impl Tracks {
+    /// The first that is free, or else `new`.
+    fn take(&mut self, start: i64, end: i64, new: usize) -> usize {
+        while let Some(&Reverse((_, track))) =
+            self.busy_until.peek().filter(|next| next.0.0 <= start)
+        {
+            self.busy_until.pop();
+            self.free.push(Reverse(track));
+        }
+        let track = self.free.pop().map_or(new, |free| free.0);
+        self.busy_until.push(Reverse((end, track)));
+        track
+    }
+}
 
 pub fn to_perfetto(report: &Report, trace: &Trace) -> String {
     let origin = trace.origin();
@@ -20,12 +48,13 @@ pub fn to_perfetto(report: &Report, trace: &Trace) -> String {
             json!({"ph": "i", "s": "g", "ts": 0, "name": finding.headline, "args": {"detail": finding.detail}}),
         );
     }
-    // Slices on one track must not cross, so each stream has its own.
-    let mut tracks = std::collections::BTreeSet::new();
+    let (mut lanes, mut new_track) = (BTreeMap::<_, Tracks>::new(), 1);
     for activity in &trace.activities {
         let (process, lane) = (u64::from(activity.device) + 1, lane_of(activity));
-        let track = u64::from(activity.stream) * LANES.len() as u64 + lane as u64 + 1;
-        if tracks.insert(track) {
+        let tracks = lanes.entry((process, activity.stream, lane)).or_default();
+        let track = tracks.take(activity.start, activity.end, new_track);
+        if track == new_track {
+            new_track += 1;
             add(
                 json!({"ph": "M", "pid": process, "name": "process_name", "args": {"name": format!("GPU {}", activity.device)}}),
             );

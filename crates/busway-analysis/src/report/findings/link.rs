@@ -1,21 +1,25 @@
 //! Pinned copies that fill their link, or fall far short of it.
 
-use busway_data::Link;
+use busway_data::{Link, Rate, trace::HostMemory};
 
 use super::{Evidence, Finding};
-use crate::{Fix, report::ceiling::filling_rate};
+use crate::{
+    Fix,
+    report::{ceiling::filling_rate, what_if::SMALL},
+};
 
 pub fn find(evidence: &Evidence<'_>) -> Vec<Finding> {
     let (what_if, ceiling) = (evidence.what_if, evidence.ceiling);
-    let group = evidence.group(|_, activity| filling_rate(activity).is_some());
     let mut findings = Vec::new();
-    let rate = group.rate();
-    if group.copies.count == 0 {
-        return findings;
-    }
     // A pinned rate is already a share of the line rate.
-    let is_short_of = |expected: f64| rate.0 < Link::SUSPECT / Link::HEALTHY.end() * expected;
-    if let Some(expected) = ceiling.expected.filter(|expected| is_short_of(expected.0)) {
+    let is_short_of =
+        |rate: Rate, expected: Rate| rate.0 < Link::SUSPECT / Link::HEALTHY.end() * expected.0;
+
+    let group = evidence.group(|_, activity| filling_rate(activity).is_some());
+    let rate = group.rate();
+    if let Some(expected) =
+        ceiling.expected.filter(|&expected| group.copies.count > 0 && is_short_of(rate, expected))
+    {
         let saving = what_if.unchanged.span_ns - evidence.trials.at_rate(expected).span_ns;
         let evidence =
             format!("A slow link: pinned copies reach {rate}, where {expected} is expected.");
@@ -31,10 +35,18 @@ pub fn find(evidence: &Evidence<'_>) -> Vec<Finding> {
                 "The slot, a far NUMA node, or others on the same link can each do this.",
                 vec![check],
             )
-            .at(group.sites.clone()),
+            .at(group.sites),
         );
     }
-    if !is_short_of(ceiling.rate.0) && group.copies.dur_ns > evidence.split.compute_ns {
+
+    // Copies that are too short to judge a link by can still keep it full.
+    let group = evidence.group(|_, activity| {
+        activity
+            .transfer()
+            .is_some_and(|copy| copy.host == HostMemory::Pinned && copy.bytes > Some(SMALL))
+    });
+    let rate = group.rate();
+    if !is_short_of(rate, ceiling.rate) && group.copies.dur_ns > evidence.split.compute_ns {
         let finding = Finding::new(
             "link-saturated",
             what_if.overlap.span_ns - what_if.resident.span_ns,
