@@ -6,6 +6,7 @@ from ._frameworks.base import Made, Spec, Target
 
 __all__ = [
     "UNPACKING_BYTES",
+    "Arrival",
     "Checkpoint",
     "CudaError",
     "DeviceArray",
