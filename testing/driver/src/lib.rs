@@ -7,7 +7,7 @@
 //! `TEST_DRIVER_` in front:
 //!
 //! - `GPUS`: how many (default 1). `INTEGRATED`: they share the host's memory.
-//! - `PIN_LIMIT`: the largest pinned allocation, in bytes. `DEVICE_LIMIT`: all device memory.
+//! - `PIN_LIMIT`: the most bytes that one call may pin. `DEVICE_LIMIT`: all device memory.
 //! - `BAD_LINK`: every copy with pinned memory is corrupt. `BAD_PEERS`: so is every direct peer copy.
 //! - `BUSY`: NVML reports another user. `GENERATION`: the Gen5 link's current speed.
 //! - `SUBSCRIBED`: another profiler holds CUPTI. `BAD_ARITHMETIC`: cuBLAS gets one element wrong.

@@ -111,9 +111,16 @@ pub extern "C" fn device_bytes() -> usize {
         .sum()
 }
 
-fn allocate(len: usize, kind: Kind) -> Outcome<u64> {
-    if kind == Kind::Pinned && crate::setting("PIN_LIMIT").is_some_and(|limit| len > limit) {
+fn check_pinnable(len: usize) -> Outcome {
+    if crate::setting("PIN_LIMIT").is_some_and(|limit| len > limit) {
         return Err(CUresult::CUDA_ERROR_OUT_OF_MEMORY);
+    }
+    Ok(())
+}
+
+fn allocate(len: usize, kind: Kind) -> Outcome<u64> {
+    if kind == Kind::Pinned {
+        check_pinnable(len)?;
     }
     if kind == Kind::Device
         && crate::setting("DEVICE_LIMIT").is_some_and(|limit| device_bytes() + len > limit)
@@ -172,7 +179,10 @@ exports! {
     fn cuMemAllocManaged(out: *mut u64, len: usize, _flags: c_uint) { give(out, allocate(len, Kind::Managed)?) }
     fn cuMemHostAlloc(out: *mut u64, len: usize, _flags: c_uint) { give(out, allocate(len, Kind::Pinned)?) }
     fn cuMemAllocHost_v2(out: *mut u64, len: usize) { give(out, allocate(len, Kind::Pinned)?) }
-    fn cuMemHostRegister_v2(start: u64, len: usize, _flags: c_uint) { add(start, len, Kind::Registered).map(drop) }
+    fn cuMemHostRegister_v2(start: u64, len: usize, _flags: c_uint) {
+        check_pinnable(len)?;
+        add(start, len, Kind::Registered).map(drop)
+    }
     fn cuMemPrefetchAsync(_start: u64, _len: usize, _to: CUdevice, stream: CUstream) { streams::enqueue(stream, None).map(drop) }
     fn cuMemHostGetDevicePointer_v2(out: *mut u64, start: u64, _flags: c_uint) { give(out, start) }
     fn cuMemFree_v2(start: u64) { free(start) }
