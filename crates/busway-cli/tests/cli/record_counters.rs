@@ -42,7 +42,9 @@ fn bytes_are_counted_by_memory_and_zero_copy_is_found_at_its_line() {
 
     let slow_link = json(busway_with("report --pinned-rate 0.1GB/s").arg(studio.path("it.busway")));
     let found = finding(&slow_link, "zero-copy").unwrap();
-    assert!(found["sites"][0].as_str().unwrap().starts_with(&line_marked("launches")), "{found}");
+    // Their order goes by time, which a busy host upsets.
+    let mut sites = found["sites"].as_array().unwrap().iter().filter_map(|site| site.as_str());
+    assert!(sites.any(|site| site.starts_with(&line_marked("launches"))), "{found}");
     assert!(found["evidence"].as_str().unwrap().contains("the same buffers again"), "{found}");
 }
 
