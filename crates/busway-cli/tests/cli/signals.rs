@@ -3,15 +3,15 @@
 use std::{
     fs::File,
     io::{BufRead, BufReader, Read, Write},
-    os::{
-        fd::FromRawFd,
-        unix::process::{CommandExt, ExitStatusExt},
-    },
+    os::unix::process::{CommandExt, ExitStatusExt},
     process::{Child, ChildStdout, Stdio},
-    ptr,
 };
 
-use rustix::process::{Pid, Signal, WaitOptions, kill_process, kill_process_group, waitpid};
+use rustix::{
+    fs::{Mode, open},
+    process::{Pid, Signal, WaitOptions, kill_process, kill_process_group, waitpid},
+    pty::{OpenptFlags, openpt, ptsname, unlockpt},
+};
 
 use crate::common::{busway, plain, printed};
 
@@ -93,21 +93,12 @@ fn a_signal_to_the_whole_group_arrives_once() {
 #[test]
 fn ctrl_c_stops_the_command_and_the_script_around_it() {
     for wrapper in ["", "timeout 60"] {
-        let (mut terminal, mut device) = (0, 0);
-        // SAFETY: the outputs are locals, and each descriptor gets one owner.
-        let (mut terminal, device) = unsafe {
-            assert_eq!(
-                libc::openpty(
-                    &mut terminal,
-                    &mut device,
-                    ptr::null_mut(),
-                    ptr::null(),
-                    ptr::null()
-                ),
-                0
-            );
-            (File::from_raw_fd(terminal), File::from_raw_fd(device))
-        };
+        // Closed on exec, or other tests' programs would inherit it.
+        let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+        let mut terminal = File::from(openpt(flags).unwrap());
+        unlockpt(&terminal).unwrap();
+        let name = ptsname(&terminal, []).unwrap();
+        let device = open(name, flags.into(), Mode::empty()).unwrap();
         let script =
             format!(r#""$0" run -q {wrapper} sh -c 'echo ready; exec sleep 60'; echo carried on"#);
         // A shell starts its background jobs, which may be these tests, with the signal ignored.
