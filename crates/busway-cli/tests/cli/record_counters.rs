@@ -40,11 +40,10 @@ fn bytes_are_counted_by_memory_and_zero_copy_is_found_at_its_line() {
     assert!(report["split"]["host_ns"].as_u64().unwrap() < 1000, "idle time is cut out");
     assert_eq!(report["contents"]["hashed_bytes"], streamed);
 
-    let slow_link = json(busway_with("report --pinned-rate 0.1GB/s").arg(studio.path("it.busway")));
+    // The rate caps a launch's saving, so one that a busy host stalls cannot outweigh the loop.
+    let slow_link = json(busway_with("report --pinned-rate 1GB/s").arg(studio.path("it.busway")));
     let found = finding(&slow_link, "zero-copy").unwrap();
-    // Their order goes by time, which a busy host upsets.
-    let mut sites = found["sites"].as_array().unwrap().iter().filter_map(|site| site.as_str());
-    assert!(sites.any(|site| site.starts_with(&line_marked("launches"))), "{found}");
+    assert!(found["sites"][0].as_str().unwrap().starts_with(&line_marked("launches")), "{found}");
     assert!(found["evidence"].as_str().unwrap().contains("the same buffers again"), "{found}");
 }
 
