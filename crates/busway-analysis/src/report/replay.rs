@@ -229,19 +229,20 @@ impl<'a> Replay<'a> {
                     };
                     let vacated = needs.turn.map_or(i64::MIN, |turn| ends[turn as usize]);
                     // Work that has yet to be issued holds up nothing that is ready.
-                    let is_ahead = |turn: u32| {
+                    let is_yet_to_be_issued = |turn: u32| {
                         let turn = turn as usize;
                         self.needs[turn].issued > needs.issued && issues[turn] > ready + delay
                     };
                     let in_turn = match needs.turn {
                         _ if needs.was_queued => ready.max(vacated) + delay,
-                        Some(turn) if is_ahead(turn) => ready + delay,
+                        Some(turn) if is_yet_to_be_issued(turn) => ready + delay,
                         _ => vacated.max(ready + delay),
                     };
                     let mut cross = |ready: i64, duration| {
                         let free = links.entry(engine_of(activity)).or_insert(i64::MIN);
-                        *free = ready.max(*free) + duration;
-                        *free - duration
+                        let start = ready.max(*free);
+                        *free = start + duration;
+                        start
                     };
                     let (start, duration, release) = match change {
                         Edit::Keep => (in_turn, activity.duration(), None),
@@ -249,6 +250,7 @@ impl<'a> Replay<'a> {
                             (cross(in_turn, duration), duration, None)
                         }
                         Edit::Takes(duration) => (in_turn, duration, None),
+                        // It ends with the turn before it, which the next then waits for.
                         Edit::Removed => (
                             vacated.max(0),
                             0,
