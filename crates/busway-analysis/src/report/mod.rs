@@ -63,6 +63,8 @@ pub struct Report {
     pub findings: Vec<Finding>,
     pub what_if: WhatIf,
     pub overlap_is_worthless: bool,
+    #[serde(skip)]
+    pub overlap_gains_both_ways: bool,
     pub hardware: Vec<Hardware>,
     pub warnings: Vec<String>,
 }
@@ -155,6 +157,7 @@ pub fn report(file: &str, trace: &Trace, pinned_rate: Option<Rate>, links: &[Lin
             split,
         }),
         overlap_is_worthless: trials.overlap_is_worthless(),
+        overlap_gains_both_ways: trials.overlap_gains_both_ways(&what_if),
         hardware: trials.hardware(links),
         copy_classes: copy_classes(trace),
         contents: Contents::of(trace),

@@ -76,6 +76,10 @@ fn bytes_of(activity: &Activity) -> Option<f64> {
     activity.transfer()?.bytes.map(|bytes| bytes as f64)
 }
 
+fn is_lopsided(one: i64, other: i64) -> bool {
+    one.min(other) <= one.max(other) / DWARFED
+}
+
 /// A copy's time at a rate. It is capped, so that a wild size in a file overflows nothing.
 fn time_at(bytes: f64, rate: f64) -> i64 {
     (DMA_LATENCY + bytes / rate).min(1e12) as i64
@@ -119,14 +123,34 @@ impl Trials<'_> {
             && self.errands[index].is_some_and(|errand| errand.wait.is_some())
     }
 
-    /// Overlap hides at most the shorter side, which is next to nothing if the other dwarfs it.
-    pub fn overlap_is_worthless(&self) -> bool {
+    /// The time of the kernels, and of the uploads and the downloads once they are pinned.
+    fn busy_times(&self) -> [i64; 3] {
         let total = |time: &dyn Fn(&Activity) -> Option<i64>| {
             self.activities.iter().filter_map(time).fold(0, i64::saturating_add)
         };
         let kernels = total(&|activity| activity.is_kernel().then(|| activity.duration()));
-        let copies = total(&|activity| activity.transfer().map(|_| self.pinned_time(activity)));
-        kernels.min(copies) <= kernels.max(copies) / DWARFED
+        let [up, down] = [Direction::Up, Direction::Down].map(|way| {
+            total(&|activity| {
+                activity
+                    .transfer()
+                    .filter(|copy| copy.direction == way)
+                    .map(|_| self.pinned_time(activity))
+            })
+        });
+        [kernels, up, down]
+    }
+
+    /// Overlap hides at most the shorter side, which is next to nothing if the other dwarfs it.
+    pub fn overlap_is_worthless(&self) -> bool {
+        let [kernels, up, down] = self.busy_times();
+        is_lopsided(kernels, up.saturating_add(down))
+    }
+
+    /// Whether overlap gains more than dwarfed kernels could hide, with copies each way to hide the other.
+    pub fn overlap_gains_both_ways(&self, what_if: &WhatIf) -> bool {
+        let [kernels, up, down] = self.busy_times();
+        let [pin, overlap] = [what_if.pin, what_if.overlap].map(|one| one.span_ns - self.warm_up);
+        kernels < up.min(down) && !is_lopsided(up, down) && overlap < pin / 10 * 9
     }
 
     pub fn fixes(&self) -> WhatIf {

@@ -65,3 +65,16 @@ fn overlap_is_not_called_worthless_where_the_two_ways_could_hide_each_other() {
     assert!(said([UP, UP]).contains("Overlap is worthless"));
     assert!(said([UP, DOWN]).contains("only by copying both ways at once"));
 }
+
+#[test]
+fn uploads_alone_are_never_said_to_go_both_ways() {
+    // The host waits for each and then works, so overlap halves the time all the same.
+    let file = trace_file((0..20).flat_map(|turn| {
+        let [mut call, copy] = queued(turn, 0, UP, turn * 2000, 1000);
+        (call["name"], call["ts"], call["dur"]) =
+            (json!("cudaMemcpy"), json!(turn * 2000), json!(1012));
+        [call, copy]
+    }));
+    let said = printed(busway_with("report").arg(file.path()).output().unwrap());
+    assert!(said.contains("pin, and overlap") && !said.contains("both ways"), "{said}");
+}

@@ -175,9 +175,7 @@ fn add_predictions(document: &mut Document, report: &Report) {
         [row("none, without the profiler", what_if.unchanged.span_ns)].into_iter().chain(fixes),
     );
     if report.overlap_is_worthless && !report.copy_classes.is_empty() {
-        // The kernels can hide no more than a sixteenth.
-        let is_duplex = steady(what_if.overlap.span_ns) < steady(what_if.pin.span_ns) / 10 * 9;
-        document.sentence(if is_duplex {
+        document.sentence(if report.overlap_gains_both_ways {
             "The copies dwarf the kernels, so overlap gains only by copying both ways at once."
         } else {
             "Overlap is worthless here: of kernels and copies, one side dwarfs the other."
