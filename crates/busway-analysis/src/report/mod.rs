@@ -156,7 +156,7 @@ pub fn report(file: &str, trace: &Trace, pinned_rate: Option<Rate>, links: &[Lin
             bandwidths,
             split,
         }),
-        overlap_is_worthless: trials.overlap_is_worthless(),
+        overlap_is_worthless: trials.overlap_is_worthless(&what_if),
         overlap_gains_both_ways: trials.overlap_gains_both_ways(&what_if),
         hardware: trials.hardware(links),
         copy_classes: copy_classes(trace),

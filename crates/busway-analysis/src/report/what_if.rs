@@ -76,8 +76,8 @@ fn bytes_of(activity: &Activity) -> Option<f64> {
     activity.transfer()?.bytes.map(|bytes| bytes as f64)
 }
 
-fn is_lopsided(one: i64, other: i64) -> bool {
-    one.min(other) <= one.max(other) / DWARFED
+fn dwarfs(large: i64, small: i64) -> bool {
+    small <= large / DWARFED
 }
 
 /// A copy's time at a rate. It is capped, so that a wild size in a file overflows nothing.
@@ -140,17 +140,24 @@ impl Trials<'_> {
         [kernels, up, down]
     }
 
-    /// Overlap hides at most the shorter side, which is next to nothing if the other dwarfs it.
-    pub fn overlap_is_worthless(&self) -> bool {
+    pub fn copies_dwarf_kernels(&self) -> bool {
         let [kernels, up, down] = self.busy_times();
-        is_lopsided(kernels, up.saturating_add(down))
+        dwarfs(up.saturating_add(down), kernels)
+    }
+
+    /// Overlap hides at most the shorter side, which is next to nothing if the other dwarfs it.
+    /// Copies can hide behind all that would remain without them, which includes the host's work.
+    pub fn overlap_is_worthless(&self, what_if: &WhatIf) -> bool {
+        let [kernels, up, down] = self.busy_times();
+        let (copies, rest) = (up.saturating_add(down), what_if.resident.span_ns - self.warm_up);
+        dwarfs(kernels, copies) || dwarfs(copies, rest.max(kernels))
     }
 
     /// Whether overlap gains more than dwarfed kernels could hide, with copies each way to hide the other.
     pub fn overlap_gains_both_ways(&self, what_if: &WhatIf) -> bool {
         let [kernels, up, down] = self.busy_times();
         let [pin, overlap] = [what_if.pin, what_if.overlap].map(|one| one.span_ns - self.warm_up);
-        kernels < up.min(down) && !is_lopsided(up, down) && overlap < pin / 10 * 9
+        kernels < up.min(down) && !dwarfs(up.max(down), up.min(down)) && overlap < pin / 10 * 9
     }
 
     pub fn fixes(&self) -> WhatIf {

@@ -67,7 +67,7 @@ fn overlap_is_not_called_worthless_where_the_two_ways_could_hide_each_other() {
 }
 
 #[test]
-fn uploads_alone_are_never_said_to_go_both_ways() {
+fn uploads_that_could_overlap_the_host_are_a_finding() {
     // The host waits for each and then works, so overlap halves the time all the same.
     let file = trace_file((0..20).flat_map(|turn| {
         let [mut call, copy] = queued(turn, 0, UP, turn * 2000, 1000);
@@ -76,5 +76,6 @@ fn uploads_alone_are_never_said_to_go_both_ways() {
         [call, copy]
     }));
     let said = printed(busway_with("report").arg(file.path()).output().unwrap());
-    assert!(said.contains("pin, and overlap") && !said.contains("both ways"), "{said}");
+    assert!(said.contains("take turns with the host's own work"), "{said}");
+    assert!(!said.contains("worthless") && !said.contains("both ways"), "{said}");
 }

@@ -62,11 +62,16 @@ pub fn find(evidence: &Evidence<'_>) -> Vec<Finding> {
     .at(readbacks.sites);
 
     let large = evidence.group(|_, activity| activity.transfer().is_some() && !is_small(activity));
+    let (rival, advice) = if trials.copies_dwarf_kernels() {
+        ("the host's own work", "From pinned memory, a copy can cross while the host prepares the next, if that is in another buffer.")
+    } else {
+        ("the kernels", "From pinned memory, the next batch can arrive while this one computes, unless it depends on this one's result.")
+    };
     let serial = Finding::new(
         "no-overlap",
-        if trials.overlap_is_worthless() { 0 } else { what_if.pin.span_ns - what_if.overlap.span_ns },
-        format!("No overlap: {} of copies take turns with the kernels.", large.bytes()),
-        "From pinned memory, the next batch can arrive while this one computes, unless it depends on this one's result.",
+        if trials.overlap_is_worthless(what_if) { 0 } else { what_if.pin.span_ns - what_if.overlap.span_ns },
+        format!("No overlap: {} of copies take turns with {rival}.", large.bytes()),
+        advice,
         vec![evidence.in_code([
             "for batch in busway.prefetch(loader), or next_batch.cuda(non_blocking=True) on a second stream",
             "jax.device_put(next_batch) before this step is called",
