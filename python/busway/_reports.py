@@ -45,14 +45,14 @@ class _Result:
 class Recording(_Result):
     """What `record` gives. Its report is there once the `with` block has ended."""
 
-    def __init__(self, save: str | os.PathLike[str] | None, force: bool) -> None:
+    def __init__(self, save: str | os.PathLike[str] | None, force: bool, contents: bool) -> None:
         if save is None:
             folder = tempfile.mkdtemp(prefix="busway-")
             weakref.finalize(self, _remove, folder, os.getpid())
             save = Path(folder, "recording.busway")
         self.path = Path(save).expanduser().absolute()
         """The recording's file, which is temporary unless `save` named it."""
-        self._force, self._has_ended = force, False
+        self._force, self._contents, self._has_ended = force, contents, False
         self._recorder: _native.Recorder | None = None
 
     def __enter__(self) -> "Recording":
@@ -60,7 +60,7 @@ class Recording(_Result):
             raise RuntimeError("this recording has been used. Call busway.record() again")
         if os.path.lexists(self.path) and not (self._force and self.path.is_file()):
             raise FileExistsError(f"{self.path} exists. Give another name, or force=True")
-        self._recorder = _native.Recorder(self.path)
+        self._recorder = _native.Recorder(self.path, self._contents)
         os.environ.setdefault(_NVTX_VARIABLE, _native.__file__)
         return self
 
@@ -92,14 +92,17 @@ def _remove(folder: str, owner: int) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def record(save: str | os.PathLike[str] | None = None, *, force: bool = False) -> Recording:
+def record(
+    save: str | os.PathLike[str] | None = None, *, force: bool = False, contents: bool = False
+) -> Recording:
     """Records this process's GPU work during a `with` block, as `busway record` does a command's.
 
     Args:
         save: Keeps the recording in this file, for `busway report` and `busway compare`.
         force: Lets `save` replace a file.
+        contents: Hashes what is copied, to find repeated uploads and round trips.
     """
-    return Recording(save, force)
+    return Recording(save, force, contents)
 
 
 class Stats(_Result):

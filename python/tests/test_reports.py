@@ -36,6 +36,18 @@ def test_each_block_gets_its_own_work_and_lines():
     assert not folder.exists()
 
 
+def test_only_a_block_with_contents_is_hashed():
+    array = numpy.ones(1 << 16, numpy.uint8)
+    hashed = []
+    for contents in (False, True, False, True):
+        with busway.record(contents=contents) as recording:
+            for _ in range(20):
+                busway.to_device(array)
+        hashed.append(recording.json()["contents"])
+    assert hashed[0] is hashed[2] is None
+    assert [found["hashed_bytes"] for found in hashed[1::2]] == [20 * array.nbytes] * 2
+
+
 def test_a_saved_recording_outlives_an_exception_and_opens_in_the_command(tmp_path):
     file = tmp_path / "my run.busway"
     with pytest.raises(KeyError), busway.record(file):

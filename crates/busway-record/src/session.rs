@@ -224,9 +224,7 @@ impl Session {
 
 fn open_window(extras: Extras) {
     log::open();
-    if extras.contents {
-        contents::start();
-    }
+    contents::switch(extras.contents);
     counters::start();
 }
 

@@ -9,7 +9,7 @@ use std::{
 
 use busway::cuda::{Device, PrimaryContext};
 use busway_explain::{Question, Recording};
-use busway_record::Settings;
+use busway_record::{Extras, Settings};
 use busway_render::{Render, to_html, to_text, versioned};
 use pyo3::{
     exceptions::{PyOSError, PyRuntimeError},
@@ -45,11 +45,11 @@ pub struct Recorder {
 impl Recorder {
     /// Replaces the file, once recording has started.
     #[new]
-    fn new(py: Python<'_>, path: PathBuf) -> PyResult<Self> {
+    fn new(py: Python<'_>, path: PathBuf, contents: bool) -> PyResult<Self> {
         gpu::count(py)?;
         let path = path::absolute(path)?;
         let mut recording = Recording::create(&path, true).map_err(failed)?;
-        let (token, extras) = (recording.token, Default::default());
+        let (token, extras) = (recording.token, Extras { contents, counters: false });
         let settings = Settings { file: path.clone(), token, from: 0, until: i64::MAX, extras };
         // With the GIL, as it registers with Python.
         if let Err(reason) = busway_record::start(settings) {

@@ -20,10 +20,12 @@ use hash::Region;
 static IS_ON: AtomicBool = AtomicBool::new(false);
 
 /// Call with signals blocked, as it starts threads.
-pub fn start() {
-    helpers::start();
-    log::with(|log| log.define(&Record::Hashing));
-    IS_ON.store(true, Relaxed);
+pub fn switch(on: bool) {
+    if on {
+        helpers::start();
+        log::with(|log| log.define(&Record::Hashing));
+    }
+    IS_ON.store(on, Relaxed);
 }
 
 pub fn on_call(call: &DriverCall<'_>) {

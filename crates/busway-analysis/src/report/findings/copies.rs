@@ -63,9 +63,15 @@ pub fn find(evidence: &Evidence<'_>) -> Vec<Finding> {
 
     let large = evidence.group(|_, activity| activity.transfer().is_some() && !is_small(activity));
     let (rival, advice) = if trials.copies_dwarf_kernels() {
-        ("the host's own work", "From pinned memory, a copy can cross while the host prepares the next, if that is in another buffer.")
+        (
+            "the host's own work",
+            "From pinned memory, a copy can cross while the host prepares the next, if that is in another buffer.",
+        )
     } else {
-        ("the kernels", "From pinned memory, the next batch can arrive while this one computes, unless it depends on this one's result.")
+        (
+            "the kernels",
+            "From pinned memory, the next batch can arrive while this one computes, unless it depends on this one's result.",
+        )
     };
     let serial = Finding::new(
         "no-overlap",
