@@ -12,6 +12,7 @@ use crate::{
     common::{busway, busway_with, json, plain, printed, text},
     foreign_programs::TRAINING,
     report::refusal,
+    scenes::turn_at_counters,
     workshop::Workshop,
 };
 
@@ -244,7 +245,7 @@ fn pytorch_training_gives_identical_losses() {
     let alone = plain("python3").arg(studio.path("training.py")).env(cache.0, &cache.1).output();
     let losses = printed(alone.unwrap());
     let check = &|option: &str| {
-        let file = format!("{}.busway", &option[2..]);
+        let (file, _turn) = (format!("{}.busway", &option[2..]), turn_at_counters(option));
         let mut command = studio.record(&format!("{option} --save {file} python3 training.py"));
         assert_eq!(printed(command.env(cache.0, &cache.1).output().unwrap()), losses, "{option}");
         let report = studio.report(&file);

@@ -1,9 +1,14 @@
 //! Records the scenes of `buffers.c`.
 
-use std::{fs, process::Command};
+use std::{
+    fs,
+    process::Command,
+    sync::{Mutex, MutexGuard, PoisonError},
+};
 
 use busway_data::recording::{self, Record};
 use serde_json::Value;
+use test_support::on_gpu;
 
 use crate::{
     common::{plain, printed, text},
@@ -21,6 +26,13 @@ pub fn stage() -> Studio {
     studio
 }
 
+/// A real GPU gives its counters to one process at a time.
+pub fn turn_at_counters(options: &str) -> Option<MutexGuard<'static, ()>> {
+    static TURN: Mutex<()> = Mutex::new(());
+    let is_needed = on_gpu() && options.contains("--counters");
+    is_needed.then(|| TURN.lock().unwrap_or_else(PoisonError::into_inner))
+}
+
 #[track_caller]
 pub fn scene(studio: &Studio, options: &str, scenes: &str) -> Value {
     scene_with(studio, options, scenes, |command| command).0
@@ -36,6 +48,7 @@ pub fn scene_with(
 ) -> (Value, String) {
     let alone = set_up(plain(studio.path("buffers")).args(scenes.split(' '))).output().unwrap();
     let words = format!("{options} --quiet --force --save it.busway ./buffers {scenes}");
+    let _turn = turn_at_counters(options);
     let output = set_up(&mut studio.record_lines(&words)).output().unwrap();
     let stderr = text(&output.stderr);
     assert_eq!(printed(output), printed(alone));
