@@ -164,6 +164,8 @@ def small() -> Rows:
     yield compare("1,000 to the host", partial(down, on_gpu), {"x.cpu()": each(cpu, on_gpu)}, 2)
     yield compare("one tensor of 4 KiB", each(up), {"x.cuda()": each(cuda)}, 1)
     yield compare("one to the host", each(down, on_gpu), {"x.cpu()": each(cpu, on_gpu)}, 1)
+    threes = [on_gpu[start : start + 3] for start in range(0, 999, 3)]
+    yield compare("three to the host", each(down, threes), {"x.cpu()": each(cpu, on_gpu[1:])}, 1)
 
 
 def share_row(name: str, copies: float, compute: float, both: float) -> tuple[str, bool]:

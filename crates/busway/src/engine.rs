@@ -12,7 +12,9 @@ use busway_cuda::{Context, Device, Event, RelaxedCapture, Result, StreamRef};
 use bytemuck::{NoUninit, Pod};
 
 use crate::{
-    Admitted, Bypass, DeviceMemory, Direction, KIB, Transfer, Waiting, Workers, pages, plan,
+    Admitted, Bypass, DeviceMemory, Direction, KIB, Transfer, Waiting, Workers,
+    batch::Tray,
+    pages, plan,
     ring::{Rank, Ring, Usage},
     staging::{self, Cargo, Landing, Prefault},
     workers::{Backoff, Crew},
@@ -33,8 +35,8 @@ pub enum Route {
 
 /// Fast copies between pageable memory and one context's GPU. Any number of threads may share it.
 ///
-/// It pins memory as copies need it, at most 128 MiB over all of a process's engines. Dropping it
-/// unpins that memory, which waits for the GPU to finish its work.
+/// It pins memory as copies need it, at most 128 MiB over all of a process's engines and 128 KiB more
+/// for each. Dropping it unpins that memory, which waits for the GPU to finish its work.
 pub struct Engine {
     pub(crate) context: Context,
     pub(crate) device: Device,
@@ -42,6 +44,7 @@ pub struct Engine {
     /// `None` for a GPU that needs no staging.
     pub(crate) workers: Option<&'static Workers>,
     rings: [Mutex<Option<Ring>>; RINGS],
+    pub(crate) tray: Mutex<Option<Tray>>,
     pin_failures: AtomicUsize,
 }
 
@@ -54,6 +57,7 @@ impl Engine {
             gpus: Device::count()?,
             workers: (!device.shares_host_memory()?).then(|| Workers::near(device)),
             rings: Default::default(),
+            tray: Mutex::default(),
             pin_failures: AtomicUsize::new(0),
         })
     }
@@ -238,6 +242,10 @@ impl Engine {
         let is_empty =
             |ring: MutexGuard<'_, Option<Ring>>| !ring.as_ref().is_some_and(Ring::is_registered);
         !self.rings.iter().all(|slot| slot.try_lock().is_ok_and(is_empty))
+            || !self
+                .tray
+                .try_lock()
+                .is_ok_and(|tray| !tray.as_ref().is_some_and(Tray::is_registered))
     }
 
     /// Never waits: a ring's holder can be stalled by another thread's work on its stream.

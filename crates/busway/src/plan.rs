@@ -31,6 +31,9 @@ pub const LONGEST_SEGMENT: usize = 128 * KIB;
 /// Fewer calls to the driver than this cost less than a launch and its events.
 pub const LEAST_SEGMENTS: usize = 4;
 
+/// A batch of downloads up to this long needs no workers: one thread copies it before another could wake.
+pub const TRAY: usize = 128 * KIB;
+
 /// From here a download in a batch goes by itself, so that its fresh pages can be huge ones.
 pub const LONE_DOWNLOAD: usize = 8 * MIB;
 

@@ -6,7 +6,7 @@ use busway_cuda::{DevicePtr, StreamRef};
 use bytemuck::Pod;
 
 use super::{
-    check_room,
+    Tray, check_room,
     manifest::{Manifest, Part},
 };
 use crate::{
@@ -133,13 +133,31 @@ impl Engine {
     ) -> Result<()> {
         let _current = self.context.enter()?;
         self.check_batch(downloads.iter().map(|part| (part.device, part.size)), stream)?;
-        // SAFETY: the parts borrow their ranges, and we wait for whatever was left to the driver.
-        let received = unsafe { self.receive(downloads, stream) };
-        let waited = stream.synchronize();
-        received.and(waited)?;
+        self.receive_on_tray(downloads, stream).unwrap_or_else(|| {
+            // SAFETY: the parts borrow their ranges, and we wait for whatever was left to the driver.
+            let received = unsafe { self.receive(downloads, stream) };
+            received.and(stream.synchronize())
+        })?;
         let mut detours = downloads.iter().filter_map(|part| part.detour.as_ref());
         // SAFETY: the part vouches for its destination, and its bytes have landed.
         detours.try_for_each(|detour| unsafe { self.rearrange(&detour.part, detour.destination) })
+    }
+
+    /// `None` if they do not fit the tray, or it cannot be had at once.
+    fn receive_on_tray(
+        &self,
+        downloads: &[Download<'_>],
+        stream: StreamRef<'_>,
+    ) -> Option<busway_cuda::Result<()>> {
+        let (workers, manifest) = (self.workers?, Manifest::new(downloads, stream));
+        let fits = (1..=plan::TRAY).contains(&manifest.len());
+        let mut slot = fits.then(|| self.tray.try_lock().ok())??;
+        if slot.is_none() {
+            *slot = Tray::new(self.context, workers);
+        }
+        let tray = slot.as_mut()?;
+        // SAFETY: the parts borrow their ranges, and fit.
+        tray.make_ready().then(|| unsafe { tray.receive(&manifest) })
     }
 
     unsafe fn receive(

@@ -3,11 +3,13 @@
 
 mod download;
 mod manifest;
+mod tray;
 mod upload;
 
 use busway_cuda::{DevicePtr, MemoryKind, PointerInfo, StreamRef};
 
 pub use download::Download;
+pub(crate) use tray::Tray;
 pub use upload::Upload;
 
 use crate::{DeviceMemory, Engine, Error, Result};

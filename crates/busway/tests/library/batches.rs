@@ -14,7 +14,11 @@ const FILLER: u8 = 0xEE;
 
 fn part_sizes() -> impl Strategy<Value = Vec<usize>> {
     let mixed = prop_oneof![8 => 0..5000usize, 4 => 0..300_000usize, 1 => 0..12 * MIB];
-    prop_oneof![prop::collection::vec(mixed, 0..40), prop::collection::vec(0..9000usize, 200..900)]
+    prop_oneof![
+        prop::collection::vec(mixed, 0..40),
+        prop::collection::vec(0..9000usize, 200..900),
+        prop::collection::vec(0..45_000usize, 1..8),
+    ]
 }
 
 /// Sends the parts to places with gaps between them, and fetches them back.
@@ -66,7 +70,7 @@ fn every_part_of_any_batch_arrives_and_nothing_else_changes() {
     let (engine, bytes) = (Engine::new(*context).unwrap(), noise(1, 13 * MIB));
     let mut pinned = PinnedBuffer::new(&context, bytes.len()).unwrap();
     pinned.copy_from_slice(&bytes);
-    check(48, (part_sizes(), any::<bool>()), |(sizes, is_pinned)| {
+    check(72, (part_sizes(), any::<bool>()), |(sizes, is_pinned)| {
         let bytes = if is_pinned { &pinned[..] } else { &bytes };
         round_trip(&context, &engine, &sizes, bytes, |copy| copy().map(|()| true).unwrap());
     });
@@ -81,7 +85,7 @@ fn a_failure_at_any_call_gives_the_right_bytes_or_an_error() {
     let (engine, bytes) = (Engine::new(*context).unwrap(), noise(2, 13 * MIB));
     let calls =
         prop::sample::select(vec![c"cu", c"cuMemcpy", c"cuLaunch", c"cuEvent", c"cuMemHost"]);
-    check(64, (part_sizes(), calls, 0..12u64), |(sizes, calls, skip)| {
+    check(96, (part_sizes(), calls, 0..12u64), |(sizes, calls, skip)| {
         round_trip(&context, &engine, &sizes, &bytes, |copy| {
             test_support::fail_calls(calls, skip, 1);
             let result = copy();
@@ -113,6 +117,27 @@ fn small_parts_share_a_kernel_and_do_not_wait_for_the_stream() {
     assert!(result.is_ok() && unused_failures == 1);
     engine.download(&mut source, &buffers[99], stream.handle()).unwrap();
     assert_eq!(source, noise(3, 64));
+}
+
+#[test]
+fn small_downloads_pin_only_a_tray_which_outlives_a_reset() {
+    let (context, _turn) = take_turn();
+    let (engine, bytes) = (Engine::new(*context).unwrap(), noise(4, 4000));
+    for is_last in [false, true] {
+        let (mut buffer, mut found) = (DeviceBuffer::new(&context, 4000).unwrap(), vec![0u8; 4000]);
+        buffer.write(&bytes).unwrap();
+        let mut batch = [Download::new(&mut found, &buffer).unwrap()];
+        assert!(!engine.holds_pinned_memory());
+        engine.download_all(&mut batch, StreamRef::LEGACY).unwrap();
+        assert!(found == bytes && engine.holds_pinned_memory());
+        assert!(on_gpu() || test_support::pinned_bytes() == 128 << 10);
+        drop(buffer);
+        if !is_last {
+            crate::reset_device();
+        }
+    }
+    drop(engine);
+    assert!(on_gpu() || test_support::pinned_bytes() == 0);
 }
 
 /// The offset of each element, row by row.

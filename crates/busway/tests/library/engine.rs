@@ -4,7 +4,7 @@ use std::{sync::Mutex, thread};
 
 use busway::{
     Bypass, Engine, Route,
-    cuda::{DeviceBuffer, PinnedBuffer, PrimaryContext, Stream, StreamRef, call},
+    cuda::{DeviceBuffer, PinnedBuffer, PrimaryContext, Stream, StreamRef},
 };
 use proptest::prelude::*;
 use test_support::{MIB, noise, on_gpu};
@@ -185,12 +185,7 @@ fn an_engine_pins_again_after_a_device_reset() {
         assert_eq!(engine.upload(&mut buffer, &bytes, StreamRef::LEGACY), Ok(Route::Staged));
         assert!(engine.holds_pinned_memory());
         drop(buffer);
-        // SAFETY: nothing of the context's is in use, and retaining it starts it again.
-        unsafe {
-            call!(cuDevicePrimaryCtxReset_v2(0)).unwrap();
-            call!(cuDevicePrimaryCtxRetain(&mut std::ptr::null_mut(), 0)).unwrap();
-            call!(cuDevicePrimaryCtxRelease_v2(0)).unwrap();
-        }
+        crate::reset_device();
         assert!(!engine.holds_pinned_memory());
     }
 }

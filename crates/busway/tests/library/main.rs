@@ -37,3 +37,13 @@ fn check<S: Strategy>(cases: u32, strategy: S, test: impl Fn(S::Value)) {
     };
     TestRunner::new(config).run(&strategy, run).unwrap();
 }
+
+fn reset_device() {
+    use busway::cuda::call;
+    // SAFETY: nothing of the context's is in use, and retaining it starts it again.
+    unsafe {
+        call!(cuDevicePrimaryCtxReset_v2(0)).unwrap();
+        call!(cuDevicePrimaryCtxRetain(&mut std::ptr::null_mut(), 0)).unwrap();
+        call!(cuDevicePrimaryCtxRelease_v2(0)).unwrap();
+    }
+}
