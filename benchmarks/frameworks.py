@@ -13,6 +13,7 @@ from typing import Any
 Cases = dict[str, Callable[[], Callable[[], object]]]
 
 FLOATS = 64 << 20
+BATCH = 8 << 20
 LAUNCHES = 10_000
 
 
@@ -39,7 +40,15 @@ def torch_cases() -> Cases:
             small.add_(1)
         os.sched_setaffinity(0, allowed)
 
+    def after_parallel_work(destination: Any, source: Any) -> Callable[[], object]:
+        # The other side's threads must have stopped spinning, and ours must not.
+        time.sleep(0.05)
+        host[:BATCH].mul_(1)
+        return synchronized(lambda: destination[:BATCH].copy_(source[:BATCH]))()
+
     return {
+        "busy-up": lambda: after_parallel_work(device, host),
+        "busy-down": lambda: after_parallel_work(host, device),
         "cuda": synchronized(host.cuda),
         "cpu": synchronized(device.cpu),
         "matmul": synchronized(lambda: (a.cuda() @ b.cuda()).cpu()),

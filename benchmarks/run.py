@@ -99,6 +99,9 @@ def pytorch(_: Path) -> Iterator[Row]:
     with side_by_side([*FRAMEWORKS, "torch"]) as pair:
         yield Row("PyTorch `.cuda()`, 256 MiB", pair.compare("cuda"), 7, LARGE)
         yield Row("PyTorch `.cpu()`, 256 MiB", pair.compare("cpu"), 15, LARGE)
+        for way in ("up", "down"):
+            times = pair.compare(f"busy-{way}", samples=21)
+            yield Row(f"PyTorch, {way} after a parallel operation, 32 MiB", times, 2, 32 * MIB)
         yield Row("`(a.cuda() @ b.cuda()).cpu()`, 4096²", pair.compare("matmul"), 7)
         yield Row(
             "PyTorch, 10,000 small launches", pair.compare("launches", samples=15), NEVER_SLOWER

@@ -12,7 +12,6 @@ use std::{
         Mutex, PoisonError,
         atomic::{AtomicU32, AtomicUsize, Ordering::*},
     },
-    thread,
     time::{Duration, Instant},
 };
 
@@ -27,11 +26,9 @@ pub(crate) use task::{Job, Task};
 /// One queue for each job that can run at a time; a download into fresh pages takes two.
 const QUEUES: usize = 12;
 
-/// How long an idle worker stays awake: just over the gap between two DMAs on a Gen5 link.
-const AWAKE: Duration = Duration::from_micros(100);
-
-/// How long it keeps its core from other threads meanwhile.
-const SPIN: Duration = Duration::from_micros(10);
+/// How long an idle worker spins before it sleeps. It never yields: beside a spinning thread, as
+/// OpenMP's are after each parallel loop, that costs a whole time slice, which no wake-up shortens.
+const AWAKE: Duration = Duration::from_micros(5);
 
 static MOST_THREADS: AtomicUsize = AtomicUsize::new(0);
 
@@ -115,15 +112,11 @@ impl Workers {
     fn work_forever(&self) -> ! {
         loop {
             let mut idle_since = Instant::now();
-            while let idle = idle_since.elapsed()
-                && idle < AWAKE
-            {
+            while idle_since.elapsed() < AWAKE {
                 if self.taken_queues().any(Queue::run_one) {
                     idle_since = Instant::now();
-                } else if idle < SPIN {
-                    hint::spin_loop();
                 } else {
-                    thread::yield_now();
+                    hint::spin_loop();
                 }
             }
             let bell = self.bell.load(SeqCst);
