@@ -44,7 +44,7 @@ def serve(way: str) -> None:
         torch.cuda.synchronize()
         seconds = time.perf_counter() - started
         # After gathering, PyTorch's threads spin on every core, which would slow the next side.
-        time.sleep(0.02 if kind == "strided" and way == "plain" else 0)
+        time.sleep(0.05 if kind == "strided" and way == "plain" else 0)
         print(seconds, flush=True)
 
 

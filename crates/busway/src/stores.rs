@@ -7,12 +7,13 @@ const PAGE: usize = 4096;
 /// Pages read side by side. The hardware prefetcher stops at each page's end, so four streams keep
 /// a quarter more bytes moving than one.
 const STREAMS: usize = 4;
+const GROUP: usize = STREAMS * PAGE;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Stores {
     /// The destination stays in cache.
     Cached,
-    /// The destination moves on to the shared cache. The GPU reads a core's own at half the rate.
+    /// The destination moves on to the shared cache. The GPU reads a core's own at half the rate or less.
     Shared,
     /// Non-temporal: the destination goes straight to memory, without being read first.
     Streaming,
@@ -30,6 +31,20 @@ pub unsafe fn copy(to: *mut u8, from: *const u8, len: usize, stores: Stores) {
         } else {
             copy_sse2(to, from, len, stores);
         }
+    }
+    if stores == Stores::Shared {
+        // The loops demote the group before the one that they write.
+        demote(to.wrapping_add(len.saturating_sub(GROUP)), len.min(GROUP));
+    }
+}
+
+/// Moves lines from this core's cache to the shared one. It is a hint, which cannot fault, and which
+/// processors without it ignore.
+#[inline(always)]
+pub fn demote(start: *const u8, len: usize) {
+    for line in (0..len).step_by(LINE).map(|offset| start.wrapping_add(offset)) {
+        // SAFETY: it changes no memory.
+        unsafe { asm!("cldemote [{}]", in(reg) line, options(nostack, preserves_flags, readonly)) };
     }
 }
 
@@ -62,21 +77,20 @@ macro_rules! copy_loop {
                     }
                 }
                 if stores == Stores::Shared {
-                    // A hint, which processors without it ignore.
-                    let behind = to.wrapping_add(at).wrapping_sub(16 * LINE);
-                    asm!("cldemote [{}]", in(reg) behind, options(nostack, preserves_flags, readonly));
+                    // Any nearer, and some lines would be demoted before they are written.
+                    demote(to.wrapping_add(at).wrapping_sub(GROUP), LINE);
                 }
             };
             let head = to.align_offset(LINE).min(len);
             let mut done = head;
-            while len - done >= STREAMS * PAGE {
+            while len - done >= GROUP {
                 for offset in (done..done + PAGE).step_by(2 * LINE) {
                     for page in 0..STREAMS {
                         copy_line(offset + page * PAGE);
                         copy_line(offset + page * PAGE + LINE);
                     }
                 }
-                done += STREAMS * PAGE;
+                done += GROUP;
             }
             while len - done >= LINE {
                 copy_line(done);

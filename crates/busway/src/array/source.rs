@@ -149,8 +149,13 @@ impl<'a> Source<'a> {
         unsafe {
             match (&self.origin, self.convert) {
                 (Origin::Flat(start), None) => stores::copy(to, start.add(offset), len, stores),
-                // Through a block, files load a fifth slower.
-                (Origin::File(file), None) => file.read(offset, to, len)?,
+                // The kernel's stores stay in this core's cache, so streaming ones need a block.
+                (Origin::File(file), None) if stores != Stores::Streaming => {
+                    file.read(offset, to, len)?;
+                    if stores == Stores::Shared {
+                        stores::demote(to, len);
+                    }
+                }
                 _ => self.read_in_blocks(offset, to, len, stores)?,
             }
         }
