@@ -78,6 +78,10 @@ pub fn upload_stores(len: usize, threads: usize, shared_cache: usize) -> Stores 
     if can_cache && len >= 16 * MIB { Stores::Shared } else { Stores::Streaming }
 }
 
+/// From here a file's bytes stay where the kernel wrote them. Later pieces push them out of the
+/// worker's cache, so only a batch's ends are slow, by about 2 ms in all.
+pub const LONG_READ: usize = 1024 * MIB;
+
 /// How far ahead of a download its fresh pages are faulted: room for a huge page on every thread,
 /// without putting the link's work behind all of it.
 pub const PREFAULT_LEAD: usize = 64 * MIB;

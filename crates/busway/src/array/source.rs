@@ -134,6 +134,10 @@ impl<'a> Source<'a> {
         }
     }
 
+    pub(crate) fn is_plain_file(&self) -> bool {
+        matches!(self.origin, Origin::File(..)) && self.convert.is_none()
+    }
+
     /// Writes `len` of the bytes that arrive, from `offset` on.
     ///
     /// # Safety

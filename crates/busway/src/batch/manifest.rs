@@ -23,6 +23,10 @@ pub trait Part: Sync {
     fn device(&self) -> DevicePtr;
     fn size(&self) -> usize;
 
+    fn is_plain_file(&self) -> bool {
+        false
+    }
+
     /// Moves `len` of its bytes, from `offset` on, between the host and `staged`.
     ///
     /// # Safety
@@ -84,6 +88,8 @@ impl<'a, P: Part> Manifest<'a, P> {
 impl<P: Part> Job for Manifest<'_, P> {
     unsafe fn run(&self, offset: usize, staged: *mut u8, len: usize, stores: Stores) {
         for (part, in_part, in_range, len) in self.within(offset, len) {
+            let is_long_read = self.len >= plan::LONG_READ && part.is_plain_file();
+            let stores = if is_long_read { Stores::Cached } else { stores };
             if self.failure.get().is_none()
                 // SAFETY: the caller vouches for the staged range, and the part for itself.
                 && let Err(error) = unsafe { part.stage(in_part, staged.add(in_range), len, stores) }

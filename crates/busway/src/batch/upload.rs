@@ -51,6 +51,10 @@ impl Part for Upload<'_> {
         self.source.size()
     }
 
+    fn is_plain_file(&self) -> bool {
+        self.source.is_plain_file()
+    }
+
     unsafe fn stage(
         &self,
         offset: usize,
