@@ -139,6 +139,7 @@ pub fn report(file: &str, trace: &Trace, pinned_rate: Option<Rate>, links: &[Lin
     };
     let mut what_if = trials.fixes();
     what_if.resident.span_ns = what_if.resident.span_ns.saturating_sub(crossing).max(warm_up);
+    let overlap = trials.overlap(&what_if);
     Report {
         verdict: shares
             .into_iter()
@@ -152,12 +153,13 @@ pub fn report(file: &str, trace: &Trace, pinned_rate: Option<Rate>, links: &[Lin
             trace,
             trials: &trials,
             what_if: &what_if,
+            overlap,
             ceiling,
             bandwidths,
             split,
         }),
-        overlap_is_worthless: trials.overlap_is_worthless(&what_if),
-        overlap_gains_both_ways: trials.overlap_gains_both_ways(&what_if),
+        overlap_is_worthless: overlap.is_worthless,
+        overlap_gains_both_ways: overlap.gains_both_ways,
         hardware: trials.hardware(links),
         copy_classes: copy_classes(trace),
         contents: Contents::of(trace),

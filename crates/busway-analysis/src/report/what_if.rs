@@ -55,6 +55,17 @@ pub struct Hardware {
     pub longest_span_ns: Option<i64>,
 }
 
+/// What the copies could hide behind.
+#[derive(Debug, Clone, Copy)]
+pub struct Overlap {
+    pub copies_dwarf_kernels: bool,
+    /// Overlap hides at most the shorter side, which is next to nothing if the other dwarfs it.
+    /// Copies can hide behind all that would remain without them, which includes the host's work.
+    pub is_worthless: bool,
+    /// Whether overlap gains more than dwarfed kernels could hide, with copies each way to hide the other.
+    pub gains_both_ways: bool,
+}
+
 pub struct Trials<'a> {
     pub replay: &'a Replay<'a>,
     pub activities: &'a [Activity],
@@ -140,24 +151,19 @@ impl Trials<'_> {
         [kernels, up, down]
     }
 
-    pub fn copies_dwarf_kernels(&self) -> bool {
+    pub fn overlap(&self, what_if: &WhatIf) -> Overlap {
         let [kernels, up, down] = self.busy_times();
-        dwarfs(up.saturating_add(down), kernels)
-    }
-
-    /// Overlap hides at most the shorter side, which is next to nothing if the other dwarfs it.
-    /// Copies can hide behind all that would remain without them, which includes the host's work.
-    pub fn overlap_is_worthless(&self, what_if: &WhatIf) -> bool {
-        let [kernels, up, down] = self.busy_times();
-        let (copies, rest) = (up.saturating_add(down), what_if.resident.span_ns - self.warm_up);
-        dwarfs(kernels, copies) || dwarfs(copies, rest.max(kernels))
-    }
-
-    /// Whether overlap gains more than dwarfed kernels could hide, with copies each way to hide the other.
-    pub fn overlap_gains_both_ways(&self, what_if: &WhatIf) -> bool {
-        let [kernels, up, down] = self.busy_times();
-        let [pin, overlap] = [what_if.pin, what_if.overlap].map(|one| one.span_ns - self.warm_up);
-        kernels < up.min(down) && !dwarfs(up.max(down), up.min(down)) && overlap < pin / 10 * 9
+        let copies = up.saturating_add(down);
+        let [pinned, overlapped, resident] =
+            [what_if.pin, what_if.overlap, what_if.resident].map(|one| one.span_ns - self.warm_up);
+        let are_ways_comparable = !dwarfs(up.max(down), up.min(down));
+        Overlap {
+            copies_dwarf_kernels: dwarfs(copies, kernels),
+            is_worthless: dwarfs(kernels, copies) || dwarfs(copies, resident.max(kernels)),
+            gains_both_ways: kernels < up.min(down)
+                && are_ways_comparable
+                && overlapped < pinned / 10 * 9,
+        }
     }
 
     pub fn fixes(&self) -> WhatIf {

@@ -62,7 +62,7 @@ pub fn find(evidence: &Evidence<'_>) -> Vec<Finding> {
     .at(readbacks.sites);
 
     let large = evidence.group(|_, activity| activity.transfer().is_some() && !is_small(activity));
-    let (rival, advice) = if trials.copies_dwarf_kernels() {
+    let (rival, advice) = if evidence.overlap.copies_dwarf_kernels {
         (
             "the host's own work",
             "From pinned memory, a copy can cross while the host prepares the next, if that is in another buffer.",
@@ -75,7 +75,7 @@ pub fn find(evidence: &Evidence<'_>) -> Vec<Finding> {
     };
     let serial = Finding::new(
         "no-overlap",
-        if trials.overlap_is_worthless(what_if) { 0 } else { what_if.pin.span_ns - what_if.overlap.span_ns },
+        if evidence.overlap.is_worthless { 0 } else { what_if.pin.span_ns - what_if.overlap.span_ns },
         format!("No overlap: {} of copies take turns with {rival}.", large.bytes()),
         advice,
         vec![evidence.in_code([

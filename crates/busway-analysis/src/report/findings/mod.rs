@@ -14,7 +14,12 @@ use busway_data::{
 };
 use serde::Serialize;
 
-use super::{Ceiling, Split, WhatIf, buffers::Bandwidths, totals::Copies, what_if::Trials};
+use super::{
+    Ceiling, Split, WhatIf,
+    buffers::Bandwidths,
+    totals::Copies,
+    what_if::{Overlap, Trials},
+};
 use crate::Fix;
 
 /// A smaller share of the span is not worth a change.
@@ -50,6 +55,7 @@ pub struct Evidence<'a> {
     pub trace: &'a Trace,
     pub trials: &'a Trials<'a>,
     pub what_if: &'a WhatIf,
+    pub overlap: Overlap,
     pub ceiling: Ceiling,
     pub bandwidths: Bandwidths,
     /// Of the GPU that the verdict is about.
