@@ -239,13 +239,12 @@ impl Engine {
 
     /// Whether the driver holds memory of ours. While it does, dropping the engine waits for the GPU.
     pub fn holds_pinned_memory(&self) -> bool {
-        let is_empty =
-            |ring: MutexGuard<'_, Option<Ring>>| !ring.as_ref().is_some_and(Ring::is_registered);
-        !self.rings.iter().all(|slot| slot.try_lock().is_ok_and(is_empty))
-            || !self
-                .tray
-                .try_lock()
-                .is_ok_and(|tray| !tray.as_ref().is_some_and(Tray::is_registered))
+        /// A slot that is in use counts.
+        fn holds<T>(slot: &Mutex<Option<T>>, is_registered: fn(&T) -> bool) -> bool {
+            slot.try_lock().map_or(true, |held| held.as_ref().is_some_and(is_registered))
+        }
+        self.rings.iter().any(|slot| holds(slot, Ring::is_registered))
+            || holds(&self.tray, Tray::is_registered)
     }
 
     /// Never waits: a ring's holder can be stalled by another thread's work on its stream.

@@ -133,48 +133,51 @@ impl Engine {
     ) -> Result<()> {
         let _current = self.context.enter()?;
         self.check_batch(downloads.iter().map(|part| (part.device, part.size)), stream)?;
-        self.receive_on_tray(downloads, stream).unwrap_or_else(|| {
-            // SAFETY: the parts borrow their ranges, and we wait for whatever was left to the driver.
-            let received = unsafe { self.receive(downloads, stream) };
-            received.and(stream.synchronize())
-        })?;
+        self.receive(downloads, stream)?;
         let mut detours = downloads.iter().filter_map(|part| part.detour.as_ref());
         // SAFETY: the part vouches for its destination, and its bytes have landed.
         detours.try_for_each(|detour| unsafe { self.rearrange(&detour.part, detour.destination) })
     }
 
-    /// `None` if they do not fit the tray, or it cannot be had at once.
-    fn receive_on_tray(
+    /// Returns with nothing in flight.
+    fn receive(
         &self,
         downloads: &[Download<'_>],
         stream: StreamRef<'_>,
+    ) -> busway_cuda::Result<()> {
+        let is_lone = |part: &&Download<'_>| part.size >= plan::LONE_DOWNLOAD;
+        let lone = || downloads.iter().filter(is_lone);
+        let manifest = Manifest::new(downloads.iter().filter(|part| !is_lone(part)), stream);
+        if lone().next().is_none()
+            && let Some(received) = self.receive_on_tray(&manifest)
+        {
+            return received;
+        }
+        // SAFETY: the parts borrow their ranges, and we wait for whatever was left to the driver.
+        let start = || unsafe {
+            if !manifest.gains() || self.carry_batch(&manifest).is_err() {
+                manifest.parts().try_for_each(|part| part.transfer(stream).enqueue())?;
+            }
+            lone().try_for_each(|part| self.copy(part.transfer(stream)).map(drop))
+        };
+        start().and(stream.synchronize())
+    }
+
+    /// `None` if they do not fit the tray, or it cannot be had at once.
+    fn receive_on_tray(
+        &self,
+        manifest: &Manifest<'_, Download<'_>>,
     ) -> Option<busway_cuda::Result<()>> {
-        let (workers, manifest) = (self.workers?, Manifest::new(downloads, stream));
-        let fits = (1..=plan::TRAY).contains(&manifest.len());
-        let mut slot = fits.then(|| self.tray.try_lock().ok())??;
+        if !(1..=plan::TRAY).contains(&manifest.len()) {
+            return None;
+        }
+        let (workers, mut slot) = (self.workers?, self.tray.try_lock().ok()?);
         if slot.is_none() {
             *slot = Tray::new(self.context, workers);
         }
         let tray = slot.as_mut()?;
         // SAFETY: the parts borrow their ranges, and fit.
-        tray.make_ready().then(|| unsafe { tray.receive(&manifest) })
-    }
-
-    unsafe fn receive(
-        &self,
-        downloads: &[Download<'_>],
-        stream: StreamRef<'_>,
-    ) -> busway_cuda::Result<()> {
-        let (large, small): (Vec<_>, Vec<_>) =
-            downloads.iter().partition(|part| part.size >= plan::LONE_DOWNLOAD);
-        let manifest = Manifest::new(small, stream);
-        // SAFETY: passed on from the caller.
-        unsafe {
-            if !manifest.gains() || self.carry_batch(&manifest).is_err() {
-                manifest.parts().try_for_each(|part| part.transfer(stream).enqueue())?;
-            }
-            large.iter().try_for_each(|part| self.copy(part.transfer(stream)).map(drop))
-        }
+        tray.make_ready().then(|| unsafe { tray.receive(manifest) })
     }
 
     unsafe fn rearrange(&self, part: &Upload<'_>, to: *mut u8) -> Result<()> {

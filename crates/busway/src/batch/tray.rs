@@ -11,7 +11,7 @@ use crate::{Workers, mapping::Mapping, plan::TRAY, staging::Cargo, stores::Store
 pub struct Tray {
     context: Context,
     mapping: ManuallyDrop<Mapping>,
-    /// After an error, a download may still be on its way here.
+    /// It could not be pinned, or after an error a download may still be on its way here.
     is_spoilt: bool,
 }
 
