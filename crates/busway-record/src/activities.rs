@@ -47,7 +47,9 @@ pub unsafe extern "C" fn receive(_: CUcontext, _: u32, buffer: *mut u8, _: usize
             while next(buffer, used, &mut record) == CUptiResult::CUPTI_SUCCESS {
                 records.push(record);
             }
-            log::with(|log| records.iter().for_each(|&record| add(log, record)));
+            log::with_many(records.len(), |log| {
+                records.iter().for_each(|&record| add(log, record))
+            });
             libc::free(buffer.cast());
         }
         Some(())

@@ -5,6 +5,7 @@
 
 use std::{
     cell::Cell,
+    ffi::{CStr, c_void},
     mem,
     sync::{
         OnceLock,
@@ -25,6 +26,7 @@ use crate::{
 const NCCL_LAUNCH: &str = "cuLaunchKernelEx";
 
 static CURRENT_TAKEOVER: OnceLock<Option<extern "C" fn() -> u32>> = OnceLock::new();
+static TAKEOVER_AGE: OnceLock<Option<extern "C" fn() -> u64>> = OnceLock::new();
 static HAS_WARNED: AtomicBool = AtomicBool::new(false);
 
 // With no destructors, so that they work in a thread that is ending.
@@ -43,13 +45,20 @@ pub fn thread() -> u32 {
 
 /// Under `--accelerate`, the preloaded library tells which calls are its own.
 pub fn find_takeovers() {
-    // SAFETY: the name is a C string, and this is its type in `busway-inject`. Null becomes `None`.
-    CURRENT_TAKEOVER.get_or_init(|| unsafe {
-        mem::transmute::<*mut libc::c_void, Option<extern "C" fn() -> u32>>(libc::dlsym(
-            libc::RTLD_DEFAULT,
-            c"busway_current_takeover".as_ptr(),
-        ))
-    });
+    // SAFETY: the names are C strings, and these are their types in `busway-inject`. Null becomes `None`.
+    unsafe {
+        let find = |name: &CStr| libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr());
+        CURRENT_TAKEOVER.get_or_init(|| {
+            mem::transmute::<*mut c_void, Option<extern "C" fn() -> u32>>(find(
+                c"busway_current_takeover",
+            ))
+        });
+        TAKEOVER_AGE.get_or_init(|| {
+            mem::transmute::<*mut c_void, Option<extern "C" fn() -> u64>>(find(
+                c"busway_takeover_age",
+            ))
+        });
+    }
 }
 
 pub fn is_wanted(function: &str) -> bool {
@@ -82,6 +91,9 @@ pub fn on_call(call: &DriverCall<'_>) {
     // SAFETY: as above.
     let start = unsafe { data.correlationData.read() } as i64;
     let (memory, takeover) = (allocated(call), takeover());
+    // The program's call began before the first one of busway's, perhaps with a long wait.
+    let age = takeover.and(TAKEOVER_AGE.get().copied().flatten());
+    let start = age.map_or(start, |age| start.min(now() - age() as i64));
     log::with(|log| {
         open_ranges::catch_up(log);
         let record = Call {

@@ -201,11 +201,8 @@ impl Session {
     }
 
     fn write(&mut self) {
-        let Some(((mut chunks, dropped), mut devices)) =
-            log::with(|log| (log.take(), log.devices.clone()))
-        else {
-            return;
-        };
+        let ((mut chunks, dropped), mut devices) =
+            log::with_many(0, |log| (log.take(), log.devices.clone())).unwrap_or_default();
         devices.retain(|device| !self.described.contains(device));
         let describe = |&device: &u32| {
             let gpu = Device::get(device as usize).ok()?;
@@ -214,10 +211,10 @@ impl Session {
         if !devices.is_empty() {
             chunks.insert(0, Chunk::of(devices.iter().filter_map(describe)));
         }
-        if self.part.write(&chunks, dropped) {
+        if self.part.write(&chunks, dropped + log::take_missed()) {
             self.described.extend(devices);
         } else {
-            log::with(Log::forget);
+            log::with_many(0, Log::forget);
         }
     }
 }

@@ -10,7 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use busway::host;
+use busway::host::{self, guard};
 
 /// More only queue for the memory controller.
 const MOST_THREADS: usize = 16;
@@ -111,7 +111,9 @@ impl Job {
         while let index = self.claimed.fetch_add(1, Relaxed)
             && index < self.count
         {
-            match (!self.has_failed.load(Relaxed)).then(|| (self.piece)(index, spare)).flatten() {
+            // A piece that panics must count as done too, or its job's thread would wait for ever.
+            let piece = || guard::unnoticed(|| (self.piece)(index, spare)).flatten();
+            match (!self.has_failed.load(Relaxed)).then(piece).flatten() {
                 Some(value) => _ = self.sum.fetch_add(value, Relaxed),
                 None => self.has_failed.store(true, Relaxed),
             }

@@ -31,7 +31,7 @@ pub fn find_python(at_exit: extern "C" fn()) -> Option<String> {
 
 pub fn here() -> Option<Id> {
     match PYTHON.get().and_then(Python::line) {
-        Some(line) => log::with(|log| log.name(line.as_bytes())),
+        Some(line) => log::with_many(0, |log| log.name(line.as_bytes())),
         None => native::here(),
     }
 }

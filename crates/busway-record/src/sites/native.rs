@@ -55,7 +55,7 @@ pub fn here() -> Option<Id> {
     // SAFETY: each place is in this thread's stack, above the frames that have matched so far.
     let is_in_place =
         |step: &Return| unsafe { (step.place as *const u64).read_volatile() == step.address };
-    let known = log::with(|log| {
+    let known = log::with_many(0, |log| {
         let candidates = log.stacks.by_depth.get(&key)?;
         candidates.iter().find(|stack| stack.0.iter().all(is_in_place)).map(|stack| stack.1)
     })?;
@@ -66,7 +66,7 @@ pub fn here() -> Option<Id> {
     // SAFETY: `visit` takes this vector.
     unsafe { _Unwind_Backtrace(visit, (&raw mut returns).cast()) };
     returns.retain(|step| step.place > depth);
-    log::with(|log| remember(log, key, returns))
+    log::with_many(0, |log| remember(log, key, returns))
 }
 
 unsafe extern "C" fn visit(frame: *mut c_void, returns: *mut c_void) -> c_int {
