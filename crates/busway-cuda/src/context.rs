@@ -3,7 +3,7 @@
 use std::{marker::PhantomData, ops::Deref, ptr};
 
 use crate::{
-    Device, Result, call, query,
+    Device, Error, Result, call, query,
     sys::{CUcontext, CUctx_flags},
 };
 
@@ -105,6 +105,18 @@ impl PrimaryContext {
         let is_active: i32 =
             unsafe { query!(|out| cuDevicePrimaryCtxGetState(device.0, &mut 0, out)) }?;
         (is_active != 0).then(|| Self::retain(device)).transpose()
+    }
+
+    /// Retains the primary context that has this handle. The handle is only compared, so it may be
+    /// that of a context which has ended.
+    pub fn matching(context: Context) -> Result<Self> {
+        for ordinal in 0..Device::count()? {
+            let primary = Self::if_active(Device::get(ordinal)?)?;
+            if let Some(primary) = primary.filter(|primary| primary.context == context) {
+                return Ok(primary);
+            }
+        }
+        Err(Error::NotPrimary)
     }
 }
 

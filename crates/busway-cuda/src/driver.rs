@@ -7,7 +7,8 @@ use once_cell::race::OnceBox;
 
 use crate::{Error, Result, sys::Api};
 
-const LIBRARY: &str = "libcuda.so.1";
+/// The name under which programs load the driver.
+pub const LIBRARY: &str = "libcuda.so.1";
 
 // Racing loaders each build a table and one wins. A lock could deadlock against the dynamic
 // loader's own, which a thread in a library constructor holds.

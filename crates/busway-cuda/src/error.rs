@@ -15,6 +15,10 @@ pub enum Error {
     OldDriver(&'static str),
     /// cuBLAS is missing, or a call to it failed.
     Cublas(String),
+    /// The stream is capturing a graph, or is ordered against one that is.
+    Capturing,
+    /// The context has ended, or is not a GPU's primary one.
+    NotPrimary,
     /// A driver function returned an error.
     Call { function: &'static str, code: CUresult },
 }
@@ -43,6 +47,14 @@ impl fmt::Display for Error {
                  with `--gpus all`"
             ),
             Self::Cublas(ref message) => f.write_str(message),
+            Self::Capturing => f.write_str(
+                "the stream is capturing a graph, which cannot hold this copy. Copy before the \
+                 capture",
+            ),
+            Self::NotPrimary => f.write_str(
+                "the context has ended, or is not a GPU's primary context. Keep its \
+                 `PrimaryContext` until the engine is made, or use `Engine::borrowing`",
+            ),
             Self::OldDriver(function) => write!(
                 f,
                 "the NVIDIA driver is too old: it has no {function}. Install version 525 \

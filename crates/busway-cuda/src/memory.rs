@@ -6,7 +6,7 @@ use std::{
     slice,
 };
 
-use crate::{PrimaryContext, Result, call, query, sys::CUdeviceptr};
+use crate::{PrimaryContext, RelaxedCapture, Result, call, query, sys::CUdeviceptr};
 
 /// An address in device memory.
 pub type DevicePtr = CUdeviceptr;
@@ -66,7 +66,7 @@ impl<'c> DeviceBuffer<'c> {
 
 impl Drop for DeviceBuffer<'_> {
     fn drop(&mut self) {
-        let _current = self.context.enter();
+        let _guards = (self.context.enter(), RelaxedCapture::enter());
         // SAFETY: we own the allocation.
         let _ = unsafe { call!(cuMemFree_v2(self.ptr)) };
     }
@@ -111,7 +111,7 @@ impl DerefMut for PinnedBuffer<'_> {
 
 impl Drop for PinnedBuffer<'_> {
     fn drop(&mut self) {
-        let _current = self.context.enter();
+        let _guards = (self.context.enter(), RelaxedCapture::enter());
         // SAFETY: we own the allocation.
         let _ = unsafe { call!(cuMemFreeHost(self.ptr.cast())) };
     }

@@ -23,7 +23,9 @@ pub fn for_context(context: Context) -> Result<Arc<Engine>> {
     if let Some(engine) = find(&engines()) {
         return Ok(engine);
     }
-    let engine = Arc::new(Engine::new(context)?);
+    // SAFETY: a hook uses the engine only for a copy in this context, which the program keeps alive.
+    // Retaining it would keep a primary context that the program has released.
+    let engine = Arc::new(unsafe { Engine::borrowing(context) }?);
     let mut engines = engines();
     Ok(find(&engines).unwrap_or_else(|| {
         engines.push((id, engine.clone()));

@@ -8,8 +8,10 @@
 
 #![cfg_attr(not(busway_preload), allow(dead_code))]
 
+mod blocking;
 mod engines;
 mod hooks;
+mod loader;
 mod pinned;
 mod summary;
 mod takeover;
@@ -23,6 +25,8 @@ use busway::host::guard;
 extern "C" fn at_load() {
     busway::host::Cpus::at_start();
     hooks::memory::find_next_functions();
+    hooks::dladdr::find_next_functions();
+    hooks::relocations::patch_executable();
 }
 
 #[cfg(busway_preload)]

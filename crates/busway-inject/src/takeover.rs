@@ -1,21 +1,32 @@
 //! The first door: decides whether a driver copy goes through the engine, and counts the outcome.
 
-use std::cell::Cell;
+use std::{cell::Cell, time::Instant};
 
-use busway::{Admitted, Bypass, Direction, Transfer, Waiting};
-use busway_cuda::{DevicePtr, MemoryKind, PointerInfo, StreamRef};
+use busway::{
+    Admitted, Bypass, Direction, Transfer, Waiting,
+    host::faults::{Access, check_access},
+};
+use busway_cuda::{DevicePtr, MemoryKind, PointerInfo, StreamRef, sys::CUresult};
 
-use crate::{engines, guard, pinned, tally, verify};
+use crate::{blocking, engines, guard, pinned, tally, verify};
 
 thread_local! {
     /// Rises as this thread starts or ends a copy, and so is odd during one.
     static TAKEOVERS: Cell<u32> = const { Cell::new(0) };
+    static STARTED: Cell<Option<Instant>> = const { Cell::new(None) };
 }
 
 /// Tells the recorder which of this thread's copies the driver is being called for, or zero for none.
 #[cfg_attr(busway_preload, unsafe(no_mangle))]
 extern "C" fn busway_current_takeover() -> u32 {
     Some(TAKEOVERS.get()).filter(|count| count % 2 == 1).unwrap_or(0)
+}
+
+/// Tells the recorder for how many nanoseconds this thread has been in its latest copy. A wait for
+/// the stream polls, so the recorder sees no call for it.
+#[cfg_attr(busway_preload, unsafe(no_mangle))]
+extern "C" fn busway_takeover_age() -> u64 {
+    STARTED.get().map_or(0, |started| started.elapsed().as_nanos() as u64)
 }
 
 /// A copy as the program asked for it.
@@ -42,38 +53,56 @@ impl Request {
             }
             None => Direction::Download,
         };
-        let (host, device) = match direction {
-            Direction::Upload => (self.from, self.to),
-            Direction::Download => (self.to, self.from),
+        let (host, access, device) = match direction {
+            Direction::Upload => (self.from, Access::Read, self.to),
+            Direction::Download => (self.to, Access::Write, self.from),
         };
         let Self { len, stream, waiting, .. } = self;
         let copy =
             Transfer { direction, host: host as *mut u8, device, len, stream, waiting }.admit()?;
-        if pinned::overlaps(&copy.host_range()) { Err(Bypass::PartlyPinned) } else { Ok(copy) }
+        if pinned::overlaps(&copy.host_range()) {
+            return Err(Bypass::PartlyPinned);
+        }
+        check_access([(copy.host_range(), access)]).map(|()| copy)
     }
 }
 
-/// Makes the copy and returns true, or returns false to have the driver make all of it.
+/// Makes the copy, or says why the driver must make all of it.
 ///
 /// # Safety
 /// The request must be one that the program passed to the driver.
 #[inline]
-pub unsafe fn single(request: Request) -> bool {
+pub unsafe fn single(request: Request) -> Result<(), Bypass> {
     if request.len < Transfer::MIN_LEN {
-        return leave(Bypass::Small, request.len);
+        return Err(Bypass::Small);
     }
     // SAFETY: passed on from the caller.
-    attempt(request.len, || unsafe { stage(&request.admit()?) })
+    attempt(|| unsafe { stage(&request.admit()?) })
 }
 
-/// Runs `work` out of the program's sight, and counts `len` bytes as left alone if it declines.
-pub fn attempt(len: usize, work: impl FnOnce() -> Result<(), Bypass>) -> bool {
+/// Runs `work` out of the program's sight.
+pub fn attempt(work: impl FnOnce() -> Result<(), Bypass>) -> Result<(), Bypass> {
     if guard::is_forked_child() {
-        return leave(Bypass::ForkedChild, len);
+        return Err(Bypass::ForkedChild);
     }
-    guard::unnoticed(work)
-        .unwrap_or(Err(Bypass::Failure))
-        .map_or_else(|reason| leave(reason, len), |()| true)
+    let counted = || {
+        tally::join_once();
+        work()
+    };
+    guard::unnoticed(counted).unwrap_or(Err(Bypass::Failure))
+}
+
+/// Gives the call's result. If busway did not copy these `len` bytes, the driver does.
+#[inline]
+pub fn finish(
+    outcome: Result<(), Bypass>,
+    len: usize,
+    stream: StreamRef<'_>,
+    driver: impl FnOnce() -> CUresult,
+) -> CUresult {
+    let Err(reason) = outcome else { return CUresult::CUDA_SUCCESS };
+    tally::current().bypassed(reason).add(len);
+    if reason == Bypass::StreamStalled { blocking::observe(stream, driver) } else { driver() }
 }
 
 /// # Safety
@@ -81,6 +110,7 @@ pub fn attempt(len: usize, work: impl FnOnce() -> Result<(), Bypass>) -> bool {
 pub unsafe fn stage(copy: &Admitted<'_>) -> Result<(), Bypass> {
     let engine = engines::for_context(copy.context())?;
     TAKEOVERS.set(TAKEOVERS.get().wrapping_add(1) | 1);
+    STARTED.set(Some(Instant::now()));
     // SAFETY: the ranges are valid or the driver would fault on them too.
     let time = unsafe { engine.stage(copy) };
     TAKEOVERS.set(TAKEOVERS.get().wrapping_add(1));
@@ -95,10 +125,4 @@ pub unsafe fn stage(copy: &Admitted<'_>) -> Result<(), Bypass> {
         Direction::Download => tally.downloads.add_timed(copy.len, time),
     }
     Ok(())
-}
-
-#[inline]
-pub fn leave(reason: Bypass, len: usize) -> bool {
-    tally::current().bypassed(reason).add(len);
-    false
 }

@@ -7,7 +7,7 @@ use std::{
     env, fs, io,
     os::fd::{AsRawFd, OwnedFd},
     process, ptr,
-    sync::atomic::{AtomicPtr, AtomicU32, AtomicU64, Ordering::*},
+    sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64, Ordering::*},
     time::{Duration, Instant},
 };
 
@@ -165,6 +165,15 @@ pub(crate) fn join() {
         && let Some(tally) = find()
     {
         CURRENT.store(ptr::from_ref(tally).cast_mut(), Release);
+    }
+}
+
+/// Joins and counts a process whose `cuInit` went through another library, and so past its hook.
+pub(crate) fn join_once() {
+    static HAS_TRIED: AtomicBool = AtomicBool::new(false);
+    if !HAS_TRIED.load(Relaxed) && !HAS_TRIED.swap(true, Relaxed) {
+        join();
+        count_this_process();
     }
 }
 

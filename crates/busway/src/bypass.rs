@@ -39,6 +39,7 @@ reasons! {
     SharedMemory "shared-memory" "the GPU shares the host's memory",
     OneCore "one-core" "only one core to copy with",
     StreamBusy "stream-busy" "the stream was busy, and the driver might not wait for it",
+    StreamStalled "stream-stalled" "the stream stayed busy for longer than busway waits",
     EngineBusy "engine-busy" "every staging ring was in use",
     Strided "strided" "2D or 3D",
     Batch "batch" "in a mixed or asynchronous batch",

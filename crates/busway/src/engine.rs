@@ -2,13 +2,15 @@
 
 use std::{
     sync::{
-        Mutex, MutexGuard,
+        Arc, Mutex, MutexGuard,
         atomic::{AtomicUsize, Ordering::Relaxed},
     },
     time::{Duration, Instant},
 };
 
-use busway_cuda::{Context, Device, Event, RelaxedCapture, Result, StreamRef};
+use busway_cuda::{
+    Context, ContextGuard, Device, Error, Event, PrimaryContext, RelaxedCapture, Result, StreamRef,
+};
 use bytemuck::{NoUninit, Pod};
 
 use crate::{
@@ -17,7 +19,7 @@ use crate::{
     pages, plan,
     ring::{Rank, Ring, Usage},
     staging::{self, Cargo, Landing, Prefault},
-    workers::{Backoff, Crew},
+    workers::Crew,
 };
 
 /// Copies that can be staged at a time, each through its own ring.
@@ -46,10 +48,24 @@ pub struct Engine {
     rings: [Mutex<Option<Ring>>; RINGS],
     pub(crate) tray: Mutex<Option<Tray>>,
     pin_failures: AtomicUsize,
+    /// The last field, so that the others are dropped while the context is alive.
+    pub(crate) retained: Option<Arc<PrimaryContext>>,
 }
 
 impl Engine {
+    /// An engine for a GPU's primary context, which it keeps alive.
     pub fn new(context: Context) -> Result<Self> {
+        let retained = Some(Arc::new(PrimaryContext::matching(context)?));
+        // SAFETY: the engine and each `Packed` that it makes hold the context.
+        Ok(Self { retained, ..unsafe { Self::borrowing(context) }? })
+    }
+
+    /// An engine for any context, such as one from `cuCtxCreate`, which it does not keep alive.
+    ///
+    /// # Safety
+    /// The context must be alive during each call, and outlive each [`Packed`](crate::Packed) made
+    /// with the engine.
+    pub unsafe fn borrowing(context: Context) -> Result<Self> {
         let device = context.device()?;
         Ok(Self {
             context,
@@ -59,6 +75,7 @@ impl Engine {
             rings: Default::default(),
             tray: Mutex::default(),
             pin_failures: AtomicUsize::new(0),
+            retained: None,
         })
     }
 
@@ -120,7 +137,7 @@ impl Engine {
     /// Both ranges must be valid, with nothing else using the destination.
     pub unsafe fn copy(&self, transfer: Transfer<'_>) -> Result<Route> {
         let transfer = Transfer { waiting: Waiting::Allowed, ..transfer };
-        let _current = self.context.enter()?;
+        let _entered = self.enter(transfer.stream)?;
         // SAFETY: passed on from the caller.
         let Err(reason) = transfer.admit().and_then(|copy| unsafe { self.stage(&copy) }) else {
             return Ok(Route::Staged);
@@ -130,6 +147,16 @@ impl Engine {
         // Even after an error, as part of a staged attempt may be on the stream.
         enqueued.and(transfer.stream.synchronize())?;
         Ok(Route::Driver(reason))
+    }
+
+    /// Readies this thread for work on `stream` that leaves every graph capture intact. A capturing
+    /// stream is refused: the graph would keep addresses that are borrowed only for the call.
+    pub(crate) fn enter(&self, stream: StreamRef<'_>) -> Result<(RelaxedCapture, ContextGuard)> {
+        let current = self.context.enter()?;
+        if stream.is_capturing()? {
+            return Err(Error::Capturing);
+        }
+        Ok((RelaxedCapture::enter()?, current))
     }
 
     /// Stages a copy, and returns the time it took once its stream was free. The copy is complete,
@@ -146,7 +173,8 @@ impl Engine {
         let mut started = Instant::now();
         let is_fresh = copy.direction == Direction::Download && pages::is_fresh(copy.host_range());
         plan::check_gain(copy.len, workers.threads(), is_fresh)?;
-        let may_wait = plan::may_wait(copy);
+        let wait_limit = plan::wait_limit(copy);
+        let may_wait = wait_limit != Some(Duration::ZERO);
         if may_wait {
             // Workers take longer to wake than the calls below take.
             workers.wake(copy.len / (256 * KIB));
@@ -154,8 +182,9 @@ impl Engine {
 
         let _relaxed = RelaxedCapture::enter()?;
         // An event also covers the work on other streams that this one is implicitly ordered after.
+        let sleeps = self.context.sleeps_while_waiting()?;
         // SAFETY: the program keeps its context alive while it copies.
-        let marker = unsafe { Event::new(self.context.sleeps_while_waiting()?) }?;
+        let marker = unsafe { Event::new(sleeps) }?;
         marker.record(copy.stream)?;
         let is_busy = !marker.is_complete()?;
         if is_busy && !may_wait {
@@ -167,7 +196,7 @@ impl Engine {
         }
         let mut prefault = Prefault::new(workers, copy.host_range(), is_fresh);
         if is_busy {
-            wait_and_prefault(&marker, &mut prefault, copy.len)?;
+            staging::wait_for_earlier_work(&marker, &mut prefault, wait_limit, sleeps)?;
             started = Instant::now();
         }
 
@@ -234,7 +263,7 @@ impl Engine {
             let stream = cargo.stream().as_raw() as usize;
             ring.trail = (result.is_ok() && cargo.is_chained()).then_some((stream, flights));
         }
-        Ok(result.map(drop)?)
+        result.map(drop)
     }
 
     /// Whether the driver holds memory of ours. While it does, dropping the engine waits for the GPU.
@@ -265,17 +294,4 @@ impl Engine {
         }
         Err(Bypass::EngineBusy)
     }
-}
-
-/// Faults pages for as long as there are any, so that the open-ended wait holds nothing of ours.
-fn wait_and_prefault(earlier_work: &Event, prefault: &mut Prefault<'_>, len: usize) -> Result<()> {
-    let mut backoff = Backoff::default();
-    while !prefault.is_done() {
-        if earlier_work.is_complete()? {
-            return Ok(());
-        }
-        prefault.advance(len);
-        backoff.pause_unless(prefault.help());
-    }
-    earlier_work.synchronize()
 }

@@ -10,7 +10,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[non_exhaustive]
 pub enum Error {
     #[error(transparent)]
-    Cuda(#[from] busway_cuda::Error),
+    Cuda(busway_cuda::Error),
     /// A shape, strides or a buffer's size do not fit each other.
     #[error("{0}")]
     Layout(String),
@@ -22,13 +22,20 @@ pub enum Error {
     HostMemory(usize),
     #[error("the memory is not on this engine's GPU. Make an engine for each GPU")]
     WrongDevice,
-    #[error(
-        "the stream is capturing a graph, which cannot hold this copy. Copy before the capture"
-    )]
+    #[error("{}", busway_cuda::Error::Capturing)]
     Capturing,
     #[error("cannot read {path:?}: {source}")]
     Io { path: PathBuf, source: io::Error },
     /// A file is not what it should be.
     #[error("cannot load {path:?}: {reason}")]
     Corrupt { path: PathBuf, reason: String },
+}
+
+impl From<busway_cuda::Error> for Error {
+    fn from(error: busway_cuda::Error) -> Self {
+        match error {
+            busway_cuda::Error::Capturing => Self::Capturing,
+            error => Self::Cuda(error),
+        }
+    }
 }

@@ -2,10 +2,7 @@
 
 use std::{ffi::c_void, fs, ops::Range};
 
-use rustix::{
-    io::Errno,
-    mm::{self, Advice},
-};
+use rustix::mm::{self, Advice};
 
 use crate::MIB;
 
@@ -15,7 +12,7 @@ pub const HUGE_PAGE: usize = 2 * MIB;
 /// Reading `/proc/self/maps` takes about a millisecond, which a shorter copy would not win back.
 const MAPS_WORTH_READING: usize = 64 * MIB;
 
-fn page_start(address: usize) -> usize {
+pub fn page_start(address: usize) -> usize {
     address / PAGE * PAGE
 }
 
@@ -27,27 +24,28 @@ pub fn is_mapped(range: Range<usize>) -> bool {
     is_mapped(range.start) && is_mapped(range.end - 1)
 }
 
-/// Whether touching the address would raise SIGBUS. Always false before Linux 5.14.
-pub fn is_past_end_of_file(address: usize) -> bool {
-    // SAFETY: the advice only faults the page in.
-    unsafe {
-        mm::madvise(page_start(address) as *mut c_void, 1, Advice::LinuxPopulateRead)
-            == Err(Errno::FAULT)
-    }
-}
-
 /// Whether no page of the range has been touched, apart from its ends, where allocators write.
 pub fn is_fresh(range: Range<usize>) -> bool {
     let interior = (range.start + 1).next_multiple_of(HUGE_PAGE)..range.end / HUGE_PAGE * HUGE_PAGE;
+    !interior.is_empty() && has_residency(interior, false)
+}
+
+/// Whether every page of the range is in memory.
+pub fn is_resident(range: Range<usize>) -> bool {
+    has_residency(page_start(range.start)..range.end, true)
+}
+
+/// Whether the residency of every page is as `expected`. The range starts at a page.
+fn has_residency(range: Range<usize>, expected: bool) -> bool {
     let mut resident = [0u8; 1024];
     let window = resident.len() * PAGE;
-    !interior.is_empty()
-        && interior.clone().step_by(window).all(|start| {
-            let len = window.min(interior.end - start);
-            // SAFETY: the buffer has a byte for each page.
-            let status = unsafe { libc::mincore(start as *mut c_void, len, resident.as_mut_ptr()) };
-            status == 0 && resident[..len / PAGE].iter().fold(0, |any, page| any | page) & 1 == 0
-        })
+    range.clone().step_by(window).all(|start| {
+        let len = window.min(range.end - start);
+        // SAFETY: the buffer has a byte for each page.
+        let status = unsafe { libc::mincore(start as *mut c_void, len, resident.as_mut_ptr()) };
+        let differs = |any, page: &u8| any | (page ^ u8::from(expected));
+        status == 0 && resident[..len.div_ceil(PAGE)].iter().fold(0, differs) & 1 == 0
+    })
 }
 
 /// Faults the range in, without changing what it holds. Before Linux 5.14 this does nothing, and

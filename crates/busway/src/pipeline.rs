@@ -111,7 +111,7 @@ impl<'c> Pipeline<'c> {
         mut compute: impl FnMut(Step<'_>) -> Result<(), E>,
         finish: impl FnMut(O) -> Result<(), F> + Send,
     ) -> Result<(), E> {
-        let _current = self.context.enter().map_err(Error::from)?;
+        let _entered = self.up.0.enter(stream).map_err(Error::from)?;
         while self.slots.len() < 2 * self.depth {
             self.slots.push(Slot::new(self.context)?);
         }
@@ -125,8 +125,7 @@ impl<'c> Pipeline<'c> {
                 [inputs, outputs].map(pool);
             let ((ready, readied), (launch, launched)) = (channel(), channel());
             let uploader = scope.spawn(move || upload(context, up, batches, freed_inputs, ready));
-            let downloader =
-                scope.spawn(move || download(context, down, launched, free_output, finish));
+            let downloader = scope.spawn(move || download(down, launched, free_output, finish));
             let computed = (move || {
                 let steps = readied.into_iter().zip(freed_outputs).enumerate();
                 for (index, ((from, input_len, mut output), to)) in steps {
@@ -212,7 +211,7 @@ fn upload<'s, 'c, T: Pod, I: AsRef<[T]>, O>(
     freed: Receiver<&'s mut Slot<'c>>,
     ready: Sender<(&'s mut Slot<'c>, usize, O)>,
 ) -> Result<()> {
-    let _current = context.enter()?;
+    let _entered = engine.enter(stream.handle())?;
     for (slot, (input, output)) in freed.into_iter().zip(batches) {
         let input = input.as_ref();
         slot.wait()?;
@@ -229,13 +228,12 @@ fn upload<'s, 'c, T: Pod, I: AsRef<[T]>, O>(
 }
 
 fn download<'s, 'c, U: Pod, O: AsMut<[U]>, F>(
-    context: &PrimaryContext,
     (engine, stream): &(Engine, Stream<'_>),
     launched: Receiver<(&'s mut Slot<'c>, O)>,
     free: Sender<&'s mut Slot<'c>>,
     mut finish: impl FnMut(O) -> Result<(), F>,
 ) -> Result<Result<(), F>> {
-    let _current = context.enter()?;
+    let _entered = engine.enter(stream.handle())?;
     for (slot, mut output) in launched {
         slot.wait()?;
         engine.download(output.as_mut(), &slot.buffer, stream.handle())?;

@@ -1,5 +1,7 @@
 //! Every tuned size, and the choices made from a copy's length and the machine.
 
+use std::time::Duration;
+
 use crate::{Bypass, Direction, KIB, MIB, Transfer, Waiting, stores::Stores};
 
 pub const MIN_LEN: usize = MIB;
@@ -21,9 +23,12 @@ pub const CHUNK: usize = 4 * MIB;
 /// The least that one DMA moves, while the link would otherwise be idle.
 pub const MIN_CHUNK: usize = 512 * KIB;
 
-/// The driver buffers 2 MiB of an `Async` upload without waiting for its stream, and blocks from
-/// 3 MiB (measured on version 580). This leaves a margin.
+/// Version 580 of the driver buffers 2 MiB of an `Async` upload without waiting for its stream, and
+/// blocks from 3 MiB. Only speed depends on this, since [`wait_limit`] bounds every such wait.
 const DRIVER_BLOCKS_FROM: usize = 4 * MIB;
+
+/// A DMA that has not landed after this long is behind other work, however slow the link is.
+pub const STALL: Duration = Duration::from_millis(500);
 
 /// A DMA costs about what 128 KiB take to cross, so a kernel moves a batch's shorter parts.
 pub const LONGEST_SEGMENT: usize = 128 * KIB;
@@ -37,12 +42,16 @@ pub const TRAY: usize = 128 * KIB;
 /// From here a download in a batch goes by itself, so that its fresh pages can be huge ones.
 pub const LONE_DOWNLOAD: usize = 8 * MIB;
 
-/// Whether the copy may block on its stream.
-pub fn may_wait(transfer: &Transfer<'_>) -> bool {
+/// How long a copy may wait for earlier work on its stream, if not for ever.
+pub fn wait_limit(transfer: &Transfer<'_>) -> Option<Duration> {
+    let is_buffered = transfer.direction == Direction::Upload && transfer.len < DRIVER_BLOCKS_FROM;
     match transfer.waiting {
-        Waiting::Allowed => true,
-        Waiting::AsDriver => {
-            transfer.direction == Direction::Download || transfer.len >= DRIVER_BLOCKS_FROM
+        Waiting::Allowed => None,
+        Waiting::Never => Some(Duration::ZERO),
+        Waiting::AsDriver if is_buffered => Some(Duration::ZERO),
+        // The driver then makes the copy, which at 10 GB/s adds at most 5% to the time waited.
+        Waiting::AsDriver | Waiting::Bounded => {
+            Some(STALL + Duration::from_millis(2 * (transfer.len / MIB) as u64))
         }
     }
 }

@@ -6,7 +6,7 @@ use std::{
     sync::{Mutex, MutexGuard, PoisonError},
 };
 
-use busway_cuda::{Context, Event, call};
+use busway_cuda::{Context, Event, RelaxedCapture, call};
 
 use crate::{
     Bypass, Direction, MIB, Workers,
@@ -190,7 +190,7 @@ impl Ring {
     }
 
     fn unregister(&self) -> busway_cuda::Result<()> {
-        let _current = self.context.enter()?;
+        let _guards = (self.context.enter()?, RelaxedCapture::enter()?);
         // SAFETY: we registered each; the driver waits for the GPU before it lets go.
         self.registrations
             .iter()

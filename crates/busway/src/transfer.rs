@@ -18,8 +18,12 @@ pub enum Direction {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Waiting {
     Allowed,
-    /// Only where the driver's own `Async` copy of this size would block.
+    /// For a limited time, after which the copy is left to the driver. A program whose stream waits
+    /// for the calling thread then goes on exactly if the driver's own call would have let it.
+    Bounded,
+    /// As `Bounded` where the driver's own `Async` copy is expected to block, and otherwise never.
     AsDriver,
+    Never,
 }
 
 /// A copy between host memory and device memory, in the order of a stream.

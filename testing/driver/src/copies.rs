@@ -16,7 +16,9 @@ use crate::{
 };
 
 /// An `Async` upload up to this size is read at once, and does not wait for its stream.
-const BUFFERED: usize = 2 << 20;
+fn buffered() -> usize {
+    crate::setting("BUFFERED").unwrap_or(2 << 20)
+}
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Side {
@@ -78,7 +80,7 @@ fn copy(to: u64, from: u64, len: usize, stream: Option<CUstream>, default: CUstr
     let on = stream.filter(|stream| !stream.is_null()).unwrap_or(default);
     if stream.is_some()
         && sides == [Side::Device, Side::Pageable]
-        && len <= BUFFERED
+        && len <= buffered()
         && !streams::is_capturing(on)?
     {
         let mut staged = vec![0u8; len];
@@ -90,7 +92,9 @@ fn copy(to: u64, from: u64, len: usize, stream: Option<CUstream>, default: CUstr
         && (faults::CORRUPT_NEXT_DMA.swap(false, SeqCst) || crate::setting("BAD_LINK").is_some());
     let done =
         streams::enqueue(on, Some(cupti::copy(sides, len, on, dma(to, from, len, is_corrupt))))?;
-    if stream.is_none() || sides.contains(&Side::Pageable) {
+    let queues_download =
+        sides[0] == Side::Pageable && crate::setting("QUEUED_DOWNLOADS").is_some();
+    if stream.is_none() || (sides.contains(&Side::Pageable) && !queues_download) {
         done.wait();
     }
     Ok(())

@@ -8,6 +8,7 @@
 //!
 //! - `GPUS`: how many (default 1). `INTEGRATED`: they share the host's memory.
 //! - `PIN_LIMIT`: the most bytes that one call may pin. `DEVICE_LIMIT`: all device memory.
+//! - `BUFFERED`: the longest `Async` upload that does not wait. `QUEUED_DOWNLOADS`: no `Async` download waits.
 //! - `BAD_LINK`: every copy with pinned memory is corrupt. `BAD_PEERS`: so is every direct peer copy.
 //! - `BUSY`: NVML reports another user. `GENERATION`: the Gen5 link's current speed.
 //! - `SUBSCRIBED`: another profiler holds CUPTI. `BAD_ARITHMETIC`: cuBLAS gets one element wrong.

@@ -163,6 +163,21 @@ fn pending(stream: CUstream) -> Outcome<Done> {
     }
 }
 
+/// As [`pending`], for the calls that ruin a capture.
+fn queried(stream: CUstream) -> Outcome<Done> {
+    check_no_global_capture()?;
+    with_stream(stream, |state, handle| {
+        match &mut state.streams.get_mut(&handle).unwrap().capture {
+            Some(capture) => {
+                capture.is_valid = false;
+                Err(CUresult::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED)
+            }
+            None => Ok(()),
+        }
+    })?;
+    pending(stream)
+}
+
 fn recorded(event: CUevent) -> Outcome<Done> {
     check_no_global_capture()?;
     Ok(state().events.get(&(event as Handle)).expect("use of a destroyed event").done.clone())
@@ -189,12 +204,12 @@ exports! {
         state().streams.remove(&(stream as Handle)).expect("use of a destroyed stream");
         Ok(())
     }
-    fn cuStreamSynchronize(stream: CUstream) { pending(stream).map(|done| done.wait()) }
+    fn cuStreamSynchronize(stream: CUstream) { queried(stream).map(|done| done.wait()) }
     fn cuStreamWaitEvent(stream: CUstream, event: CUevent, _flags: c_uint) {
         let done = recorded(event)?;
         enqueue(stream, Some(Arc::new(move || done.wait()))).map(drop)
     }
-    fn cuStreamQuery(stream: CUstream) { query(pending(stream)?) }
+    fn cuStreamQuery(stream: CUstream) { query(queried(stream)?) }
     fn cuStreamGetCtx(stream: CUstream, out: *mut CUcontext) {
         with_stream(stream, |state, handle| give(out, state.streams[&handle].context as CUcontext))
     }

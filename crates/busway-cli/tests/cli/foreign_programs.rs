@@ -10,6 +10,7 @@ use crate::{
 const LOADER: &str = include_str!("programs/loader.c");
 const LIBRARY: &str = include_str!("programs/library.c");
 const INTERRUPTED: &str = include_str!("programs/interrupted.c");
+const FAULTS: &str = include_str!("programs/faults.c");
 pub const TRAINING: &str = include_str!("programs/training.py");
 
 #[track_caller]
@@ -131,6 +132,21 @@ fn jumps_and_cancellation_behave_as_without_busway() {
     let (output, summary) = run_with_summary(|run| run.arg(program).args(cancels));
     assert_eq!(printed(output), "survived\n");
     assert!(summary.taken_over.host_copies.count.0 > 0);
+}
+
+#[test]
+fn a_fault_in_a_large_memcpy_reaches_its_handler_on_the_calling_thread() {
+    let workshop = Workshop::new();
+    let driver = test_support::driver_dir().join("libcuda.so.1");
+    let program = workshop.compile("cc", "faults", FAULTS, &[driver.to_str().unwrap()]);
+    let without = printed(plain(&program).output().unwrap());
+    assert_eq!(
+        ["Segmentation", "Bus", "no fault"].map(|end| without.matches(end).count()),
+        [6, 2, 2]
+    );
+    let (output, summary) = run_with_summary(|run| run.arg(program));
+    assert_eq!(printed(output), without);
+    assert_eq!(summary.taken_over.host_copies.count.0, 2);
 }
 
 #[test]

@@ -28,6 +28,7 @@ mod run;
 mod scenes;
 mod servers;
 mod signals;
+mod symbols;
 mod tiny_model;
 mod watch;
 mod workshop;

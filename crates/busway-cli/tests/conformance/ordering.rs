@@ -11,7 +11,18 @@ pub const RULES: &[Rule] = &[
     rule!(short_upload_does_not_wait_for_its_stream, "stream-busy" = 1, "uploads" = 0),
     rule!(short_upload_does_not_wait_for_other_streams, "uploads" >= 2),
     rule!(waiting_copies_hold_nothing, "downloads" >= 4, "uploads" = 1),
+    rule!(a_long_wait_ends_in_the_drivers_copy, "stream-stalled" = 1, "uploads" = 1),
+    rule!(a_driver_that_buffers_more, "stream-stalled" = 1, "stream-busy" = 3, "uploads" = 1)
+        .with(BUFFERS_ALL)
+        .on_test_driver(),
+    rule!(a_driver_that_buffers_batches, "stream-stalled" = 1).with(BUFFERS_ALL).on_test_driver(),
+    rule!(a_driver_that_queues_downloads, "stream-stalled" = 1)
+        .with(&[("TEST_DRIVER_QUEUED_DOWNLOADS", "1")])
+        .on_test_driver(),
+    rule!(a_link_that_stalls_in_mid_copy, "stream-stalled" = 1).with(BUFFERS_ALL).on_test_driver(),
 ];
+
+const BUFFERS_ALL: &[(&str, &str)] = &[("TEST_DRIVER_BUFFERED", "1073741824")];
 
 /// The longest upload that the driver buffers without waiting.
 const BUFFERED: usize = 2 * MIB;
@@ -141,4 +152,79 @@ unsafe fn waiting_copies_hold_nothing() {
         assert_holds(other_device, &bytes, other_stream);
         let _ = done.send(());
     });
+}
+
+/// A driver that blocks gives busway no reason to stop waiting for later copies.
+unsafe fn a_long_wait_ends_in_the_drivers_copy() {
+    start();
+    let (device, stream) = (device_memory(LARGE), non_blocking_stream());
+    for (seed, wait) in [(1, 1500), (2, 50)] {
+        let bytes = noise(seed, LARGE);
+        on_stream(stream, move || thread::sleep(Duration::from_millis(wait)));
+        upload(device, &bytes, stream).unwrap();
+        assert_holds(device, &bytes, stream);
+    }
+}
+
+/// The stream waits for the very thread that copies, which only a buffering driver allows.
+unsafe fn a_driver_that_buffers_more() {
+    start();
+    let (device, stream) = (device_memory(LARGE), non_blocking_stream());
+    for seed in 0..4 {
+        let gate = Gate::new();
+        gate.hold(stream);
+        upload(device, &noise(seed, LARGE), stream).unwrap();
+        gate.open();
+        assert_holds(device, &noise(seed, LARGE), stream);
+    }
+    call!(cuCtxSynchronize()).unwrap();
+    upload(device, &noise(9, LARGE), stream).unwrap();
+    assert_holds(device, &noise(9, LARGE), stream);
+}
+
+unsafe fn a_driver_that_buffers_batches() {
+    start();
+    let (mut device, bytes, stream, gate) =
+        (device_memory(LARGE), noise(1, LARGE), non_blocking_stream(), Gate::new());
+    let order = CUmemcpySrcAccessOrder::CU_MEMCPY_SRC_ACCESS_ORDER_STREAM;
+    let mut attributes = CUmemcpyAttributes { srcAccessOrder: order, ..Default::default() };
+    let (mut from, mut len) = (bytes.as_ptr() as u64, LARGE);
+    gate.hold(stream);
+    call!(cuMemcpyBatchAsync_v2(
+        &mut device,
+        &mut from,
+        &mut len,
+        1,
+        &mut attributes,
+        &mut 0,
+        1,
+        stream
+    ))
+    .unwrap();
+    gate.open();
+    assert_holds(device, &bytes, stream);
+}
+
+unsafe fn a_driver_that_queues_downloads() {
+    start();
+    let (device, bytes, stream, gate) =
+        (device_memory(LARGE), noise(1, LARGE), non_blocking_stream(), Gate::new());
+    let mut returned = vec![0; LARGE];
+    upload(device, &bytes, stream).unwrap();
+    gate.hold(stream);
+    download(&mut returned, device, stream).unwrap();
+    gate.open();
+    call!(cuStreamSynchronize(stream)).unwrap();
+    assert!(returned == bytes);
+}
+
+/// The stream is idle, but its DMAs are stuck, and the copy is longer than a staging buffer.
+unsafe fn a_link_that_stalls_in_mid_copy() {
+    start();
+    let (device, bytes, stream) =
+        (device_memory(40 * MIB), noise(1, 40 * MIB), non_blocking_stream());
+    test_support::hold_dmas(true);
+    upload(device, &bytes, stream).unwrap();
+    test_support::hold_dmas(false);
+    assert_holds(device, &bytes, stream);
 }

@@ -14,7 +14,7 @@ use crate::{Rule, gpu::*, rule};
 pub const RULES: &[Rule] = &[
     rule!(workers_block_signals_and_fall_asleep, "uploads" = 1),
     rule!(workers_leave_a_pinned_callers_core, "uploads" = 1),
-    rule!(guard_page_handlers_run, "downloads" = 1, "uploads" = 1),
+    rule!(guard_page_handlers_run, "bad-range" = 1, "downloads" = 0, "uploads" = 1),
     rule!(only_whole_fresh_mappings_get_huge_pages, "downloads" = 4),
 ];
 

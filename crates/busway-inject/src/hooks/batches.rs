@@ -9,7 +9,10 @@ use busway_cuda::{
 };
 
 use super::stream_or;
-use crate::takeover::{self, Request};
+use crate::{
+    blocking,
+    takeover::{self, Request},
+};
 
 struct Batch {
     to: *const DevicePtr,
@@ -48,34 +51,36 @@ impl Batch {
         }
     }
 
-    /// Makes all of the copies and returns true, or returns false to have the driver make them all.
-    unsafe fn take_over(&self) -> bool {
-        if self.count == 0 || self.to.is_null() || self.from.is_null() || self.lens.is_null() {
-            return false;
-        }
+    /// The destinations, sources and lengths, unless one is missing.
+    unsafe fn arrays(&self) -> Option<(&[DevicePtr], &[DevicePtr], &[usize])> {
+        let Self { to, from, lens, count, .. } = *self;
         // SAFETY: the program passed arrays of `count` items.
-        let (to, from, lens) = unsafe {
-            let count = self.count;
+        (count > 0 && !to.is_null() && !from.is_null() && !lens.is_null()).then(|| unsafe {
             (
-                slice::from_raw_parts(self.to, count),
-                slice::from_raw_parts(self.from, count),
-                slice::from_raw_parts(self.lens, count),
+                slice::from_raw_parts(to, count),
+                slice::from_raw_parts(from, count),
+                slice::from_raw_parts(lens, count),
             )
-        };
-        let total = lens.iter().fold(0usize, |total, &len| total.saturating_add(len));
+        })
+    }
+
+    /// Makes all of the copies, or says why the driver must make them all.
+    unsafe fn take_over(
+        &self,
+        (to, from, lens): (&[DevicePtr], &[DevicePtr], &[usize]),
+    ) -> Result<(), Bypass> {
         match lens.iter().filter(|&&len| len >= Transfer::MIN_LEN).count() {
-            0 => return takeover::leave(Bypass::Small, total),
-            large if large < self.count => return takeover::leave(Bypass::Batch, total),
+            0 => return Err(Bypass::Small),
+            large if large < self.count => return Err(Bypass::Batch),
             _ => {}
         }
-        takeover::attempt(total, || {
+        takeover::attempt(|| {
             // SAFETY: passed on from the caller.
             let direction = unsafe { self.blocking_direction() };
+            let (stream, waiting) = (self.stream, blocking::waiting(Waiting::Bounded));
             let admit = |index: usize| {
-                let (to, from, len, stream) = (to[index], from[index], lens[index], self.stream);
-                let copy =
-                    Request { to, from, len, direction: None, stream, waiting: Waiting::Allowed }
-                        .admit()?;
+                let (to, from, len) = (to[index], from[index], lens[index]);
+                let copy = Request { to, from, len, direction: None, stream, waiting }.admit()?;
                 if Some(copy.direction) == direction { Ok(copy) } else { Err(Bypass::Batch) }
             };
             let copies = (0..self.count).map(admit).collect::<Result<Vec<_>, _>>()?;
@@ -97,12 +102,13 @@ macro_rules! batch_hooks {
                 let stream = stream_or(stream, StreamRef::$default);
                 let batch = Batch { to, from, lens, count, attributes, attribute_starts, attribute_count, stream };
                 // SAFETY: these are the program's arguments.
-                if !unsafe { batch.take_over() } {
-                    return driver();
-                }
+                let Some(arrays) = (unsafe { batch.arrays() }) else { return driver() };
+                // SAFETY: as above.
+                let outcome = unsafe { batch.take_over(arrays) };
                 // SAFETY: the program passed null or a place for the index.
-                $(if let Some(index) = unsafe { $failed_index.as_mut() } { *index = usize::MAX; })?
-                CUresult::CUDA_SUCCESS
+                $(if let (Ok(()), Some(index)) = (outcome, unsafe { $failed_index.as_mut() }) { *index = usize::MAX; })?
+                let total = arrays.2.iter().fold(0usize, |total, &len| total.saturating_add(len));
+                takeover::finish(outcome, total, stream, driver)
             }
         )*}
     };

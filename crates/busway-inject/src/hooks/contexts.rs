@@ -3,7 +3,7 @@
 use std::{ffi::c_uint, sync::atomic::Ordering::Relaxed};
 
 use busway_cuda::{
-    MemoryKind, PointerInfo,
+    MemoryKind, PointerInfo, driver,
     sys::{CUcontext, CUdevice, CUresult},
 };
 
@@ -13,7 +13,11 @@ fn started(result: CUresult) -> CUresult {
     guard::unnoticed(|| {
         tally::join();
         match result {
-            CUresult::CUDA_SUCCESS => tally::count_this_process(),
+            CUresult::CUDA_SUCCESS => {
+                tally::count_this_process();
+                // This takes the loader's lock, for which a copy must not have to wait.
+                driver::loaded();
+            }
             error => tally::current().init_error.store(error.0, Relaxed),
         }
     });

@@ -12,7 +12,10 @@ use busway_cuda::{
 };
 
 use super::stream_or;
-use crate::takeover::{self, Request};
+use crate::{
+    blocking,
+    takeover::{self, Request},
+};
 
 const LEGACY: StreamRef = StreamRef::LEGACY;
 const PER_THREAD: StreamRef = StreamRef::PER_THREAD;
@@ -20,12 +23,12 @@ const PER_THREAD: StreamRef = StreamRef::PER_THREAD;
 /// A copy's place in a stream, and whether the driver would block for it.
 type Order = (StreamRef<'static>, Waiting);
 
-fn blocking(stream: StreamRef<'static>) -> Order {
+fn synchronous(stream: StreamRef<'static>) -> Order {
     (stream, Waiting::Allowed)
 }
 
 fn queued(stream: CUstream, default: StreamRef<'static>) -> Order {
-    (stream_or(stream, default), Waiting::AsDriver)
+    (stream_or(stream, default), blocking::waiting(Waiting::AsDriver))
 }
 
 #[inline]
@@ -36,17 +39,17 @@ fn copy(
     driver: impl FnOnce() -> CUresult,
 ) -> CUresult {
     // SAFETY: only the hooks below call this, with the program's arguments.
-    let is_done =
+    let outcome =
         unsafe { takeover::single(Request { to, from, len, direction, stream, waiting }) };
-    if is_done { CUresult::CUDA_SUCCESS } else { driver() }
+    takeover::finish(outcome, len, stream, driver)
 }
 
 driver_hooks! {
     fn cuMemcpy(to: DevicePtr, from: DevicePtr, len: usize) [driver] {
-        copy(None, (to, from, len), blocking(LEGACY), driver)
+        copy(None, (to, from, len), synchronous(LEGACY), driver)
     }
     fn cuMemcpy_ptds(to: DevicePtr, from: DevicePtr, len: usize) [driver] {
-        copy(None, (to, from, len), blocking(PER_THREAD), driver)
+        copy(None, (to, from, len), synchronous(PER_THREAD), driver)
     }
     fn cuMemcpyAsync(to: DevicePtr, from: DevicePtr, len: usize, stream: CUstream) [driver] {
         copy(None, (to, from, len), queued(stream, LEGACY), driver)
@@ -56,10 +59,10 @@ driver_hooks! {
     }
 
     fn cuMemcpyHtoD_v2(to: DevicePtr, from: *const c_void, len: usize) [driver] {
-        copy(Some(Upload), (to, from as u64, len), blocking(LEGACY), driver)
+        copy(Some(Upload), (to, from as u64, len), synchronous(LEGACY), driver)
     }
     fn cuMemcpyHtoD_v2_ptds(to: DevicePtr, from: *const c_void, len: usize) [driver] {
-        copy(Some(Upload), (to, from as u64, len), blocking(PER_THREAD), driver)
+        copy(Some(Upload), (to, from as u64, len), synchronous(PER_THREAD), driver)
     }
     fn cuMemcpyHtoDAsync_v2(to: DevicePtr, from: *const c_void, len: usize, stream: CUstream) [driver] {
         copy(Some(Upload), (to, from as u64, len), queued(stream, LEGACY), driver)
@@ -69,10 +72,10 @@ driver_hooks! {
     }
 
     fn cuMemcpyDtoH_v2(to: *mut c_void, from: DevicePtr, len: usize) [driver] {
-        copy(Some(Download), (to as u64, from, len), blocking(LEGACY), driver)
+        copy(Some(Download), (to as u64, from, len), synchronous(LEGACY), driver)
     }
     fn cuMemcpyDtoH_v2_ptds(to: *mut c_void, from: DevicePtr, len: usize) [driver] {
-        copy(Some(Download), (to as u64, from, len), blocking(PER_THREAD), driver)
+        copy(Some(Download), (to as u64, from, len), synchronous(PER_THREAD), driver)
     }
     fn cuMemcpyDtoHAsync_v2(to: *mut c_void, from: DevicePtr, len: usize, stream: CUstream) [driver] {
         copy(Some(Download), (to as u64, from, len), queued(stream, LEGACY), driver)

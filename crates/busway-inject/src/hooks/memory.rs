@@ -10,11 +10,16 @@ use std::{
     sync::atomic::{AtomicUsize, Ordering::*},
 };
 
-use busway::{Workers, host::BlockedSignals};
+use busway::{
+    Workers,
+    host::{
+        BlockedSignals,
+        faults::{Access, check_access},
+    },
+};
 
-use super::dlsym;
 use crate::{
-    guard, pinned,
+    guard, loader, pinned,
     tally::{self, Tally},
     verify,
 };
@@ -36,7 +41,7 @@ static NEXT_MEMSET: AtomicUsize = AtomicUsize::new(0);
 pub fn find_next_functions() {
     let all = [(c"memcpy", &NEXT_MEMCPY), (c"memmove", &NEXT_MEMMOVE), (c"memset", &NEXT_MEMSET)];
     for (name, next) in all {
-        let Some(address) = dlsym::next_definition(name) else { return };
+        let Some(address) = loader::next_definition(name) else { return };
         next.store(address, Release);
     }
     SLOW_PATH_FROM.store(usize::MAX, Release);
@@ -45,7 +50,8 @@ pub fn find_next_functions() {
 /// Starts looking at large calls, now that the program has pinned memory. A sanitizer has to see
 /// every call, to check it.
 pub fn open_door() {
-    if SLOW_PATH_FROM.load(Relaxed) > MIN_COPY && !dlsym::has_sanitizer() {
+    let has_sanitizer = || loader::find_global(c"__sanitizer_set_report_path").is_some();
+    if SLOW_PATH_FROM.load(Relaxed) > MIN_COPY && !has_sanitizer() {
         SLOW_PATH_FROM.store(MIN_COPY, Release);
     }
 }
@@ -125,7 +131,9 @@ unsafe extern "C" fn large_copy(to: *mut u8, from: *const u8, len: usize, next: 
     // SAFETY: these are the program's arguments to `next`, and `try_copy` gets no overlapping ones.
     unsafe {
         let is_done = take_over(workers.flatten(), |workers, tally| {
-            tally.host_copies.count_if(len, || workers.try_copy(to, from, len))
+            let sides = [(span(to, len), Access::Write), (span(from, len), Access::Read)];
+            let copy = || check_access(sides).is_ok() && workers.try_copy(to, from, len);
+            tally.host_copies.count_if(len, copy)
                 && (!tally.verifies() || verify::host_copy(to, from, len))
         });
         if is_done { to } else { next(to, from, len) }
@@ -140,7 +148,10 @@ unsafe extern "C" fn large_fill(to: *mut u8, byte: c_int, len: usize, next: Mems
     // SAFETY: these are the program's arguments to `next`.
     unsafe {
         let is_done = take_over(workers.flatten(), |workers, tally| {
-            tally.host_fills.count_if(len, || workers.try_fill_fresh(to, byte as u8, len))
+            let is_writable = || check_access([(span(to, len), Access::Write)]).is_ok();
+            tally
+                .host_fills
+                .count_if(len, || is_writable() && workers.try_fill_fresh(to, byte as u8, len))
                 && (!tally.verifies() || verify::host_fill(to, byte as u8, len))
         });
         if is_done { to } else { next(to, byte, len) }

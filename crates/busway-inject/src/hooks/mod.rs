@@ -1,51 +1,40 @@
 //! The functions that stand in for the driver's and the C library's.
 
-/// Defines hooks of driver functions. In each body, the name in brackets calls the driver's own
-/// function with the hook's arguments.
+/// Defines hooks of driver functions, and lists them in `HOOKS`. In each body, the name in brackets
+/// calls the driver's own function with the hook's arguments.
 ///
-/// For each there is a module with the `hook`, which look-ups are given, and the exported symbol,
-/// which directly linked programs call. `hook_for` maps the driver's functions to the hooks.
+/// No hook is exported. A symbol of ours under a driver function's name would capture weak references
+/// and variables of that name, and would make CUDA seem present where it is not.
 macro_rules! driver_hooks {
     ($(fn $name:ident $arguments:tt [$forward:ident] $body:block)*) => {
         $(driver_hooks!(@one $name $arguments $forward $body);)*
 
-        pub const NAMES: &[&str] = &[$(stringify!($name)),*];
-
-        pub fn hook_for(api: &busway_cuda::sys::Api, function: usize) -> Option<usize> {
-            $(if let Some(real) = api.$name && real as usize == function {
-                // The array makes the compiler check the hook's signature against the driver's.
-                return Some([real, $name::hook][1] as usize);
-            })*
-            None
-        }
+        pub static HOOKS: &[&crate::hooks::table::Hook] = &[$(&$name::HOOK),*];
     };
     (@one $name:ident ($($argument:ident: $type:ty),* $(,)?) $forward:ident $body:block) => {
         #[allow(non_snake_case, clippy::too_many_arguments)]
         mod $name {
             use super::*;
+            use crate::hooks::table::Hook;
 
-            pub unsafe extern "C" fn hook($($argument: $type),*) -> CUresult {
-                let Ok(Some(real)) = busway_cuda::driver::load().map(|api| api.$name) else {
+            type Function = unsafe extern "C" fn($($type),*) -> CUresult;
+
+            pub static HOOK: Hook =
+                Hook::new(concat!(stringify!($name), "\0"), || hook as Function as usize);
+
+            // This has the compiler check the hook's signature against the driver's.
+            const _: fn(&busway_cuda::sys::Api) -> Option<Function> = |api| api.$name;
+
+            unsafe extern "C" fn hook($($argument: $type),*) -> CUresult {
+                // SAFETY: `real` is the driver's function of this name, or zero.
+                let real = unsafe { std::mem::transmute::<usize, Option<Function>>(HOOK.real()) };
+                let Some(real) = real else {
                     return CUresult::CUDA_ERROR_SHARED_OBJECT_SYMBOL_NOT_FOUND;
                 };
                 // SAFETY: these are the program's own arguments to this very function.
                 let $forward = || unsafe { real($($argument),*) };
                 $body
             }
-
-            driver_hooks!(@export $name ($($argument: $type),*));
-        }
-    };
-    // Programs probe for this one with weak references, and loaders define their own.
-    (@export cuInit $arguments:tt) => {};
-    (@export $name:ident ($($argument:ident: $type:ty),*)) => {
-        #[cfg_attr(busway_preload, unsafe(export_name = stringify!($name)))]
-        unsafe extern "C" fn export($($argument: $type),*) -> CUresult {
-            type Function = unsafe extern "C" fn($($type),*) -> CUresult;
-            static TARGET: crate::hooks::lookup::ExportTarget = crate::hooks::lookup::ExportTarget::new();
-            let target = TARGET.get(concat!(stringify!($name), "\0"), hook as Function as usize);
-            // SAFETY: the target is our hook or another definition of the same symbol.
-            unsafe { std::mem::transmute::<usize, Function>(target)($($argument),*) }
         }
     };
 }
@@ -53,39 +42,16 @@ macro_rules! driver_hooks {
 mod batches;
 mod contexts;
 mod copies;
+pub mod dladdr;
 mod dlsym;
-mod lookup;
 pub mod memory;
-mod namesakes;
 mod pinning;
+mod proc_address;
+pub mod relocations;
 mod strided;
+mod table;
 
-use busway_cuda::{
-    StreamRef,
-    sys::{Api, CUstream},
-};
-
-const NAMES: [&[&str]; 6] =
-    [batches::NAMES, contexts::NAMES, copies::NAMES, lookup::NAMES, pinning::NAMES, strided::NAMES];
-
-fn is_hooked_name(name: &[u8]) -> bool {
-    NAMES.iter().copied().flatten().any(|hooked| hooked.as_bytes() == name)
-}
-
-/// Our hook for one of the driver's exports. Matching on the address, never the name, is what
-/// guarantees the signature.
-fn hook_for(api: &Api, function: usize) -> Option<usize> {
-    [
-        batches::hook_for,
-        contexts::hook_for,
-        copies::hook_for,
-        lookup::hook_for,
-        pinning::hook_for,
-        strided::hook_for,
-    ]
-    .iter()
-    .find_map(|find| find(api, function))
-}
+use busway_cuda::{StreamRef, sys::CUstream};
 
 /// What a function's `stream` argument means, where null stands for the `default` stream.
 fn stream_or(stream: CUstream, default: StreamRef<'static>) -> StreamRef<'static> {

@@ -9,7 +9,7 @@ use busway_cuda::{
 };
 
 use super::memory;
-use crate::{guard, pinned};
+use crate::{guard, pinned, tally};
 
 /// Workers start here because `memcpy` may neither make threads nor call CUDA.
 fn track(
@@ -20,6 +20,7 @@ fn track(
 ) -> CUresult {
     if result == CUresult::CUDA_SUCCESS && len > 0 && !guard::is_forked_child() {
         guard::unnoticed(|| {
+            tally::join_once();
             let workers =
                 (is_plain_memory && len >= memory::MIN_COPY).then(workers_for_this_gpu).flatten();
             let start = start() as usize;

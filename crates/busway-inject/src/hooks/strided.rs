@@ -3,7 +3,7 @@
 use busway::Bypass;
 use busway_cuda::sys::{CUDA_MEMCPY2D, CUDA_MEMCPY3D, CUresult, CUstream};
 
-use crate::takeover;
+use crate::tally;
 
 trait Shape {
     fn len(&self) -> usize;
@@ -24,7 +24,8 @@ impl Shape for CUDA_MEMCPY3D {
 fn counted(result: CUresult, shape: *const impl Shape) -> CUresult {
     if result == CUresult::CUDA_SUCCESS {
         // SAFETY: the driver has just read the description.
-        takeover::leave(Bypass::Strided, unsafe { shape.as_ref() }.map_or(0, Shape::len));
+        let len = unsafe { shape.as_ref() }.map_or(0, Shape::len);
+        tally::current().bypassed(Bypass::Strided).add(len);
     }
     result
 }

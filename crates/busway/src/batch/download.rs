@@ -131,8 +131,8 @@ impl Engine {
         downloads: &mut [Download<'_>],
         stream: StreamRef<'_>,
     ) -> Result<()> {
-        let _current = self.context.enter()?;
-        self.check_batch(downloads.iter().map(|part| (part.device, part.size)), stream)?;
+        let _entered = self.enter(stream)?;
+        self.check_device(downloads.iter().map(|part| (part.device, part.size)))?;
         self.receive(downloads, stream)?;
         let mut detours = downloads.iter().filter_map(|part| part.detour.as_ref());
         // SAFETY: the part vouches for its destination, and its bytes have landed.

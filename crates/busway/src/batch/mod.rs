@@ -6,7 +6,7 @@ mod manifest;
 mod tray;
 mod upload;
 
-use busway_cuda::{DevicePtr, MemoryKind, PointerInfo, StreamRef};
+use busway_cuda::{DevicePtr, MemoryKind, PointerInfo};
 
 pub use download::Download;
 pub(crate) use tray::Tray;
@@ -23,14 +23,10 @@ pub(crate) fn check_room(memory: &impl DeviceMemory, size: usize) -> Result<Devi
 
 impl Engine {
     /// A kernel would fault on another GPU's memory, and take the context with it.
-    pub(crate) fn check_batch(
+    pub(crate) fn check_device(
         &self,
         parts: impl Iterator<Item = (DevicePtr, usize)>,
-        stream: StreamRef<'_>,
     ) -> Result<()> {
-        if stream.is_capturing()? {
-            return Err(Error::Capturing);
-        }
         let mut known = 0..0;
         for (address, _) in parts.filter(|part| part.1 > 0) {
             if !known.contains(&address) {

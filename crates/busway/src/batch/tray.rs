@@ -54,7 +54,7 @@ impl Tray {
 impl Drop for Tray {
     fn drop(&mut self) {
         let unpin = || {
-            let _current = self.context.enter()?;
+            let _guards = (self.context.enter()?, RelaxedCapture::enter()?);
             // SAFETY: we registered it; the driver waits for the GPU before it lets go.
             unsafe { call!(cuMemHostUnregister(self.mapping.start() as *mut c_void)) }
         };

@@ -90,7 +90,7 @@ impl Engine {
     /// # Ok::<(), busway::Error>(())
     /// ```
     pub fn upload_all(&self, uploads: &[Upload<'_>], stream: StreamRef<'_>) -> Result<()> {
-        let _current = self.context.enter()?;
+        let _entered = self.enter(stream)?;
         // SAFETY: the destinations are borrowed until the wait has ended.
         unsafe { self.enqueue_uploads(uploads, stream) }?;
         Ok(stream.synchronize()?)
@@ -106,8 +106,8 @@ impl Engine {
         uploads: &[Upload<'_>],
         stream: StreamRef<'_>,
     ) -> Result<()> {
-        let _current = self.context.enter()?;
-        self.check_batch(uploads.iter().map(|part| (part.device, part.size())), stream)?;
+        let _entered = self.enter(stream)?;
+        self.check_device(uploads.iter().map(|part| (part.device, part.size())))?;
         let (pinned, others): (Vec<_>, Vec<_>) = uploads
             .iter()
             .partition(|part| part.size() >= plan::MIN_LEN && part.is_wholly_pinned());

@@ -3,7 +3,10 @@
 mod cache;
 mod cpus;
 #[doc(hidden)]
+pub mod faults;
+#[doc(hidden)]
 pub mod guard;
+mod maps;
 mod numa;
 mod signals;
 

@@ -11,10 +11,12 @@ use std::{
     mem::{self, ManuallyDrop},
     ops::Range,
     process, slice,
-    sync::{Mutex, PoisonError},
+    sync::{Arc, Mutex, PoisonError},
 };
 
-use busway_cuda::{Context, Event, RelaxedCapture, call, sys::CU_MEMHOSTREGISTER_PORTABLE};
+use busway_cuda::{
+    Context, Event, PrimaryContext, RelaxedCapture, call, sys::CU_MEMHOSTREGISTER_PORTABLE,
+};
 use bytemuck::Pod;
 
 use crate::{Dtype, Engine, Error, Result, Source, Workers, mapping::Mapping};
@@ -53,6 +55,8 @@ pub struct Packed {
     /// The ends of uploads that may be under way.
     uploads: Mutex<Vec<Event>>,
     process: u32,
+    /// The last field, so that the memory is unpinned while the context is alive.
+    retained: Option<Arc<PrimaryContext>>,
 }
 
 /// A run of the array's bytes, as it is stored.
@@ -90,7 +94,7 @@ impl Packed {
         }
         let used = chunks.last().map_or(0, |last| last.end);
         mapping.truncate(used);
-        let _current = engine.context.enter()?;
+        let _guards = (engine.context.enter()?, RelaxedCapture::enter()?);
         let start = mapping.start() as *mut c_void;
         // SAFETY: the range is ours, and stays mapped while it is registered.
         let pin =
@@ -98,7 +102,8 @@ impl Packed {
         let pinned_by = (used > 0 && pin().is_ok()).then_some(engine.context);
         let (mapping, uploads, process) =
             (ManuallyDrop::new(mapping), Mutex::default(), process::id());
-        Ok(Self { mapping, chunks, size, element, workers, pinned_by, uploads, process })
+        let retained = engine.retained.clone();
+        Ok(Self { mapping, chunks, size, element, workers, pinned_by, uploads, process, retained })
     }
 
     /// In bytes, once unpacked.
@@ -158,7 +163,7 @@ impl Drop for Packed {
         let uploads = mem::take(self.uploads.get_mut().unwrap_or_else(PoisonError::into_inner));
         if self.process != process::id() {
             // A forked child has neither the mapping nor CUDA.
-            return mem::forget(uploads);
+            return mem::forget((uploads, self.retained.take()));
         }
         let unpin = |context: Context| {
             let _guards = (context.enter()?, RelaxedCapture::enter()?);

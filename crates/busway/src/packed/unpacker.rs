@@ -1,7 +1,7 @@
 //! Sends packed chunks to the GPU, and unpacks each while the next one crosses.
 
 use busway_cuda::{
-    DeviceBuffer, DevicePtr, Event, PrimaryContext, Stream, StreamRef,
+    DeviceBuffer, DevicePtr, Event, PrimaryContext, RelaxedCapture, Stream, StreamRef,
     unpack::{self, Chunk},
 };
 
@@ -55,7 +55,7 @@ impl<'c> Unpacker<'c> {
         packed: &Packed,
         stream: StreamRef<'_>,
     ) -> Result<()> {
-        let _current = self.context.enter()?;
+        let _entered = self.engine.enter(stream)?;
         // SAFETY: both are borrowed until the wait has ended.
         unsafe { self.send(destination, packed, stream, || Ok(stream.synchronize()?)) }
     }
@@ -72,7 +72,7 @@ impl<'c> Unpacker<'c> {
         packed: &Packed,
         stream: StreamRef<'_>,
     ) -> Result<()> {
-        let _current = self.context.enter()?;
+        let _entered = self.engine.enter(stream)?;
         // SAFETY: passed on from the caller.
         unsafe {
             let landed = Event::new(true)?;
@@ -90,7 +90,7 @@ impl<'c> Unpacker<'c> {
         finish: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
         let to = check_room(destination, packed.size)?;
-        self.engine.check_batch([(to, packed.size)].into_iter(), stream)?;
+        self.engine.check_device([(to, packed.size)].into_iter())?;
         // SAFETY: passed on from the caller.
         let sent = unsafe { self.send_parts(to, packed, stream) }.and_then(|()| finish());
         sent.inspect_err(|_| _ = [self.link.handle(), stream].map(StreamRef::synchronize))
@@ -154,6 +154,7 @@ impl<'c> Slot<'c> {
 
 impl Drop for Slot<'_> {
     fn drop(&mut self) {
+        let _relaxed = RelaxedCapture::enter();
         let _ = self.emptied.synchronize();
     }
 }

@@ -19,6 +19,11 @@ pub trait Cargo {
     /// How long an upload that is all on its stream waits to land, if not for ever.
     fn patience(&self) -> Option<Duration>;
 
+    /// How long it waits for the link while some of its bytes are not yet copied, if not for ever.
+    fn stall_limit(&self) -> Option<Duration> {
+        None
+    }
+
     /// Whether it may follow another round the ring, and be followed.
     fn is_chained(&self) -> bool {
         false
@@ -48,7 +53,11 @@ impl Cargo for Transfer<'_> {
     }
 
     fn patience(&self) -> Option<Duration> {
-        (!plan::may_wait(self)).then_some(PATIENCE)
+        plan::wait_limit(self).map(|limit| limit.max(PATIENCE))
+    }
+
+    fn stall_limit(&self) -> Option<Duration> {
+        plan::wait_limit(self).map(|limit| limit.max(plan::STALL))
     }
 
     fn task(&self, offset: usize, staged: *mut u8, len: usize, stores: Stores) -> Task {

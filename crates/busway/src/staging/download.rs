@@ -1,10 +1,8 @@
 //! The link fills the ring; workers follow it.
 
-use busway_cuda::Result;
-
 use super::{Cargo, Flights, Prefault, link::Link};
 use crate::{
-    plan,
+    Bypass, plan,
     ring::Ring,
     stores::Stores,
     workers::{Backoff, Crew},
@@ -17,7 +15,7 @@ pub unsafe fn download(
     ring: &Ring,
     mut crew: Crew<'_>,
     prefault: &mut Prefault<'_>,
-) -> Result<()> {
+) -> Result<(), Bypass> {
     let len = cargo.len();
     let piece = plan::piece(len);
     let mut flights = Flights::default();
@@ -39,8 +37,14 @@ pub unsafe fn download(
             // SAFETY: what the ring held a lap before this chunk has been delivered.
             unsafe { link.send(chunk) }?;
         }
+        let landed = link.landed()?;
+        if delivered == landed
+            && cargo.stall_limit().is_some_and(|limit| backoff.idle_time() >= limit)
+        {
+            return Err(Bypass::StreamStalled);
+        }
         // SAFETY: these pieces have landed, and no DMA returns to them until they are delivered.
-        let released = unsafe { crew.release(link.landed()?.min(populated), task_at) };
+        let released = unsafe { crew.release(landed.min(populated), task_at) };
         backoff.pause_unless(released || crew.help() || prefault.help());
     }
 }

@@ -8,9 +8,11 @@ mod download;
 mod link;
 mod prefault;
 mod upload;
+mod wait;
 
 pub use cargo::Cargo;
 pub use download::download;
 pub use link::Flights;
 pub use prefault::Prefault;
 pub use upload::{Landing, upload};
+pub use wait::wait_for_earlier_work;

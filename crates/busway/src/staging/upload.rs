@@ -1,10 +1,8 @@
 //! Workers fill the ring; the link follows them.
 
-use busway_cuda::Result;
-
 use super::{Cargo, Flights, link::Link};
 use crate::{
-    host, plan,
+    Bypass, host, plan,
     ring::Ring,
     workers::{Backoff, Crew},
 };
@@ -23,7 +21,7 @@ pub unsafe fn upload(
     ring: &Ring,
     flights: &mut Flights,
     mut crew: Crew<'_>,
-) -> Result<Landing> {
+) -> Result<Landing, Bypass> {
     let len = cargo.len();
     let piece = plan::piece(len);
     let mut link = Link::new(cargo, ring, flights);
@@ -38,6 +36,12 @@ pub unsafe fn upload(
         if link.sent() == len && cargo.patience().is_some_and(|limit| backoff.idle_time() >= limit)
         {
             return Ok(Landing::Pending);
+        }
+        if link.sent() < len
+            && link.sent() >= link.vacant()
+            && cargo.stall_limit().is_some_and(|limit| backoff.idle_time() >= limit)
+        {
+            return Err(Bypass::StreamStalled);
         }
         let staged = crew.finished();
         // SAFETY: what the ring held a lap before these pieces has landed.

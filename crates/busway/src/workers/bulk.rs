@@ -36,12 +36,7 @@ impl Workers {
     pub unsafe fn try_copy(&self, to: *mut u8, from: *const u8, len: usize) -> bool {
         let range = to as usize..to as usize + len;
         let is_fresh = pages::is_fresh(range.clone());
-        // A program that expects the SIGBUS must get it on its own thread.
-        if (self.threads == 1 && !is_fresh)
-            || [to as usize, from as usize]
-                .iter()
-                .any(|start| pages::is_past_end_of_file(start + len.max(1) - 1))
-        {
+        if self.threads == 1 && !is_fresh {
             return false;
         }
         let Some(crew) = Crew::hire(self) else { return false };
@@ -144,6 +139,33 @@ mod tests {
             callers.into_iter().map(|caller| caller.join().unwrap()).sum()
         });
         assert!(copied >= 12 * 12 / 2, "only {copied} copies found a queue");
+    }
+
+    #[test]
+    fn a_panic_in_a_task_reaches_the_caller_and_the_pool_goes_on() {
+        struct Failing;
+        impl super::super::Job for Failing {
+            unsafe fn run(&self, offset: usize, _: *mut u8, _: usize, _: Stores) {
+                if offset % 3 == 0 {
+                    std::panic::resume_unwind(Box::new(()));
+                }
+            }
+        }
+        let workers = &*Box::leak(Box::new(Workers::new(4, None)));
+        threads::spawn(workers, Cpus::at_start());
+        let task_at = |offset| Task::of(&Failing, offset, std::ptr::null_mut(), 1, Stores::Cached);
+        // Each attempt needs a queue that an earlier one gave back.
+        for _ in 0..2 * super::super::QUEUES {
+            let crew = Crew::hire(workers).unwrap();
+            // SAFETY: the job touches no memory.
+            let attempt = std::panic::AssertUnwindSafe(|| unsafe { crew.complete(1000, task_at) });
+            assert!(std::panic::catch_unwind(attempt).is_err());
+        }
+        let (from, mut to) = (test_support::noise(2, 8 * MIB), vec![1; 8 * MIB]);
+        // SAFETY: both vectors hold that many bytes.
+        assert!(
+            unsafe { workers.try_copy(to.as_mut_ptr(), from.as_ptr(), to.len()) } && to == from
+        );
     }
 
     #[test]

@@ -7,10 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{
-    QUEUES, Task, Workers,
-    queue::{Queue, WINDOW},
-};
+use super::{QUEUES, Queue, Task, WINDOW, Workers};
 
 /// Holds a queue. Dropping it waits for every task that was released.
 pub struct Crew<'w> {
@@ -20,6 +17,7 @@ pub struct Crew<'w> {
     oldest_unfinished: u64,
     released: usize,
     finished: usize,
+    has_panicked: bool,
 }
 
 impl<'w> Crew<'w> {
@@ -36,6 +34,7 @@ impl<'w> Crew<'w> {
             oldest_unfinished: ticket,
             released: 0,
             finished: 0,
+            has_panicked: false,
         })
     }
 
@@ -72,18 +71,28 @@ impl<'w> Crew<'w> {
     }
 
     /// How many bytes from the job's start are done.
+    ///
+    /// # Panics
+    /// If a task has, on whichever thread: its bytes must not pass for copied.
     pub fn finished(&mut self) -> usize {
+        let finished = self.collect();
+        assert!(!self.has_panicked, "a part of the copy panicked");
+        finished
+    }
+
+    fn collect(&mut self) -> usize {
         // SAFETY: we are this queue's producer.
-        while let Some(len) = unsafe { self.queue().finished_len(self.oldest_unfinished) } {
+        while let Some(done) = unsafe { self.queue().finished(self.oldest_unfinished) } {
             self.oldest_unfinished += 1;
-            self.finished += len;
+            self.finished += done.item.len();
+            self.has_panicked |= done.has_panicked;
         }
         self.finished
     }
 
     /// Runs a task on this thread, and says whether there was one.
     pub fn help(&self) -> bool {
-        self.queue().run_one()
+        self.queue().run_task()
     }
 
     /// Runs a whole job of `len` bytes.
@@ -103,7 +112,7 @@ impl<'w> Crew<'w> {
 impl Drop for Crew<'_> {
     fn drop(&mut self) {
         let mut backoff = Backoff::default();
-        while self.finished() < self.released {
+        while self.collect() < self.released {
             backoff.pause_unless(self.help());
         }
         self.workers.taken.fetch_and(!(1 << self.index), SeqCst);

@@ -3,6 +3,7 @@
 mod bulk;
 mod crew;
 mod queue;
+mod sync;
 mod task;
 mod threads;
 
@@ -20,11 +21,15 @@ use rustix::thread::futex;
 
 use crate::host::{self, Cpus, NumaNode};
 pub(crate) use crew::{Backoff, Crew};
-use queue::Queue;
 pub(crate) use task::{Job, Task};
 
 /// One queue for each job that can run at a time; a download into fresh pages takes two.
 const QUEUES: usize = 12;
+
+/// Tasks that can be unfinished in a queue at a time.
+const WINDOW: u64 = 256;
+
+type Queue = queue::Queue<Task, WINDOW>;
 
 /// How long an idle worker spins before it sleeps. It never yields: beside a spinning thread, as
 /// OpenMP's are after each parallel loop, that costs a whole time slice, which no wake-up shortens.
@@ -45,6 +50,14 @@ pub struct Workers {
     sleepers: AtomicU32,
     threads: usize,
     node: Option<NumaNode>,
+}
+
+impl Queue {
+    /// Runs the oldest unclaimed task, and says whether there was one.
+    fn run_task(&self) -> bool {
+        // SAFETY: the producer keeps a task's memory valid until it has finished.
+        self.run_one(|task| unsafe { task.run() })
+    }
 }
 
 impl Workers {
@@ -83,7 +96,7 @@ impl Workers {
 
     fn new(threads: usize, node: Option<NumaNode>) -> Self {
         Self {
-            queues: (0..QUEUES).map(|_| Queue::new()).collect(),
+            queues: (0..QUEUES).map(|_| Queue::new(Task::Populate { start: 0, len: 0 })).collect(),
             taken: AtomicU32::new(0),
             bell: AtomicU32::new(0),
             sleepers: AtomicU32::new(0),
@@ -113,7 +126,7 @@ impl Workers {
         loop {
             let mut idle_since = Instant::now();
             while idle_since.elapsed() < AWAKE {
-                if self.taken_queues().any(Queue::run_one) {
+                if self.taken_queues().any(Queue::run_task) {
                     idle_since = Instant::now();
                 } else {
                     hint::spin_loop();

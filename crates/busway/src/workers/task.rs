@@ -5,7 +5,7 @@ use crate::{
     stores::{self, Stores},
 };
 
-/// Work that is more than a plain copy. It must not panic.
+/// Work that is more than a plain copy.
 pub trait Job: Sync {
     /// Does the `len` bytes from `offset` on, which are staged at `staged`.
     ///

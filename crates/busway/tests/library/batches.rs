@@ -66,7 +66,7 @@ fn round_trip(
 
 #[test]
 fn every_part_of_any_batch_arrives_and_nothing_else_changes() {
-    let (context, _turn) = take_turn();
+    let (_turn, context) = take_turn();
     let (engine, bytes) = (Engine::new(*context).unwrap(), noise(1, 13 * MIB));
     let mut pinned = PinnedBuffer::new(&context, bytes.len()).unwrap();
     pinned.copy_from_slice(&bytes);
@@ -81,7 +81,7 @@ fn a_failure_at_any_call_gives_the_right_bytes_or_an_error() {
     if on_gpu() {
         return;
     }
-    let (context, _turn) = take_turn();
+    let (_turn, context) = take_turn();
     let (engine, bytes) = (Engine::new(*context).unwrap(), noise(2, 13 * MIB));
     let calls =
         prop::sample::select(vec![c"cu", c"cuMemcpy", c"cuLaunch", c"cuEvent", c"cuMemHost"]);
@@ -101,7 +101,7 @@ fn small_parts_share_a_kernel_and_do_not_wait_for_the_stream() {
     if on_gpu() {
         return;
     }
-    let (context, _turn) = take_turn();
+    let (_turn, context) = take_turn();
     let (engine, stream) = (Engine::new(*context).unwrap(), Stream::new(&context).unwrap());
     let mut buffers: Vec<_> = (0..100).map(|_| DeviceBuffer::new(&context, 64).unwrap()).collect();
     let mut source = noise(3, 64);
@@ -121,7 +121,7 @@ fn small_parts_share_a_kernel_and_do_not_wait_for_the_stream() {
 
 #[test]
 fn small_downloads_pin_only_a_tray_which_outlives_a_reset() {
-    let (context, _turn) = take_turn();
+    let (_turn, context) = take_turn();
     let (engine, bytes) = (Engine::new(*context).unwrap(), noise(4, 4000));
     for is_last in [false, true] {
         let (mut buffer, mut found) = (DeviceBuffer::new(&context, 4000).unwrap(), vec![0u8; 4000]);
@@ -170,7 +170,7 @@ fn layouts() -> impl Strategy<Value = Layout> {
 
 #[test]
 fn a_strided_array_arrives_packed_either_way() {
-    let (context, _turn) = take_turn();
+    let (_turn, context) = take_turn();
     let engine = Engine::new(*context).unwrap();
     check(300, (layouts(), any::<bool>()), |(from, keeps_order)| {
         let (dtype, first) = (from.dtype(), -from.extent().start);
@@ -209,7 +209,7 @@ pub fn uploaded(
 
 #[test]
 fn floats_round_and_integers_must_fit() {
-    let (context, _turn) = take_turn();
+    let (_turn, context) = take_turn();
     let engine = Engine::new(*context).unwrap();
     let narrowed = |bytes: &[u8], from: Dtype, to| {
         let from = Layout::row_major(from, &[bytes.len() / from.size()]).unwrap();
@@ -242,7 +242,7 @@ fn floats_round_and_integers_must_fit() {
 
 #[test]
 fn what_does_not_fit_is_refused() {
-    let (context, _turn) = take_turn();
+    let (_turn, context) = take_turn();
     let engine = Engine::new(*context).unwrap();
     let (mut buffer, mut bytes) = (DeviceBuffer::new(&context, 8).unwrap(), [0u8; 9]);
     assert!(Upload::new(&mut buffer, Source::slice(&bytes)).is_err());
@@ -278,7 +278,7 @@ fn what_does_not_fit_is_refused() {
 
 #[test]
 fn batches_that_follow_each_other_round_the_ring_stay_apart() {
-    let (context, _turn) = take_turn();
+    let (_turn, context) = take_turn();
     let (engine, bytes) = (Engine::new(*context).unwrap(), noise(6, 41 * MIB));
     let streams = [Stream::new(&context).unwrap(), Stream::new(&context).unwrap()];
     let size = prop_oneof![3 => MIB..9 * MIB, 1 => 9 * MIB..40 * MIB];

@@ -3,8 +3,8 @@
 use std::{sync::Mutex, thread};
 
 use busway::{
-    Bypass, Engine, Route,
-    cuda::{DeviceBuffer, PinnedBuffer, PrimaryContext, Stream, StreamRef},
+    Bypass, Dtype, Engine, Packed, Route, Source,
+    cuda::{Device, DeviceBuffer, Error, PinnedBuffer, PrimaryContext, Stream, StreamRef},
 };
 use proptest::prelude::*;
 use test_support::{MIB, noise, on_gpu};
@@ -73,7 +73,7 @@ impl Trip {
 
 #[test]
 fn any_size_alignment_and_stream_arrives_whole() {
-    let (context, _turn) = take_turn();
+    let (_turn, context) = take_turn();
     let (engine, bytes) = (Engine::new(*context).unwrap(), noise(1, MAX_LEN + MARGIN));
     check(64, trips(), |trip| {
         let routes = trip.make(&context, &engine, &bytes);
@@ -87,7 +87,7 @@ fn any_size_alignment_and_stream_arrives_whole() {
 
 #[test]
 fn threads_share_an_engine() {
-    let (context, _turn) = take_turn();
+    let (_turn, context) = take_turn();
     let (engine, bytes) = (Engine::new(*context).unwrap(), noise(2, MAX_LEN + MARGIN));
     check(8, prop::collection::vec(trips(), 2..8), |trips| {
         thread::scope(|scope| {
@@ -104,7 +104,7 @@ fn a_failure_at_any_call_falls_back_or_is_reported() {
     if on_gpu() {
         return;
     }
-    let (context, _turn) = take_turn();
+    let (_turn, context) = take_turn();
     let (engine, bytes) = (Engine::new(*context).unwrap(), noise(3, MAX_LEN));
     let calls = prop::sample::select(vec![
         c"cu",
@@ -130,8 +130,8 @@ fn a_failure_at_any_call_falls_back_or_is_reported() {
                 false => engine.download(&mut returned, &buffer, StreamRef::LEGACY),
             };
             test_support::stop_failing();
-            // Only the first call, which makes the context current, has no fallback.
-            assert_eq!(route.is_err(), calls == c"cu" && skip == 0);
+            // Only the first calls have no fallback: they enter the context, and rule out a capture.
+            assert_eq!(route.is_err(), calls == c"cu" && skip < 2);
             if is_upload {
                 buffer.read(&mut returned).unwrap();
             }
@@ -145,7 +145,7 @@ fn a_failure_at_any_call_falls_back_or_is_reported() {
 
 #[test]
 fn pinned_memory_goes_straight_to_the_driver() {
-    let (context, _turn) = take_turn();
+    let (_turn, context) = take_turn();
     let engine = Engine::new(*context).unwrap();
     let mut pinned = PinnedBuffer::new(&context, 8 * MIB).unwrap();
     let mut buffer = DeviceBuffer::new(&context, 8 * MIB).unwrap();
@@ -161,7 +161,7 @@ fn pinned_memory_goes_straight_to_the_driver() {
 
 #[test]
 fn dropping_an_engine_returns_its_pinned_memory() {
-    let (context, _turn) = take_turn();
+    let (_turn, context) = take_turn();
     let mut buffer = DeviceBuffer::new(&context, 8 * MIB).unwrap();
     let bytes = noise(5, 8 * MIB);
     // More engines than the process's budget could serve at once.
@@ -178,7 +178,7 @@ fn dropping_an_engine_returns_its_pinned_memory() {
 
 #[test]
 fn an_engine_pins_again_after_a_device_reset() {
-    let (context, _turn) = take_turn();
+    let (_turn, context) = take_turn();
     let (engine, bytes) = (Engine::new(*context).unwrap(), noise(6, 8 * MIB));
     for _ in 0..2 {
         let mut buffer = DeviceBuffer::new(&context, bytes.len()).unwrap();
@@ -188,4 +188,20 @@ fn an_engine_pins_again_after_a_device_reset() {
         crate::reset_device();
         assert!(!engine.holds_pinned_memory());
     }
+}
+
+#[test]
+fn an_engine_and_what_it_packed_keep_their_context_alive() {
+    let (_turn, context) = take_turn();
+    let (device, handle) = (Device::get(0).unwrap(), *context);
+    let is_alive = || PrimaryContext::if_active(device).unwrap().is_some();
+    let engine = Engine::new(handle).unwrap();
+    drop(context);
+    assert!(is_alive());
+    let packed = Packed::new(&engine, &Source::slice(&noise(7, MIB)), Dtype::F32).unwrap();
+    drop(engine);
+    assert!(is_alive() && packed.is_pinned());
+    drop(packed);
+    assert!(!is_alive());
+    assert_eq!(Engine::new(handle).err(), Some(Error::NotPrimary));
 }

@@ -1,6 +1,7 @@
 //! The library's public API. The test driver's faults are process-wide, so the tests take turns.
 
 mod batches;
+mod capture;
 mod checkpoints;
 mod engine;
 mod packed;
@@ -14,13 +15,13 @@ use proptest::{
     test_runner::{Config, RngSeed, TestRunner},
 };
 
-fn take_turn() -> (PrimaryContext, MutexGuard<'static, ()>) {
+fn take_turn() -> (MutexGuard<'static, ()>, PrimaryContext) {
     static TURN: Mutex<()> = Mutex::new(());
     let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
     // SAFETY: the default action ends a test that hangs.
     unsafe { libc::alarm(120) };
     test_support::load_driver();
-    (PrimaryContext::retain(Device::get(0).unwrap()).unwrap(), turn)
+    (turn, PrimaryContext::retain(Device::get(0).unwrap()).unwrap())
 }
 
 fn check<S: Strategy>(cases: u32, strategy: S, test: impl Fn(S::Value)) {

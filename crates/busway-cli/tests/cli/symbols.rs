@@ -1,0 +1,157 @@
+//! Under `busway run` every symbol is what it is without, and linked programs are still sped up.
+
+use std::{
+    ffi::OsStr,
+    fs,
+    path::{Path, PathBuf},
+};
+
+use crate::{
+    common::{plain, printed, run_with_summary},
+    workshop::Workshop,
+};
+
+const SYMBOLS: &str = include_str!("programs/symbols.c");
+const DIRECT: &str = include_str!("programs/direct.c");
+const SHARED: [&str; 2] = ["-shared", "-fPIC"];
+
+fn driver() -> String {
+    name(&test_support::driver_dir().join("libcuda.so.1")).to_owned()
+}
+
+fn name(path: &Path) -> &str {
+    path.to_str().unwrap()
+}
+
+fn library(workshop: &Workshop, file: &str, flags: &[&str]) -> PathBuf {
+    workshop.compile("cc", file, SYMBOLS, &[&SHARED, flags].concat())
+}
+
+/// A library that has the driver's name and only two of its functions.
+fn old_driver(workshop: &Workshop, folder: &str, result: u32) -> PathBuf {
+    fs::create_dir(workshop.0.path().join(folder)).unwrap();
+    let flags = ["-DOLD_DRIVER", &format!("-DRESULT={result}"), "-Wl,-soname,libcuda.so.1"];
+    library(workshop, &format!("{folder}/libcuda.so.1"), &flags)
+}
+
+/// What the command prints, both with busway and without, and how many uploads busway made.
+#[track_caller]
+fn same_either_way(command: &[impl AsRef<OsStr>]) -> (String, u64) {
+    let without = printed(plain(&command[0]).args(&command[1..]).output().unwrap());
+    let (output, summary) = run_with_summary(|run| run.arg("--").args(command));
+    assert_eq!(printed(output), without, "with busway (left) and without (right)");
+    (without, summary.taken_over.uploads.count.0)
+}
+
+#[test]
+fn a_variable_with_a_drivers_name_is_the_librarys_own() {
+    let workshop = Workshop::new();
+    let helper = library(&workshop, "helper.so", &["-DHELPER"]);
+    let host = workshop.compile("cc", "host", SYMBOLS, &["-DHOST"]);
+    for binding in ["-Wl,-z,lazy", "-Wl,-z,now,-z,relro"] {
+        let pointers = library(&workshop, "pointers.so", &["-DPOINTERS", name(&helper), binding]);
+        let linked = workshop.compile("cc", "linked", SYMBOLS, &[name(&pointers)]);
+        let expected = ("set at first: 0 0\nthe name finds the variable: 1\n".to_owned(), 1);
+        assert_eq!(same_either_way(&[linked]), expected);
+        assert_eq!(same_either_way(&[&host, &pointers]), expected);
+    }
+}
+
+#[test]
+fn a_weak_reference_or_dlsym_finds_only_what_the_driver_has() {
+    let workshop = Workshop::new();
+    let weak = library(&workshop, "weak.so", &["-DWEAK"]);
+    let alone = workshop.compile("cc", "alone", SYMBOLS, &[name(&weak)]);
+    assert_eq!(
+        same_either_way(&[alone]).0,
+        format!("weak: 0 0\n{}", "dlsym: 0 0, errors: 1 1\n".repeat(3))
+    );
+
+    let old = old_driver(&workshop, "old", 5);
+    let flags = [name(&weak), "-Wl,--no-as-needed", name(&old)];
+    let linked = workshop.compile("cc", "linked", SYMBOLS, &flags);
+    let path = format!("LD_LIBRARY_PATH={}", old.parent().unwrap().display());
+    assert_eq!(
+        same_either_way(&["env", &path, name(&linked)]).0,
+        format!("weak: 1 0\n{}result: 5\n", "dlsym: 1 0, errors: 0 1\n".repeat(3))
+    );
+}
+
+#[test]
+fn a_call_that_the_loader_would_bind_elsewhere_goes_there() {
+    let workshop = Workshop::new();
+    let own = library(&workshop, "own.so", &["-DOWN_DEFINITION"]);
+    let host = workshop.compile("cc", "host", SYMBOLS, &["-DHOST"]);
+    for binding in ["-Wl,-z,lazy", "-Wl,-z,now"] {
+        let flags = ["-DLAZY", binding, "-Wl,--no-as-needed", name(&own), &driver()];
+        let plugin = library(&workshop, "plugin.so", &flags);
+        assert_eq!(same_either_way(&[&host, &plugin]).0, "result: 77\n");
+    }
+}
+
+#[test]
+fn a_function_has_one_address_which_lies_in_the_driver() {
+    let workshop = Workshop::new();
+    let plugin = library(&workshop, "plugin.so", &["-DADDRESSES", &driver()]);
+    let host = workshop.compile("cc", "host", SYMBOLS, &["-DHOST"]);
+    let linked = workshop.compile("cc", "linked", SYMBOLS, &[name(&plugin), &driver()]);
+    for command in [&[&host, &plugin][..], &[&linked]] {
+        assert_eq!(same_either_way(command).0, "equal: 1 1 1\ndladdr: libcuda.so cuInit\n");
+    }
+}
+
+#[test]
+fn one_driver_can_be_unloaded_for_another() {
+    let workshop = Workshop::new();
+    let program = workshop.compile("cc", "reload", SYMBOLS, &["-DRELOAD"]);
+    let command = [program, old_driver(&workshop, "first", 1), old_driver(&workshop, "second", 2)];
+    assert_eq!(same_either_way(&command).0, "100 1, still loaded: 0\n100 2, still loaded: 0\n");
+}
+
+#[test]
+fn an_executable_is_sped_up_however_it_is_linked() {
+    let workshop = Workshop::new();
+    for flags in [
+        &["-Wl,-z,lazy,-z,relro"][..],
+        &["-Wl,-z,now,-z,relro"],
+        &["-Wl,-z,norelro,--hash-style=sysv"],
+        &["-fno-plt"],
+        &["-fno-pie", "-no-pie"],
+        &["-pg"],
+    ] {
+        let program = workshop.with_driver(flags);
+        let in_folder = ["env", "-C", name(workshop.0.path()), name(&program)];
+        assert_eq!(same_either_way(&in_folder).1, 1, "{flags:?}");
+    }
+}
+
+#[test]
+fn a_linked_library_is_sped_up_from_its_constructor_on() {
+    let workshop = Workshop::new();
+    // The test driver's streams cannot start inside `dlopen`, so the constructor only pins and fills.
+    let source = format!(
+        "#define main round_trip\n{DIRECT}\n#undef main
+        __attribute__((constructor)) static void start(void) {{
+            void *context, *pinned;
+            if (cuInit(0) || cuDevicePrimaryCtxRetain(&context, 0) || cuCtxSetCurrent(context) ||
+                cuMemHostAlloc(&pinned, 8 << 20, 0)) exit(1);
+            memcpy(pinned, calloc(8, 1 << 20), 8 << 20);
+        }}
+        int report(void) {{ return round_trip(1, 0); }}"
+    );
+    let sped_up = |command: &[&PathBuf]| {
+        let (output, summary) = run_with_summary(|run| run.args(["timeout", "60"]).args(command));
+        printed(output);
+        [summary.taken_over.host_copies.count.0, summary.taken_over.uploads.count.0]
+    };
+    let build =
+        |flags: &[&str]| workshop.compile("cc", "lib.so", &source, &[&SHARED, flags].concat());
+    let host = workshop.compile("cc", "host", SYMBOLS, &["-DHOST"]);
+    for flags in ["-Wl,-z,lazy", "-Wl,-z,now,-z,relro", "-fno-plt"] {
+        assert_eq!(sped_up(&[&host, &build(&[flags, &driver()])]), [1, 1], "{flags}");
+    }
+    // This library leaves it to the executable to bring the driver.
+    let underlinked = build(&["-Wl,-z,lazy"]);
+    let flags = [name(&underlinked), "-Wl,--no-as-needed", &driver()];
+    assert_eq!(sped_up(&[&workshop.compile("cc", "linked", SYMBOLS, &flags)]), [1, 1]);
+}
