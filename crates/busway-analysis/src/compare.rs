@@ -47,7 +47,16 @@ pub struct Change {
 
 pub fn compare(pair: [(&str, &Machine); 2]) -> Comparison {
     let (names, machines) = (pair.map(|side| side.0), pair.map(|side| side.1));
-    let checks = machines.map(|machine| check(machine, None).gpus);
+    let checks = machines.map(|machine| check(machine, None));
+    let mut explanation = Vec::new();
+    for (name, check) in names.iter().zip(&checks) {
+        explanation.extend(
+            check
+                .unchecked()
+                .map(|reason| format!("Only part of {name} can be compared. {reason}")),
+        );
+    }
+    let checks = checks.map(|check| check.gpus);
     let mut differences = Vec::new();
     let mut note = |what: String, values: [Option<String>; 2]| {
         if values[0] != values[1] {
@@ -67,7 +76,6 @@ pub fn compare(pair: [(&str, &Machine); 2]) -> Comparison {
     note("kernel".into(), hosts.map(|host| host.kernel.clone()));
     note("driver".into(), hosts.map(|host| host.driver.clone()));
 
-    let mut explanation = Vec::new();
     if checks[0].len() != checks[1].len() {
         explanation.push(format!(
             "{} has {} GPUs, and {} has {}.",

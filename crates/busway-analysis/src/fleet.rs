@@ -30,6 +30,7 @@ pub struct Fleet {
     /// Largest first.
     pub groups: Vec<Group>,
     pub outliers: Vec<Outlier>,
+    /// What could not be read, or only in part.
     pub unreadable: Vec<Unreadable>,
 }
 
@@ -63,6 +64,8 @@ pub struct Member {
     file: String,
     hardware: [Option<String>; 2],
     gpus: Vec<MemberGpu>,
+    /// The first part of it that could not be read or measured.
+    unchecked: Option<String>,
 }
 
 struct MemberGpu {
@@ -85,7 +88,9 @@ impl Member {
             machine.host.cpu.clone(),
             commonest(machine.gpus.iter().filter_map(|gpu| gpu.name.clone())),
         ];
-        Self { file, hardware, gpus: check(machine, None).gpus.into_iter().map(gpu).collect() }
+        let check = check(machine, None);
+        let unchecked = check.unchecked().next();
+        Self { file, hardware, unchecked, gpus: check.gpus.into_iter().map(gpu).collect() }
     }
 }
 
@@ -96,7 +101,10 @@ fn commonest<T: Ord>(values: impl Iterator<Item = T>) -> Option<T> {
     counts.into_iter().max_by_key(|entry| entry.1).map(|entry| entry.0)
 }
 
-pub fn survey(members: &[Member], unreadable: Vec<Unreadable>) -> Fleet {
+pub fn survey(members: &[Member], mut unreadable: Vec<Unreadable>) -> Fleet {
+    unreadable.extend(members.iter().filter_map(|member| {
+        Some(Unreadable { file: member.file.clone(), reason: member.unchecked.clone()? })
+    }));
     let mut by_hardware: BTreeMap<_, Vec<_>> = BTreeMap::new();
     members.iter().for_each(|member| by_hardware.entry(&member.hardware).or_default().push(member));
     let mut kinds: Vec<_> = by_hardware.into_values().collect();

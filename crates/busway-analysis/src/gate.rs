@@ -31,8 +31,16 @@ impl FromStr for Gate {
 }
 
 impl Gate {
-    /// Each way in which the machine fails this gate.
+    /// Each way in which the machine fails this gate. None holds unless the whole machine was checked.
     pub fn failures(self, check: &Check) -> Vec<String> {
+        let no_gpus = check.gpus.is_empty().then(|| "The input shows no GPU.".to_owned());
+        let unchecked = check.unchecked().chain(no_gpus);
+        let unchecked =
+            unchecked.map(|reason| format!("no gate passes on part of a machine. {reason}"));
+        self.own_failures(check).into_iter().chain(unchecked).collect()
+    }
+
+    fn own_failures(self, check: &Check) -> Vec<String> {
         if let Self::GpuCount(expected) = self {
             let found = check.gpus.len();
             return Vec::from_iter(

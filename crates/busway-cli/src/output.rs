@@ -1,16 +1,15 @@
-//! `--format` and `-o`, and messages on stderr.
+//! `--format`, `-o` and `--force`, and messages on stderr.
 
 use std::{
-    fs::{self, File, Permissions},
+    ffi::OsString,
     io::{self, Write},
     marker::PhantomData,
-    os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, bail};
+use busway_explain::files::{self, Inputs, OutputPath, Product};
 pub use busway_explain::notice;
-use busway_explain::{cannot_write, folder_of};
 use busway_render::{Render, to_html, to_text, versioned};
 use clap::{
     Args, ValueEnum,
@@ -54,9 +53,12 @@ pub struct Output<F: Formats = TextOrJson> {
     /// The result's format [default: text, or what the extension of -o implies]
     #[arg(long, ignore_case = true, value_parser = format_parser(F::ALL))]
     format: Option<Format>,
-    /// Write the result to this file
+    /// Write the result to this file; - is stdout
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
+    /// Let an output replace a recording, a trace or weights, but never an input
+    #[arg(long)]
+    force: bool,
     #[arg(skip)]
     formats: PhantomData<F>,
 }
@@ -80,14 +82,46 @@ impl<F: Formats> Output<F> {
         self.format.or(implied).unwrap_or(Format::Text)
     }
 
-    /// For a command whose result goes to stderr: false if a program may be reading it there.
-    pub fn leaves_stderr_to_people(&self) -> bool {
-        self.file().is_some() || self.format() == Format::Text
+    /// The path of `-o`, or of the command's `--save`, under this command's `--force`.
+    pub fn path<'a>(&self, path: &'a Path, product: Product) -> OutputPath<'a> {
+        OutputPath { path, product, force: self.force }
     }
 
-    /// Fails now, before any long work, if the result could not be written or would replace one of
-    /// the `others`.
-    pub fn check<'a>(&self, others: impl IntoIterator<Item = &'a PathBuf>) -> anyhow::Result<()> {
+    pub fn result_path(&self) -> Option<OutputPath<'_>> {
+        self.file().map(|path| self.path(path, Product::Result))
+    }
+
+    /// For a command whose result goes to stderr by default.
+    pub fn goes_to_stderr(&self) -> bool {
+        self.result_path().is_none_or(|path| path.is_stderr())
+    }
+
+    /// For such a command: false if a program may be reading the result there.
+    pub fn leaves_stderr_to_people(&self) -> bool {
+        self.format() == Format::Text || !self.goes_to_stderr()
+    }
+
+    /// Fails now, before any long work, if the result or what is `saved` could not be written, or
+    /// would replace a file that it must not.
+    pub fn check(&self, inputs: &Inputs, saved: Option<OutputPath<'_>>) -> anyhow::Result<()> {
+        self.check_format()?;
+        files::check(&Vec::from_iter(saved.into_iter().chain(self.result_path())), inputs)
+    }
+
+    /// As [`check`](Self::check), for a command that runs another.
+    pub fn check_against(
+        &self,
+        command: &[OsString],
+        saved: Option<OutputPath<'_>>,
+    ) -> anyhow::Result<()> {
+        // Looking up every argument would delay a command that has no output.
+        if self.file().is_none() && saved.is_none() {
+            return Ok(());
+        }
+        self.check(&Inputs::of_command(command), saved)
+    }
+
+    fn check_format(&self) -> anyhow::Result<()> {
         let Some(path) = self.file() else { return Ok(()) };
         if !F::ALL.contains(&self.format()) {
             let extension = |format: &Format| {
@@ -102,10 +136,7 @@ impl<F: Formats> Output<F> {
                 known.join(", ")
             );
         }
-        if let Some(other) = others.into_iter().find(|other| is_same_file(path, other)) {
-            bail!("-o would overwrite {other:?}. Give it another file");
-        }
-        check_writable(path)
+        Ok(())
     }
 
     /// Writes the result to the file, or else to `stream`. `other` gives any format but JSON.
@@ -119,8 +150,8 @@ impl<F: Formats> Output<F> {
             Format::Json => serde_json::to_string_pretty(&versioned(result))? + "\n",
             format => other(format),
         };
-        match self.file() {
-            Some(path) => replace(path, &content),
+        match self.result_path() {
+            Some(path) => path.write(&content).map(drop),
             None => write_to(stream, &content).map(drop),
         }
     }
@@ -141,42 +172,4 @@ pub fn write_to(mut stream: impl Write, content: &str) -> anyhow::Result<bool> {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
         result => result.map(|()| true).context("cannot write the result"),
     }
-}
-
-pub fn is_same_file(a: &Path, b: &Path) -> bool {
-    let [a, b] = [a, b].map(|path| path.canonicalize().or_else(|_| std::path::absolute(path)).ok());
-    a.is_some() && a == b
-}
-
-/// Leaves no file behind, and changes none.
-pub fn check_writable(path: &Path) -> anyhow::Result<()> {
-    match path.metadata() {
-        Ok(found) if found.is_file() || found.is_dir() => {
-            File::options().append(true).open(path).map(drop)
-        }
-        // Opening and closing a pipe would end it for its reader.
-        Ok(_) => Ok(()),
-        Err(_) => tempfile::tempfile_in(folder_of(path)).map(drop),
-    }
-    .with_context(|| cannot_write(path))
-}
-
-/// Writes a file so that a reader never sees half of it, and a full disk leaves the old one. Links,
-/// devices and files in a folder that is not ours are written in place.
-pub fn replace(path: &Path, content: &str) -> anyhow::Result<()> {
-    let existing = path.symlink_metadata().ok();
-    let mut builder = tempfile::Builder::new();
-    builder.permissions(
-        existing.as_ref().map_or(Permissions::from_mode(0o666), |found| found.permissions()),
-    );
-    let draft = existing
-        .is_none_or(|found| found.is_file())
-        .then(|| builder.tempfile_in(folder_of(path)).ok());
-    match draft.flatten() {
-        Some(mut draft) => draft
-            .write_all(content.as_bytes())
-            .and_then(|()| draft.persist(path).map(drop).or_else(|_| fs::write(path, content))),
-        None => fs::write(path, content),
-    }
-    .with_context(|| cannot_write(path))
 }

@@ -1,27 +1,32 @@
 //! Where a command's machine comes from, this one or a file, and `--save`.
 
 use std::{
-    fs::{self, File},
-    io::{self, BufReader},
+    fs::File,
+    io::{self, BufRead, BufReader},
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, bail};
+use anyhow::Context;
 use busway_data::machine::Machine;
+use busway_explain::files::{Inputs, OutputPath, Product, STANDARD_STREAM};
 use busway_probe::{Plan, Probe, Progress, probe};
 use clap::Args;
 use indicatif::{ProgressBar, ProgressStyle};
 
-use crate::{gpus::Gpus, output, preload};
+use crate::{
+    gpus::Gpus,
+    output::{Formats, Output},
+    preload,
+};
 
 #[derive(Args)]
 pub struct Source {
     /// Read a saved machine, `lspci -vv`, `nvidia-smi -q` or nvidia-bug-report.log.gz; - is stdin
     #[arg(long, value_name = "FILE", conflicts_with = "load_busy")]
     pub machine: Option<PathBuf>,
-    /// Keep the raw data, for --machine and `busway compare`
+    /// Keep the raw data, for --machine and `busway compare`; - is stdout
     #[arg(long, value_name = "FILE")]
-    pub save: Option<PathBuf>,
+    save: Option<PathBuf>,
     #[command(flatten)]
     gpus: Gpus,
     /// Load a GPU even if another program is using it
@@ -30,29 +35,21 @@ pub struct Source {
 }
 
 impl Source {
-    /// The files that `-o` must not overwrite.
-    pub fn files(&self) -> impl Iterator<Item = &PathBuf> {
-        self.machine.iter().chain(&self.save)
+    /// Checks the command's outputs against this input and each other.
+    pub fn check(&self, output: &Output<impl Formats>) -> anyhow::Result<()> {
+        output.check(&Inputs::of(&self.machine), self.saved(output))
     }
 
-    /// Reads the machine, or probes this one by the plan, and saves it if asked to.
-    pub fn get(&self, plan: Plan) -> anyhow::Result<Machine> {
-        self.get_by(|progress| self.probe(plan, progress))
+    fn saved(&self, output: &Output<impl Formats>) -> Option<OutputPath<'_>> {
+        self.save.as_ref().map(|path| output.path(path, Product::Machine))
     }
 
-    /// As [`get`](Self::get), with another way to measure this machine.
-    pub fn get_by(
+    /// Reads the machine, or else measures this one, and saves it if asked to.
+    pub fn get(
         &self,
+        output: &Output<impl Formats>,
         measure: impl FnOnce(Progress<'_>) -> anyhow::Result<Machine>,
     ) -> anyhow::Result<Machine> {
-        if let Some(save) = &self.save {
-            if self.machine.as_ref().is_some_and(|input| output::is_same_file(input, save)) {
-                bail!(
-                    "--save would overwrite {save:?}, which --machine reads. Give it another file"
-                );
-            }
-            output::check_writable(save)?;
-        }
         let machine = match &self.machine {
             Some(path) => {
                 let mut machine = read_named(path)?;
@@ -61,8 +58,8 @@ impl Source {
             }
             None => preload::escape().and_then(|()| with_progress_bar(measure))?,
         };
-        if let Some(save) = &self.save {
-            output::replace(save, &(serde_json::to_string_pretty(&machine.saved())? + "\n"))?;
+        if let Some(save) = self.saved(output) {
+            save.write(&(serde_json::to_string_pretty(&machine.saved())? + "\n"))?;
         }
         Ok(machine)
     }
@@ -90,30 +87,13 @@ pub fn read_named(path: &Path) -> anyhow::Result<Machine> {
 }
 
 pub fn read(path: &Path) -> Result<Machine, busway_import::Error> {
-    if path == Path::new("-") {
-        busway_import::read_machine(io::stdin().lock())
+    busway_import::read_machine(open(path)?)
+}
+
+pub fn open(path: &Path) -> io::Result<Box<dyn BufRead>> {
+    Ok(if path == Path::new(STANDARD_STREAM) {
+        Box::new(io::stdin().lock())
     } else {
-        busway_import::read_machine(BufReader::new(File::open(path)?))
-    }
-}
-
-/// The paths, with each folder's visible files in its place.
-pub fn files_in(paths: &[PathBuf]) -> anyhow::Result<Vec<PathBuf>> {
-    let files =
-        paths.iter().map(|path| files_at(path).with_context(|| format!("cannot read {path:?}")));
-    Ok(files.collect::<anyhow::Result<Vec<_>>>()?.concat())
-}
-
-fn files_at(path: &Path) -> io::Result<Vec<PathBuf>> {
-    if !path.is_dir() {
-        return Ok(vec![path.to_owned()]);
-    }
-    let mut files =
-        fs::read_dir(path)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
-    files.retain(|file| {
-        file.is_file()
-            && file.file_name().is_some_and(|name| !name.as_encoded_bytes().starts_with(b"."))
-    });
-    files.sort();
-    Ok(files)
+        Box::new(BufReader::new(File::open(path)?))
+    })
 }

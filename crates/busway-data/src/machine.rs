@@ -8,11 +8,13 @@ use serde::{Deserialize, Serialize};
 use crate::{
     Bytes, Link, MemoryBus, Nanos, Rate,
     experiments::Experiments,
-    measurement::{Failure, Measurement},
+    measurement::{Cause, Failure, Key, Measurement},
 };
 
 pub const SCHEMA: u32 = 1;
 pub const KIND: &str = "machine";
+/// The case of a failure that says what a dump lacks.
+const INPUT: &str = "input";
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -183,6 +185,18 @@ impl Machine {
     /// As it is written to a file.
     pub fn saved(&self) -> impl Serialize {
         Saved { schema: SCHEMA, kind: KIND, machine: self }
+    }
+
+    /// Notes that part of the machine's dump is missing. It is kept among the failures, so that it
+    /// is saved with the machine.
+    pub fn add_omission(&mut self, reason: String) {
+        self.failures.push(Failure { key: Key::new(INPUT, None), cause: Cause::CannotRun, reason });
+    }
+
+    /// What the machine's dump is known to lack.
+    pub fn omissions(&self) -> impl Iterator<Item = &String> {
+        let of_input = self.failures.iter().filter(|failure| failure.key.case == INPUT);
+        of_input.map(|failure| &failure.reason)
     }
 
     /// A GPU's measurements of a case, or with `None` the host's.

@@ -38,6 +38,8 @@ pub struct Trace {
     pub counted: Option<Vec<CountedLaunch>>,
     /// What could not be read.
     pub warnings: Vec<String>,
+    /// Whether some of the GPU's work may be missing, as one of the warnings explains.
+    pub is_incomplete: bool,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
@@ -241,6 +243,11 @@ impl Activity {
 }
 
 impl Trace {
+    pub fn warn_incomplete(&mut self, warning: impl Into<String>) {
+        self.warnings.push(warning.into());
+        self.is_incomplete = true;
+    }
+
     /// When the first GPU work starts. Times shown to users count from here.
     pub fn origin(&self) -> i64 {
         self.activities.first().map_or(0, |first| first.start)

@@ -1,11 +1,13 @@
-//! What the command and the Python module share: making a recording, and explaining traces.
+//! What the command and the Python module share: writing a user's files, making a recording, and
+//! explaining traces.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
+pub mod files;
 mod messages;
 mod question;
 mod recording;
 
-pub use messages::{cannot_write, folder_of, notice};
+pub use messages::notice;
 pub use question::{Answer, Question};
-pub use recording::Recording;
+pub use recording::{Recording, Saved};

@@ -3,12 +3,13 @@
 use std::{
     env,
     ffi::OsString,
-    fs::{self, File},
+    fs::{self, File, Permissions},
     io::{self, Write},
+    os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use busway_cuda::Device;
 use busway_data::{
     cases,
@@ -17,43 +18,47 @@ use busway_data::{
 use busway_import::trace::recording::{Survey, survey};
 use busway_probe::{Plan, Probe, Sizes, probe};
 use busway_record::unique;
-use tempfile::TempPath;
 
-use crate::{cannot_write, folder_of, notice};
+use crate::{
+    files::{self, Contents, Destination, Inputs, OutputPath, Product, cannot_write, folder_of},
+    notice,
+};
 
 /// Stands for the command, among the processes that write to the file.
 const COMMAND: u64 = 0;
 
 pub struct Recording {
-    /// As the user knows it.
+    /// Where the records are written.
     pub path: PathBuf,
     pub token: u64,
     file: File,
-    /// What `--force` replaces, kept until the command has started.
-    replaced: Option<TempPath>,
+    /// The file or stream that is to get the recording, if `path` is only a temporary file.
+    target: Option<PathBuf>,
 }
 
 impl Recording {
-    pub fn create(path: &Path, force: bool) -> anyhow::Result<Self> {
-        let mut replaced = None;
-        if let Ok(found) = path.symlink_metadata() {
-            ensure!(!found.is_dir(), "{path:?} is a folder. Give --save the name of a file");
-            ensure!(found.is_file(), "{path:?} is not a plain file. Give --save another name");
-            ensure!(force, "{path:?} exists. Give --save another name, or add --force");
-            let mut name = path.file_name().unwrap_or_default().to_owned();
-            name.push(".old-");
-            let aside = tempfile::Builder::new().prefix(&name).tempfile_in(folder_of(path));
-            let aside = aside.with_context(|| cannot_write(path))?.into_temp_path();
-            fs::rename(path, &aside).with_context(|| cannot_write(path))?;
-            replaced = Some(aside);
-        }
-        match start(path) {
-            Ok(recording) => Ok(Self { replaced, ..recording }),
-            Err(error) => {
-                put_back(replaced, path);
-                Err(error).with_context(|| cannot_write(path))
-            }
-        }
+    /// The output must have passed [`files::check`]. A new file is written where it belongs, so that
+    /// it survives a kill. Anything else waits for [`save`](Self::save).
+    pub fn create(output: OutputPath<'_>) -> anyhow::Result<Self> {
+        let path = output.path;
+        let started = match output.destination()? {
+            Destination::File(_) if path.symlink_metadata().is_err() => start(path),
+            Destination::File(file) if !file.exists() => start(&file),
+            Destination::File(file) => start_temporary(folder_of(&file), path)
+                .or_else(|_| start_temporary(&env::temp_dir(), path)),
+            _ => start_temporary(&env::temp_dir(), path),
+        };
+        started.with_context(|| cannot_write(path))
+    }
+
+    /// Of this process, whose own arguments may well name the recording that it is to replace.
+    pub fn of_this_process(path: &Path) -> anyhow::Result<Self> {
+        let output = OutputPath { path, product: Product::Recording, force: true };
+        let is_other_file =
+            path.is_file() && !matches!(Contents::of(path), Contents::Recording | Contents::Empty);
+        let command: Vec<_> = env::args_os().filter(|_| is_other_file).collect();
+        files::check(&[output], &Inputs::of_command(&command))?;
+        Self::create(output)
     }
 
     /// In this folder, named for the command's script or program, and numbered if that is taken.
@@ -83,14 +88,11 @@ impl Recording {
         unreachable!("a folder holds fewer files than there are numbers")
     }
 
-    /// One that another process made, to complete it.
-    pub fn reopen(path: &Path) -> anyhow::Result<Self> {
+    /// One that another process made for `output`, to complete it.
+    pub fn reopen(path: &Path, output: Option<&Path>) -> anyhow::Result<Self> {
         let file = File::options().append(true).open(path).with_context(|| cannot_write(path))?;
-        Ok(Self { path: path.to_owned(), token: 0, file, replaced: None })
-    }
-
-    pub fn drop_replaced(&mut self) {
-        self.replaced = None;
+        let target = output.filter(|output| output.canonicalize().ok() != path.canonicalize().ok());
+        Ok(Self { path: path.to_owned(), token: 0, file, target: target.map(Path::to_owned) })
     }
 
     /// Adds the lines of native stacks and the GPUs' links, which are measured if `may_load`.
@@ -111,26 +113,64 @@ impl Recording {
         Ok(found)
     }
 
-    /// Removes the file, and puts back the one that it replaced.
-    pub fn discard(self) {
-        let _ = fs::remove_file(&self.path);
-        put_back(self.replaced, &self.path);
+    /// Puts a completed recording where the user asked for it, unless that would trade a file for a
+    /// recording with no GPU work.
+    pub fn save(&self, found: &Survey) -> anyhow::Result<Saved> {
+        let Some(target) = &self.target else { return Ok(Saved::InFile(self.path.clone())) };
+        let save = |destination: Destination| match &destination {
+            Destination::File(old)
+                if !found.has_gpu_work && old.metadata().is_ok_and(|old| old.len() > 0) =>
+            {
+                Ok(Saved::No)
+            }
+            Destination::File(_) => {
+                destination.write_file(&self.path).map(|()| Saved::InFile(target.clone()))
+            }
+            _ => destination.write_file(&self.path).map(|()| Saved::ToStream),
+        };
+        Destination::of(target).and_then(save).with_context(|| {
+            format!("cannot write {target:?}. The recording is in {:?}", self.path)
+        })
     }
+
+    /// Call this once the recording is saved, and nothing writes or reads it any more.
+    pub fn remove_temporary(&self) {
+        if self.target.is_some() {
+            self.discard();
+        }
+    }
+
+    pub fn discard(&self) {
+        let _ = fs::remove_file(&self.path);
+    }
+}
+
+pub enum Saved {
+    InFile(PathBuf),
+    ToStream,
+    /// The old file was kept.
+    No,
 }
 
 fn start(path: &Path) -> io::Result<Recording> {
     let (mut file, token) = (File::options().append(true).create_new(true).open(path)?, unique());
     file.write_all(&recording::header(token)).inspect_err(|_| drop(fs::remove_file(path)))?;
-    Ok(Recording { path: path.to_owned(), token, file, replaced: None })
+    Ok(Recording { path: path.to_owned(), token, file, target: None })
 }
 
-fn put_back(replaced: Option<TempPath>, path: &Path) {
-    if let Some(Err(failure)) = replaced.map(|old| old.persist(path)) {
-        notice(format_args!(
-            "the old {path:?} is now {:?}.",
-            failure.path.keep().unwrap_or_default()
-        ));
+/// The name is a visible one, since this file holds the recording if busway is killed.
+fn start_temporary(folder: &Path, target: &Path) -> io::Result<Recording> {
+    let stem = target.file_stem().unwrap_or_default().to_string_lossy();
+    let prefix = format!("{stem:.48}.partial-");
+    let made = tempfile::Builder::new().prefix(&prefix).suffix(".busway").make_in(folder, start)?;
+    let (recording, _) = made.keep()?;
+    if let Some(old) = target.metadata().ok().filter(|old| old.is_file()) {
+        // A private recording's successor is private from the start.
+        let _ = recording
+            .file
+            .set_permissions(Permissions::from_mode(old.permissions().mode() | 0o600));
     }
+    Ok(Recording { target: Some(target.to_owned()), ..recording })
 }
 
 /// The chosen GPUs of this machine, as JSON.

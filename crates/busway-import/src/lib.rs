@@ -2,20 +2,23 @@
 
 #![forbid(unsafe_code)]
 
+mod dump;
+mod head;
 mod kernel_log;
 mod lspci;
 mod nvidia_smi;
 mod saved;
 pub mod trace;
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    io::{self, BufRead, Read},
-};
+use std::io::{self, BufRead, Read};
 
-use busway_data::machine::{Gpu, Machine};
+use busway_data::machine::Machine;
 use flate2::bufread::MultiGzDecoder;
 
+pub use head::Head;
+use saved::Part;
+
+const GZIP: &[u8] = &[0x1f, 0x8b];
 /// Several times the largest bug report, once unpacked.
 pub const MAX_BYTES: u64 = 256 << 20;
 
@@ -36,12 +39,32 @@ pub enum Error {
          nvidia-bug-report.log.gz. Give one of those"
     )]
     Unknown,
+    #[error("it shows no GPU. {0}")]
+    Incomplete(String),
+    #[error(
+        "it holds {0} dumps or saved machines, one after another. Give them one at a time, or all to \
+         `busway compare`"
+    )]
+    Several(usize),
+    #[error(
+        "it joins files of which only some are gzipped, or UTF-16. Give them one at a time, or join \
+         plain text"
+    )]
+    MixedEncodings,
 }
 
-/// Reads a saved machine, `lspci -vv`, `nvidia-smi -q`, or any text around the last two, gzipped or not.
-pub fn read_machine(mut input: impl BufRead) -> Result<Machine, Error> {
+/// As [`read_machines`], for input that must be of one machine.
+pub fn read_machine(input: impl BufRead) -> Result<Machine, Error> {
+    let [machine] =
+        read_machines(input)?.try_into().map_err(|all: Vec<_>| Error::Several(all.len()))?;
+    Ok(machine)
+}
+
+/// Reads saved machines, `lspci -vv` and `nvidia-smi -q` with any text around them, gzipped or not.
+/// There is at least one machine, and each lists its [omissions](Machine::omissions).
+pub fn read_machines(mut input: impl BufRead) -> Result<Vec<Machine>, Error> {
     let mut bytes = Vec::new();
-    if input.fill_buf()?.starts_with(&[0x1f, 0x8b]) {
+    if input.fill_buf()?.starts_with(GZIP) {
         MultiGzDecoder::new(input).take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
     } else {
         input.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
@@ -49,52 +72,37 @@ pub fn read_machine(mut input: impl BufRead) -> Result<Machine, Error> {
     if bytes.len() as u64 > MAX_BYTES {
         return Err(Error::TooLarge);
     }
-    let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
-    if let Some(json) = saved::json_in(&text) {
-        return saved::read(json);
+    let (text, encoding, _) = encoding_rs::UTF_8.decode(&bytes);
+    if hides_another_file(&bytes, encoding == encoding_rs::UTF_8) {
+        return Err(Error::MixedEncodings);
     }
-    let (mut pci, mut smi) = (lspci::Dump::default(), nvidia_smi::Dump::default());
-    let mut fallen = BTreeSet::new();
-    for line in text.split(['\n', '\r']) {
-        let line = unpasted(line);
-        pci.read_line(&line);
-        smi.read_line(&line);
-        fallen.extend(kernel_log::fallen_gpu(&line));
+    let (mut machines, mut has_saved) = (Vec::new(), false);
+    for part in saved::split(&text)? {
+        has_saved |= matches!(part, Part::Machine(_));
+        match part {
+            Part::Machine(machine) => machines.push(*machine),
+            Part::Text(text) => machines.extend(dump::read(text)),
+        }
     }
-    let lists_devices = !pci.is_empty();
-    let mut machine = pci.into_machine();
-    machine.host.driver = smi.driver;
-    machine.host.is_virtual |= smi.is_virtual;
-    merge(&mut machine.gpus, smi.gpus.into_values());
-    for gpu in &mut machine.gpus {
-        gpu.fell_off_the_bus = gpu.address.as_ref().is_some_and(|address| fallen.contains(address));
+    if has_saved || machines.iter().any(|machine| !machine.gpus.is_empty()) {
+        return Ok(machines);
     }
-    match machine.gpus.len() {
-        0 if lists_devices => Err(Error::NoGpu),
-        0 => Err(Error::Unknown),
-        _ => Ok(machine),
-    }
+    Err(match (machines.iter().flat_map(Machine::omissions).next(), saved::json_in(&text)) {
+        (Some(omission), _) => Error::Incomplete(omission.clone()),
+        (None, Some(json)) => saved::read(json).err().unwrap_or(Error::Unknown),
+        (None, None) if machines.is_empty() => Error::Unknown,
+        (None, None) => Error::NoGpu,
+    })
 }
 
-/// A line without what terminals, mail and forums add: colours, quoting and changed spaces.
-fn unpasted(line: &str) -> String {
-    let uncoloured =
-        line.contains('\x1b').then(|| strip_ansi_escapes::strip_str(line.replace('\t', " ")));
-    let words = uncoloured.as_deref().unwrap_or(line).split_whitespace();
-    let mut line =
-        words.skip_while(|word| word.chars().all(|c| c == '>')).collect::<Vec<_>>().join(" ");
-    line.retain(|c| !"`\u{feff}".contains(c));
-    line
-}
-
-/// lspci knows the path, and nvidia-smi the name and the load.
-fn merge(gpus: &mut Vec<Gpu>, from_driver: impl Iterator<Item = Gpu>) {
-    let mut by_address: BTreeMap<_, _> =
-        gpus.drain(..).map(|gpu| (gpu.address.clone(), gpu)).collect();
-    for gpu in from_driver {
-        let Gpu { path, numa_node, name, .. } = by_address.remove(&gpu.address).unwrap_or_default();
-        by_address
-            .insert(gpu.address.clone(), Gpu { path, numa_node, name: gpu.name.or(name), ..gpu });
+/// Whether `cat` has added a file that decoding would turn to noise, and so leave out.
+fn hides_another_file(bytes: &[u8], is_utf8: bool) -> bool {
+    // The first is gzip's magic number, and the second a byte order mark before a letter.
+    let starts_another =
+        |start: &[u8]| matches!(start, [0x1f, 0x8b, 8, 0 | 8] | [0xff, 0xfe, b'\n'..=b'~', 0]);
+    let text = || String::from_utf8_lossy(bytes);
+    match is_utf8 {
+        true => bytes.windows(4).any(starts_another),
+        false => dump::is_dump(&text()) || saved::is_machine(&text()),
     }
-    gpus.extend(by_address.into_values().enumerate().map(|(index, gpu)| Gpu { index, ..gpu }));
 }

@@ -37,6 +37,14 @@ impl Render for Check {
                 shown.push(gpu);
             }
         }
+        if !self.omissions.is_empty() {
+            let omissions = self.omissions.join(" ");
+            let text =
+                format!("Cannot tell of the whole machine. {omissions} Give the whole dump.");
+            // Anything found against a GPU is certain, and so comes first.
+            let is_healthy = self.gpus.iter().all(|gpu| gpu.verdict == Verdict::Healthy);
+            document.0.insert(usize::from(!is_healthy), Block::Verdict(Verdict::CannotTell, text));
+        }
         describe_host(&self.host, &mut document);
         document
     }
@@ -51,8 +59,11 @@ pub fn overview(check: &Check, document: &mut Document) {
     };
     let (count, all) =
         (check.gpus.iter().filter(|gpu| gpu.verdict == gravest).count(), check.gpus.len());
-    let which =
-        if count == all { format!("all {all} GPUs") } else { format!("{count} of {all} GPUs") };
+    let which = match (count == all, check.omissions.is_empty()) {
+        (true, true) => format!("all {all} GPUs"),
+        (false, true) => format!("{count} of {all} GPUs"),
+        (_, false) => format!("{count} of the {all} GPUs that the input shows"),
+    };
     document.0.push(Block::Verdict(gravest, format!("{}: {which}.", word(gravest))));
     let row = |gpu: &GpuCheck| {
         let ids: Vec<_> = gpu

@@ -57,6 +57,13 @@ impl Render for Fleet {
         odd.dedup();
         let kinds = counted(self.groups.len(), "kind");
         document.0.push(match odd.len() {
+            0 if !self.unreadable.is_empty() => Block::Verdict(
+                Verdict::CannotTell,
+                format!(
+                    "Cannot tell: {} could not be read in full. In the rest, nothing stands out among {machines}.",
+                    counted(self.unreadable.len(), "input")
+                ),
+            ),
             0 => Block::Verdict(
                 Verdict::Healthy,
                 format!("None of {machines} stands out, in {kinds} of hardware."),
@@ -99,7 +106,7 @@ impl Render for Fleet {
         });
         document.table(&["group", "CPU", "machines", "link", "pinned up", "pinned down"], groups);
         document.table(
-            &["not read", ""],
+            &["not read in full", ""],
             self.unreadable.iter().map(|file| vec![file.file.clone(), file.reason.clone()]),
         );
         document

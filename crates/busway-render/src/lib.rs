@@ -25,6 +25,14 @@ pub use json::versioned;
 pub use prometheus::to_prometheus;
 pub use text::{printable, to_text};
 
+/// Whether a file's text starts as a result in JSON, HTML or Perfetto's format does.
+pub fn is_result(text: &str) -> bool {
+    let is_json =
+        text.strip_prefix('{').is_some_and(|rest| rest.trim_start().starts_with("\"schema\":"));
+    let is_page = text.starts_with(maud::DOCTYPE.0) && text.contains("<title>busway ");
+    is_json || is_page || report::is_export(text)
+}
+
 /// Such as `1 GPU` or `8 GPUs`.
 fn counted(count: usize, noun: &str) -> String {
     format!("{} {noun}{}", busway_data::Count(count as u64), if count == 1 { "" } else { "s" })

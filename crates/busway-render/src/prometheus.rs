@@ -30,6 +30,8 @@ impl Metrics {
 pub fn to_prometheus(check: &Check) -> String {
     let mut metrics = Metrics::default();
     metrics.add("gpus", "GPUs checked.", &[], Some(check.gpus.len() as f64));
+    let omissions = Some(check.omissions.len() as f64).filter(|&count| count > 0.0);
+    metrics.add("omissions", "Parts that the input is known to lack.", &[], omissions);
     for gpu in &check.gpus {
         let index = gpu.index.to_string();
         let own =

@@ -2,13 +2,12 @@
 
 use std::{
     ffi::{c_int, c_void},
-    path::{self, PathBuf},
-    slice,
-    sync::Mutex,
+    path::{self, Path, PathBuf},
+    sync::{Mutex, OnceLock},
 };
 
 use busway::cuda::{Device, PrimaryContext};
-use busway_explain::{Question, Recording};
+use busway_explain::{Question, Recording, Saved};
 use busway_record::{Extras, Settings};
 use busway_render::{Render, to_html, to_text, versioned};
 use pyo3::{
@@ -39,25 +38,27 @@ fn failed(error: anyhow::Error) -> PyErr {
 pub struct Recorder {
     path: PathBuf,
     running: Mutex<Option<Recording>>,
+    /// The report of a recording that did not replace the file.
+    unsaved: OnceLock<Rendered>,
 }
 
 #[pymethods]
 impl Recorder {
-    /// Replaces the file, once recording has started.
+    /// Replaces the file, once there is GPU work to put in it.
     #[new]
     fn new(py: Python<'_>, path: PathBuf, contents: bool) -> PyResult<Self> {
         gpu::count(py)?;
         let path = path::absolute(path)?;
-        let mut recording = Recording::create(&path, true).map_err(failed)?;
+        let recording = Recording::of_this_process(&path).map_err(failed)?;
         let (token, extras) = (recording.token, Extras { contents, counters: false });
-        let settings = Settings { file: path.clone(), token, from: 0, until: i64::MAX, extras };
+        let file = recording.path.clone();
+        let settings = Settings { file, token, from: 0, until: i64::MAX, extras };
         // With the GIL, as it registers with Python.
         if let Err(reason) = busway_record::start(settings) {
             recording.discard();
             return Err(PyRuntimeError::new_err(format!("cannot record this process: {reason}")));
         }
-        recording.drop_replaced();
-        Ok(Self { path, running: Mutex::new(Some(recording)) })
+        Ok(Self { path, running: Mutex::new(Some(recording)), unsaved: OnceLock::new() })
     }
 
     /// Waits for the GPUs first, so that their queued work is in the recording.
@@ -73,21 +74,26 @@ impl Recorder {
             };
             let waited = Device::count().and_then(|count| (0..count).try_for_each(wait));
             busway_record::stop();
-            recording.complete(false).map_err(failed)?;
+            let found = recording.complete(false).map_err(failed)?;
+            if !matches!(recording.save(&found).map_err(failed)?, Saved::InFile(_)) {
+                let _ = self.unsaved.set(explain(&recording.path).map_err(failed)?);
+            }
+            recording.remove_temporary();
             waited.map_err(exception)
         })
     }
 
     fn explain(&self, py: Python<'_>) -> PyResult<Rendered> {
-        let explain = || {
-            let question = Question::default();
-            let mut answer = question.answer(slice::from_ref(&self.path))?;
-            let (trace, json) =
-                (answer.take_trace()?, serde_json::to_string(&versioned(&answer.report))?);
-            Ok((answer.text(), answer.html(trace.as_ref()), json))
-        };
-        py.detach(explain).map_err(failed)
+        let of_file = || py.detach(|| explain(&self.path)).map_err(failed);
+        self.unsaved.get().cloned().map_or_else(of_file, Ok)
     }
+}
+
+fn explain(path: &Path) -> anyhow::Result<Rendered> {
+    let (question, files) = (Question::default(), [path.to_owned()]);
+    let mut answer = question.answer(&files)?;
+    let (trace, json) = (answer.take_trace()?, serde_json::to_string(&versioned(&answer.report))?);
+    Ok((answer.text(), answer.html(trace.as_ref()), json))
 }
 
 /// `None` unless `busway run`'s library is in this process.

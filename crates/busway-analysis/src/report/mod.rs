@@ -67,6 +67,9 @@ pub struct Report {
     pub overlap_gains_both_ways: bool,
     pub hardware: Vec<Hardware>,
     pub warnings: Vec<String>,
+    /// The files that lack some or all of their GPU's work.
+    #[serde(skip)]
+    pub incomplete_files: Vec<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize)]
@@ -98,8 +101,11 @@ impl Report {
                 "a recording with --counters has no true span to hold against --fail-above. Record without it".to_owned(),
             ),
             None => Some("there is no GPU work to hold against --fail-above".to_owned()),
-            Some(worst) => (worst > limit).then(|| {
-                format!("exposed copies take {worst:.1}% of the span, which is above {limit}%")
+            Some(worst) if worst > limit => {
+                Some(format!("exposed copies take {worst:.1}% of the span, which is above {limit}%"))
+            }
+            Some(_) => self.incomplete_files.first().map(|file| {
+                format!("{file} lacks some or all of its GPU work, so --fail-above cannot pass. Record it again")
             }),
         }
     }
@@ -165,6 +171,9 @@ pub fn report(file: &str, trace: &Trace, pinned_rate: Option<Rate>, links: &[Lin
         contents: Contents::of(trace),
         buffers: Buffers::of(trace, bandwidths),
         warnings: trace.warnings.iter().map(|warning| format!("{file}: {warning}")).collect(),
+        incomplete_files: Vec::from_iter(
+            (trace.is_incomplete || devices.is_empty()).then(|| file.to_owned()),
+        ),
         warm_up_ns: warm_up,
         split,
         devices,
@@ -189,7 +198,11 @@ pub fn of_job(mut ranks: Vec<Report>) -> Option<(Report, usize)> {
     devices.sort_by_key(|device| (device.rank, device.id));
     let (files, warnings) =
         (ranks.len(), ranks.iter().flat_map(|rank| rank.warnings.clone()).collect());
-    Some((Report { devices, files, warnings, ..ranks.swap_remove(straggler) }, straggler))
+    let incomplete_files = ranks.iter().flat_map(|rank| rank.incomplete_files.clone()).collect();
+    Some((
+        Report { devices, files, warnings, incomplete_files, ..ranks.swap_remove(straggler) },
+        straggler,
+    ))
 }
 
 fn copy_classes(trace: &Trace) -> Vec<CopyClass> {

@@ -1,6 +1,6 @@
 //! `busway bench`.
 
-use std::{io, process::ExitCode};
+use std::{collections::BTreeSet, io, process::ExitCode};
 
 use anyhow::{bail, ensure};
 use busway_analysis::{bench::bench, experiments::study};
@@ -89,7 +89,7 @@ fn parse_pattern(pattern: &str) -> anyhow::Result<Cases> {
 impl Bench {
     pub fn execute(self) -> anyhow::Result<ExitCode> {
         self.check_options()?;
-        self.output.check(self.source.files())?;
+        self.source.check(&self.output)?;
         let is_in =
             |patterns: &[Cases], case: &str| patterns.iter().any(|cases| cases.0.contains(&case));
         let is_chosen = |case: &str| {
@@ -123,14 +123,15 @@ impl Bench {
         });
 
         let has_results = self.write(&mut machine)?;
-        Ok(match () {
-            () if machine.failures.iter().any(|failure| failure.cause == Cause::WrongBytes) => {
-                exit::GATE_FAILED
-            }
-            () if !has_results && self.source.machine.is_none() => exit::NO_GPU,
-            () => 0,
-        }
-        .into())
+        let wrong = machine.failures.iter().filter(|failure| failure.cause == Cause::WrongBytes);
+        let (status, summary, failures) = match Vec::from_iter(wrong) {
+            wrong if !wrong.is_empty() => (exit::GATE_FAILED, "verification failed", wrong),
+            _ if has_results || self.source.machine.is_some() => return Ok(ExitCode::SUCCESS),
+            _ => (exit::NO_GPU, "nothing could be measured", machine.failures.iter().collect()),
+        };
+        let reasons = BTreeSet::from_iter(failures.iter().map(|failure| failure.reason.as_str()));
+        notice(format_args!("{summary}: {}", Vec::from_iter(reasons).join("; ")));
+        Ok(status.into())
     }
 
     fn check_options(&self) -> anyhow::Result<()> {
@@ -154,7 +155,7 @@ impl Bench {
     }
 
     fn measure(&self, plan: Plan) -> anyhow::Result<Machine> {
-        self.source.get_by(|progress| {
+        self.source.get(&self.output, |progress| {
             if self.suite == Suite::All {
                 // Before minutes are spent on a model.
                 self.source.probe(Plan::passive(), progress)?;

@@ -1,6 +1,6 @@
 //! `busway check`.
 
-use std::{io, process::ExitCode};
+use std::{collections::BTreeSet, io, process::ExitCode};
 
 use anyhow::Context;
 use busway_analysis::{
@@ -138,13 +138,14 @@ impl Typed {
 
 impl Check {
     pub fn execute(self) -> anyhow::Result<ExitCode> {
-        self.output.check(self.source.files())?;
+        self.source.check(&self.output)?;
         self.typed.echo();
+        let plan = if self.passive { Plan::passive() } else { Plan::check() };
         let machine = match self.typed.machine().filter(|_| self.source.machine.is_none()) {
             Some(described) => described,
             None => self
                 .source
-                .get(if self.passive { Plan::passive() } else { Plan::check() })
+                .get(&self.output, |progress| self.source.probe(plan, progress))
                 .inspect_err(|error| self.publish_loss(error))?,
         };
         let result = check(&machine, self.typed.figure());
@@ -158,9 +159,9 @@ impl Check {
         self.output.write(&result, other, io::stdout())?;
 
         let gates = self.require.iter().copied().chain(self.expect_gpus.map(Gate::GpuCount));
-        let failures: Vec<_> = gates.flat_map(|gate| gate.failures(&result)).collect();
-        failures.iter().for_each(notice);
-        Ok(if failures.is_empty() { 0 } else { exit::GATE_FAILED }.into())
+        let (failures, mut said) = (gates.flat_map(|gate| gate.failures(&result)), BTreeSet::new());
+        failures.filter(|failure| said.insert(failure.clone())).for_each(notice);
+        Ok(if said.is_empty() { 0 } else { exit::GATE_FAILED }.into())
     }
 
     /// A collector would go on serving the last metrics of a machine that has lost its GPUs.

@@ -1,16 +1,24 @@
 //! `busway compare`.
 
-use std::{io, path::PathBuf, process::ExitCode, slice};
+use std::{
+    io,
+    path::{Path, PathBuf},
+    process::ExitCode,
+    slice,
+};
 
-use anyhow::bail;
+use anyhow::{Context, bail};
 use busway_analysis::{
     compare::compare,
     fleet::{Member, Unreadable, survey},
     report::BeforeAfter,
 };
-use busway_explain::Question;
-use busway_import::trace::is_trace;
+use busway_data::machine::Machine;
+use busway_explain::{Question, files::Inputs};
+use busway_import::{Head, trace};
+use busway_render::Render;
 use clap::Args;
+use serde::Serialize;
 
 use crate::{
     output::{Format, Formats, Output, drawn, notice},
@@ -18,6 +26,7 @@ use crate::{
 };
 
 const TITLE: &str = "busway compare";
+const TOO_FEW: &str = "there is nothing to compare with. Give two machines or more, or two traces";
 
 /// Explain the difference between two machines or two traces, or find the odd machines among many
 #[derive(Args)]
@@ -35,45 +44,77 @@ impl Formats for Compare {
 
 impl Compare {
     pub fn execute(self) -> anyhow::Result<ExitCode> {
-        let files = source::files_in(&self.paths)?;
-        self.output.check(&files)?;
-        let name = |file: &PathBuf| file.display().to_string();
+        let files = Inputs::expand(&self.paths, self.output.file())?;
+        self.output
+            .check(&Inputs::of(files.iter().flat_map(|file| trace::files_of(file))), None)?;
+        let is_trace = |file: &PathBuf| {
+            file.is_file() && Head::of(file).is_ok_and(|head| trace::is_trace(&head))
+        };
         match &files[..] {
-            [] | [_] => {
-                bail!("there is nothing to compare with. Give two machines or more, or two traces")
-            }
             [before, after] if is_trace(before) || is_trace(after) => {
                 let explain = |file| {
                     let report = Question::default().answer(slice::from_ref(file))?.report;
                     report.warnings.iter().for_each(notice);
                     anyhow::Ok(report)
                 };
-                let result = BeforeAfter::new(explain(before)?, explain(after)?);
-                self.output.write(&result, |format| drawn(&result, format, TITLE), io::stdout())?;
+                self.write(&BeforeAfter::new(explain(before)?, explain(after)?))
             }
-            [first, second] if self.paths.len() == 2 => {
-                let read = source::read_named;
-                let result =
-                    compare([(&name(first), &read(first)?), (&name(second), &read(second)?)]);
-                self.output.write(&result, |format| drawn(&result, format, TITLE), io::stdout())?;
-            }
-            files => {
-                // One node's failure to save must not hide the rest.
-                let (mut members, mut unreadable) = (Vec::new(), Vec::new());
-                for file in files {
-                    match source::read(file) {
-                        Ok(machine) => members.push(Member::new(name(file), &machine)),
-                        Err(error) => unreadable
-                            .push(Unreadable { file: name(file), reason: error.to_string() }),
-                    }
-                }
-                if let ([], [Unreadable { file, reason }, ..]) = (&members[..], &unreadable[..]) {
-                    bail!("none of the files is a machine. The first, {file:?}: {reason}");
-                }
-                let result = survey(&members, unreadable);
-                self.output.write(&result, |format| drawn(&result, format, TITLE), io::stdout())?;
-            }
-        }
+            [] => bail!(TOO_FEW),
+            [only] if is_trace(only) => bail!(TOO_FEW),
+            [_] => self.compare_named(&files),
+            [_, _] if self.paths.len() == 2 => self.compare_named(&files),
+            files => self.survey(files),
+        }?;
         Ok(ExitCode::SUCCESS)
     }
+
+    /// Each of one or two files must be readable.
+    fn compare_named(&self, files: &[PathBuf]) -> anyhow::Result<()> {
+        let mut machines = Vec::new();
+        for file in files {
+            machines.extend(machines_in(file).with_context(|| format!("cannot read {file:?}"))?);
+        }
+        match &machines[..] {
+            [] | [_] => bail!(TOO_FEW),
+            [first, second] => self.write(&compare([(&first.0, &first.1), (&second.0, &second.1)])),
+            _ => self.write(&survey(&Vec::from_iter(machines.into_iter().map(member)), Vec::new())),
+        }
+    }
+
+    /// One node's failure to save must not hide the rest.
+    fn survey(&self, files: &[PathBuf]) -> anyhow::Result<()> {
+        let (mut members, mut unreadable) = (Vec::new(), Vec::new());
+        for file in files {
+            match machines_in(file) {
+                Ok(machines) => members.extend(machines.into_iter().map(member)),
+                Err(error) => unreadable.push(Unreadable {
+                    file: file.display().to_string(),
+                    reason: error.to_string(),
+                }),
+            }
+        }
+        if let ([], [Unreadable { file, reason }, ..]) = (&members[..], &unreadable[..]) {
+            bail!("none of the files is a machine. The first, {file:?}: {reason}");
+        }
+        self.write(&survey(&members, unreadable))
+    }
+
+    fn write(&self, result: &(impl Render + Serialize)) -> anyhow::Result<()> {
+        self.output.write(result, |format| drawn(result, format, TITLE), io::stdout())
+    }
+}
+
+/// Each machine in a file, with its name.
+fn machines_in(file: &Path) -> Result<Vec<(String, Machine)>, busway_import::Error> {
+    let machines = busway_import::read_machines(source::open(file)?)?;
+    let count = machines.len();
+    let name = |number: usize| match count {
+        1 => file.display().to_string(),
+        _ => format!("{} (machine {number})", file.display()),
+    };
+    Ok((1..).map(name).zip(machines).collect())
+}
+
+fn member((name, machine): (String, Machine)) -> Member {
+    Member::new(name, &machine)
 }

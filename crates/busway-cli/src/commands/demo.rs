@@ -10,6 +10,7 @@ use busway_analysis::{
 };
 use busway_cuda::Device;
 use busway_data::{Rate, round_trip::RoundTrip};
+use busway_explain::files::Inputs;
 use busway_render::{Document, Render, to_text};
 use clap::Args;
 use serde::Serialize;
@@ -61,7 +62,7 @@ fn recorded(no_gpu: String) -> anyhow::Result<Outcome> {
 impl Demo {
     pub fn execute(self) -> anyhow::Result<ExitCode> {
         preload::escape()?;
-        self.output.check([])?;
+        self.output.check(&Inputs::default(), None)?;
         let outcome = match Device::count() {
             Err(error) if self.gpu.is_none() => recorded(error.to_string())?,
             count => {

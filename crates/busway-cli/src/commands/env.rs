@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, io, os::unix::fs::MetadataExt, path::PathBuf, process::ExitCode};
 
 use anyhow::anyhow;
+use busway_explain::files::Inputs;
 use clap::{Args, ValueEnum};
 use serde::Serialize;
 
@@ -46,7 +47,7 @@ struct Variables {
 
 impl Env {
     pub fn execute(self) -> anyhow::Result<ExitCode> {
-        self.output.check([])?;
+        self.output.check(&Inputs::default(), None)?;
         let preload = match &self.install {
             Some(dir) => Preload::install(dir).map_err(|error| {
                 anyhow!("{error:#}. Give --install another folder, or use sudo for a system one")

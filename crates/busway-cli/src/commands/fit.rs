@@ -14,6 +14,7 @@ use busway_data::{
     parse_speed, parse_tokens, parse_vram,
     platforms::{self, Platform},
 };
+use busway_explain::files::Inputs;
 use busway_llm::models;
 use clap::{
     Args,
@@ -165,14 +166,9 @@ fn platforms_named(name: &str) -> anyhow::Result<Vec<Platform>> {
 
 impl Fit {
     pub fn execute(self) -> anyhow::Result<ExitCode> {
-        let inputs: Vec<_> = self
-            .model
-            .iter()
-            .chain(&self.measured)
-            .map(PathBuf::from)
-            .chain(self.hardware.machine.clone())
-            .collect();
-        self.output.check(&inputs)?;
+        let model = self.model.iter().flat_map(|model| models::paths_of(model.as_ref()));
+        let others = self.measured.iter().map(PathBuf::from).chain(self.hardware.machine.clone());
+        self.output.check(&Inputs::of(model.chain(others)), None)?;
         let platforms = self
             .on
             .iter()

@@ -14,7 +14,7 @@ use std::{
 
 use anyhow::{Context, ensure};
 use busway_data::Nanos;
-use busway_explain::{Question, Recording};
+use busway_explain::{Question, Recording, Saved, files::Product};
 use busway_record::{Extras, Settings, now};
 use clap::Args;
 
@@ -36,12 +36,9 @@ const GRACE: Duration = Duration::from_secs(1);
 #[derive(Args)]
 #[command(override_usage = "busway record [OPTIONS] -- COMMAND...")]
 pub struct Record {
-    /// Where the recording goes [default: PROGRAM.busway, numbered if that exists]
+    /// Where the recording goes. Only --force lets it replace a file [default: PROGRAM.busway, numbered if that exists]
     #[arg(long, value_name = "FILE")]
     save: Option<PathBuf>,
-    /// Let --save replace a file
-    #[arg(long, requires = "save")]
-    force: bool,
     /// Start recording this long after the command starts, such as 2min
     #[arg(long, value_name = "TIME", value_parser = parse_offset)]
     delay: Option<Nanos>,
@@ -75,7 +72,8 @@ impl Record {
         if let Some(path) = &self.report_on {
             // If memory runs out, this process should go, and not the job.
             let _ = fs::write("/proc/self/oom_score_adj", "1000");
-            self.report(Recording::reopen(path)?, false, missing_gpu().is_some())?;
+            let mut recording = Recording::reopen(path, self.save.as_deref())?;
+            self.report(&mut recording, false, missing_gpu().is_some())?;
             return Ok(ExitCode::SUCCESS);
         }
         if let Some(file) = self.output.file() {
@@ -87,13 +85,14 @@ impl Record {
             !(self.contents && self.accelerate),
             "--accelerate hides the program's buffers from --contents. Record once with each"
         );
-        self.output.check(&self.save)?;
+        let saved = self.save.as_ref().map(|path| self.output.path(path, Product::Recording));
+        self.output.check_against(&self.command, saved)?;
         let mut relay = Relay::new();
         let mut command = Command::new(&self.command[0]);
         command.args(&self.command[1..]);
         self.inject_into(&mut command)?;
-        let mut recording = match &self.save {
-            Some(path) => Recording::create(path, self.force),
+        let mut recording = match saved {
+            Some(path) => Recording::create(path),
             None => Recording::named_for(&self.command),
         }?;
         let no_gpu = missing_gpu().inspect(|error| {
@@ -114,7 +113,6 @@ impl Record {
                 return Ok(cannot_start(&self.command[0], &error));
             }
         };
-        recording.drop_replaced();
 
         let (ended, ending) = mpsc::channel();
         let window = Duration::from_nanos(until.saturating_sub(now()).max(0) as u64) + GRACE;
@@ -123,13 +121,20 @@ impl Record {
             scope.spawn(move || {
                 // The command's status matters more than our report.
                 match ending.recv_timeout(window) {
-                    Ok(()) => this.report(recording, true, no_gpu.is_some()),
-                    Err(_) => report_apart(&recording.path),
+                    Ok(()) => this.report(&mut recording, true, no_gpu.is_some()),
+                    Err(_) => report_apart(&recording.path).inspect(|()| {
+                        // Until it ends, the command may add its last records under the temporary name.
+                        let _ = ending.recv();
+                        recording.remove_temporary();
+                    }),
                 }
                 .unwrap_or_else(|error| notice(format_args!("{error:#}")));
             });
-            // `-o` may name stdout.
-            let status = relay.wait(child, self.output.file().is_some());
+            // Either output may name stdout.
+            let status = relay.wait(
+                child,
+                self.output.file().is_some() || saved.is_some_and(|saved| saved.is_stream()),
+            );
             relay.end();
             let _ = ended.send(());
             status
@@ -155,20 +160,26 @@ impl Record {
 
     fn report(
         &self,
-        mut recording: Recording,
+        recording: &mut Recording,
         has_ended: bool,
         lacks_gpu: bool,
     ) -> anyhow::Result<()> {
-        let path = recording.path.clone();
-        let contents =
-            recording.complete(has_ended).with_context(|| format!("cannot read {path:?}"))?;
+        let contents = recording
+            .complete(has_ended)
+            .with_context(|| format!("cannot read {:?}", recording.path))?;
+        let saved = recording.save(&contents)?;
+        let path = if let Saved::InFile(path) = &saved { path } else { &recording.path };
         let is_for_a_program =
             self.output.file().is_some() || !self.output.leaves_stderr_to_people();
-        if is_for_a_program || contents.has_work && !self.quiet {
-            write_answer(&Question::default(), slice::from_ref(&path), &self.output, io::stderr())?;
+        let written = (is_for_a_program || contents.has_work && !self.quiet).then(|| {
+            write_answer(&Question::default(), slice::from_ref(path), &self.output, io::stderr())
+        });
+        if has_ended {
+            recording.remove_temporary();
         }
+        written.transpose()?;
         let last_word = match contents.processes {
-            _ if contents.has_work => (!self.quiet)
+            _ if contents.has_work => (!self.quiet && matches!(saved, Saved::InFile(_)))
                 .then(|| format!("saved {path:?}, for `busway report` and `busway compare`.")),
             _ if lacks_gpu || contents.has_failures => None,
             processes if contents.finished < processes && has_ended => Some(
@@ -183,7 +194,11 @@ impl Record {
             }
             _ => Some("the command started CUDA, but gave the GPU no work.".to_owned()),
         };
-        last_word.filter(|_| self.output.leaves_stderr_to_people()).inspect(|word| notice(word));
+        let kept = self.save.as_ref().filter(|_| matches!(saved, Saved::No));
+        let kept = kept.map(|old| format!("no GPU work was recorded, so {old:?} is as it was."));
+        if self.output.leaves_stderr_to_people() {
+            last_word.into_iter().chain(kept).for_each(notice);
+        }
         if !contents.has_work && self.save.is_none() {
             recording.discard();
         }

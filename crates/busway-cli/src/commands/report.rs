@@ -5,7 +5,8 @@ use std::{io, path::PathBuf, process::ExitCode};
 use anyhow::{Context, ensure};
 use busway_analysis::report::{self, Selection};
 use busway_data::{Link, Nanos, ParseError, Rate, parse_percent};
-use busway_explain::Question;
+use busway_explain::{Question, files::Inputs};
+use busway_import::trace;
 use clap::Args;
 
 use crate::{
@@ -53,8 +54,9 @@ pub fn parse_offset(text: &str) -> Result<Nanos, ParseError> {
 
 impl Report {
     pub fn execute(self) -> anyhow::Result<ExitCode> {
-        let files = source::files_in(&self.paths)?;
-        self.output.check(files.iter().chain(&self.machine))?;
+        let files = Inputs::expand(&self.paths, self.output.file())?;
+        let traces = files.iter().flat_map(|file| trace::files_of(file));
+        self.output.check(&Inputs::of(traces.chain(self.machine.clone())), None)?;
         ensure!(
             self.end.is_none_or(|end| self.start < Some(end)),
             "--end must be later than --start"

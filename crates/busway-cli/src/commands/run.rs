@@ -38,7 +38,7 @@ pub struct Run {
 
 impl Run {
     pub fn execute(self) -> anyhow::Result<ExitCode> {
-        self.output.check([])?;
+        self.output.check_against(&self.command, None)?;
         let mut relay = Relay::new();
         let mut command = Command::new(&self.command[0]);
         command.args(&self.command[1..]);
@@ -73,6 +73,9 @@ impl Run {
             self.output
                 .write(&summary, |_| to_text(&summary.document()), io::stderr())
                 .unwrap_or_else(|error| notice(format_args!("{error:#}")));
+        }
+        if has_differences && !self.output.goes_to_stderr() {
+            notice("--verify found copies that differ from their source. The summary counts them.");
         }
         has_differences
     }

@@ -1,14 +1,10 @@
 //! `busway watch`.
 
-use std::{
-    fs::File,
-    io::{self, Write},
-    process::ExitCode,
-    time::Duration,
-};
+use std::{fs::File, io, process::ExitCode, time::Duration};
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use busway_data::Nanos;
+use busway_explain::files::Inputs;
 use busway_render::traffic;
 use clap::Args;
 
@@ -43,14 +39,9 @@ impl Watch {
             "an interval of {} is too short. Give 50ms or more",
             self.interval
         );
-        self.output.check([])?;
+        self.output.check(&Inputs::default(), None)?;
         let watch = busway_probe::Watch::new(&self.gpus.here()?)?;
-        let mut stream: Box<dyn Write> = match self.output.file() {
-            Some(path) => {
-                Box::new(File::create(path).with_context(|| busway_explain::cannot_write(path))?)
-            }
-            None => Box::new(io::stdout()),
-        };
+        let mut file = None;
         let is_json = self.output.format() == Format::Json;
         let mut lines = if is_json { String::new() } else { traffic::header() };
         for _ in 0..self.count.unwrap_or(u64::MAX) {
@@ -61,10 +52,23 @@ impl Watch {
                     traffic::line(&gpu)
                 };
             }
-            if !output::write_to(&mut stream, &std::mem::take(&mut lines))? {
+            if !self.write(&std::mem::take(&mut lines), &mut file)? {
                 break;
             }
         }
         Ok(ExitCode::SUCCESS)
+    }
+
+    /// The first lines replace the old file, and the rest follow as they come. Returns false if the
+    /// reader has gone.
+    fn write(&self, lines: &str, opened: &mut Option<File>) -> anyhow::Result<bool> {
+        match (&mut *opened, self.output.result_path()) {
+            (Some(file), _) => output::write_to(file, lines),
+            (None, Some(path)) => {
+                *opened = path.write(lines)?;
+                Ok(opened.is_some())
+            }
+            (None, None) => output::write_to(io::stdout(), lines),
+        }
     }
 }

@@ -65,7 +65,7 @@ impl Studio {
         report_on(&self.path(name))
     }
 
-    fn recordings(&self) -> Vec<String> {
+    pub fn recordings(&self) -> Vec<String> {
         let names = fs::read_dir(self.path("")).unwrap().map(|entry| entry.unwrap().file_name());
         let names = names.map(|name| name.into_string().unwrap());
         let mut names: Vec<_> = names.filter(|name| name.contains(".busway")).collect();
@@ -162,6 +162,28 @@ fn a_file_is_replaced_only_with_force_and_only_if_the_command_starts() {
         ["steps-2.busway", "steps.busway"].map(|name| uploads(&studio.report(name))),
         [1, 2]
     );
+}
+
+#[test]
+fn force_keeps_a_recording_when_nothing_was_recorded() {
+    let studio = Studio::new();
+    printed(studio.record("./steps up").output().unwrap());
+    for command in ["true", "--delay 1h ./steps up up"] {
+        let mut record = studio.record(&format!("--force --save steps.busway -o r.json {command}"));
+        assert!(refusal(&mut record, 0).contains("is as it was"));
+        assert!(fs::read_to_string(studio.path("r.json")).unwrap().contains("no-gpu-work"));
+        assert_eq!(uploads(&studio.report("steps.busway")), 1);
+        assert_eq!(studio.recordings(), ["steps.busway"]);
+    }
+}
+
+#[test]
+fn a_recording_can_go_to_a_stream() {
+    let studio = Studio::new();
+    let output = studio.record("--save - sh -c").arg("./steps up up >/dev/null").output().unwrap();
+    assert_eq!(studio.recordings(), [""; 0]);
+    fs::write(studio.path("piped"), output.stdout).unwrap();
+    assert_eq!(uploads(&studio.report("piped")), 2);
 }
 
 #[test]

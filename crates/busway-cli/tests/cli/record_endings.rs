@@ -39,13 +39,14 @@ impl<'s> Paused<'s> {
 
     #[track_caller]
     fn await_report(&self, is_ready: impl Fn(&Value) -> bool) {
+        self.await_report_on("steps.busway", is_ready);
+    }
+
+    #[track_caller]
+    fn await_report_on(&self, file: &str, is_ready: impl Fn(&Value) -> bool) {
         let started = Instant::now();
-        while !is_ready(&self.0.report("steps.busway")) {
-            assert!(
-                started.elapsed() < Duration::from_secs(60),
-                "{}",
-                self.0.report("steps.busway")
-            );
+        while !is_ready(&self.0.report(file)) {
+            assert!(started.elapsed() < Duration::from_secs(60), "{}", self.0.report(file));
             thread::sleep(Duration::from_millis(20));
         }
     }
@@ -70,6 +71,30 @@ fn what_was_flushed_outlives_a_sudden_end() {
         assert_eq!((code, uploads(&report)), (Some(status), 2));
         assert!(warnings(&report).contains("last second may be missing"), "{ending}");
     }
+}
+
+#[test]
+fn a_kill_during_force_leaves_both_recordings() {
+    let studio = Studio::new();
+    printed(studio.record("./steps up").output().unwrap());
+    let mut program = Paused::start(&studio, "--force --save steps.busway ./steps up up pause");
+    let new = studio.recordings().into_iter().find(|name| name.contains(".partial-")).unwrap();
+    program.await_report_on(&new, |report| uploads(report) == 2);
+    program.1.kill().unwrap();
+    program.1.wait().unwrap();
+    assert_eq!([&new, "steps.busway"].map(|name| uploads(&studio.report(name))), [2, 1]);
+}
+
+#[test]
+fn force_replaces_the_old_recording_when_the_window_ends() {
+    let studio = Studio::new();
+    printed(studio.record("./steps up").output().unwrap());
+    let program =
+        Paused::start(&studio, "--force --save steps.busway --duration 4s ./steps up up pause up");
+    program.await_report(|report| uploads(report) == 2);
+    let (code, report) = program.end();
+    assert_eq!((code, uploads(&report), warnings(&report)), (Some(0), 2, "[]".to_owned()));
+    assert_eq!(studio.recordings(), ["steps.busway"]);
 }
 
 #[test]

@@ -164,9 +164,10 @@ impl Builder {
             .sort_unstable_by_key(|activity| (activity.start, activity.end, activity.stream));
         self.trace.calls = self.calls.into_iter().map(|call| call.0).collect();
         if self.dropped > 0 {
-            self.trace
-                .warnings
-                .push(format!("{} events could not be read, and are left out.", self.dropped));
+            self.trace.warn_incomplete(format!(
+                "{} events could not be read, and are left out.",
+                self.dropped
+            ));
         }
         self.trace
     }

@@ -183,9 +183,12 @@ impl Reader {
             self.place(event.thread, event.time, &event.name, event.kind);
         }
         if !is_whole {
-            self.builder.trace.warnings.push(
-                "The file is cut short. This is what it holds, and the totals may be low."
-                    .to_owned(),
+            self.builder.trace.warn_incomplete(
+                "The file is cut short. This is what it holds, and the totals may be low.",
+            );
+        } else if json.peek().is_some_and(|byte| byte.is_ascii_graphic()) {
+            self.builder.trace.warn_incomplete(
+                "More follows its first trace, and is left out. Give each trace as a file of its own.",
             );
         }
         Ok(self.builder.finish())
@@ -219,7 +222,9 @@ impl Reader {
                 _ => {}
             }
         }
-        Ok(json.peek().is_some())
+        let is_whole = json.peek().is_some();
+        json.consume(is_whole.into());
+        Ok(is_whole)
     }
 
     /// Says whether the array was whole.

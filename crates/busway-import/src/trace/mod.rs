@@ -10,8 +10,8 @@ mod splitter;
 
 use std::{
     fs::File,
-    io::{self, BufRead, BufReader, Read},
-    path::Path,
+    io::{self, BufRead, BufReader},
+    path::{Path, PathBuf},
 };
 
 use busway_data::{
@@ -20,9 +20,9 @@ use busway_data::{
 };
 use flate2::bufread::MultiGzDecoder;
 
+use crate::{GZIP, Head};
 pub use splitter::{MAX_DEPTH, MAX_VALUE};
 
-const GZIP: &[u8] = &[0x1f, 0x8b];
 /// Short of what a transfer as text would change.
 const RECORDING: &[u8] = MAGIC.split_at(7).0;
 const SQLITE: &[u8] = b"SQLite format 3\0";
@@ -80,23 +80,26 @@ fn read_plain(mut input: impl BufRead + Send) -> Result<Vec<Trace>, Error> {
     }
 }
 
-/// Whether a file starts like a trace, and not like a machine or a dump.
-pub fn is_trace(path: &Path) -> bool {
-    let start = || -> io::Result<Vec<u8>> {
-        let (mut file, mut start) = (BufReader::new(File::open(path)?), Vec::new());
-        let reader: &mut dyn Read = if file.fill_buf()?.starts_with(GZIP) {
-            &mut MultiGzDecoder::new(file)
-        } else {
-            &mut file
-        };
-        // A truncated file still shows its start.
-        let _ = reader.take(1 << 16).read_to_end(&mut start);
-        Ok(start)
+pub fn is_recording(head: &Head) -> bool {
+    head.bytes.starts_with(RECORDING)
+}
+
+/// Whether a file starts like a trace or a recording, and not like a machine or a dump.
+pub fn is_trace(head: &Head) -> bool {
+    let text = head.text();
+    let keys = ["\"traceEvents\"", "\"ph\"", "\"deviceProperties\""];
+    [SQLITE, NSYS_REPORT, RECORDING].iter().any(|magic| head.bytes.starts_with(magic))
+        || (text.trim_start().starts_with(['{', '[']) && keys.iter().any(|key| text.contains(key)))
+}
+
+/// The trace, and the files that belong with it: a report's export, and a database's journals.
+pub fn files_of(path: &Path) -> Vec<PathBuf> {
+    let is_report = path.extension().is_some_and(|kind| kind == "nsys-rep" || kind == "qdrep");
+    let with_suffix = |suffix| {
+        let mut name = path.as_os_str().to_owned();
+        name.push(suffix);
+        PathBuf::from(name)
     };
-    path.is_file()
-        && start().is_ok_and(|start| {
-            let text = String::from_utf8_lossy(&start);
-            [SQLITE, NSYS_REPORT, RECORDING].iter().any(|magic| start.starts_with(magic))
-                || ["\"traceEvents\"", "\"ph\""].iter().any(|key| text.contains(key))
-        })
+    let export = is_report.then(|| path.with_extension("sqlite"));
+    ["", "-wal", "-journal"].map(with_suffix).into_iter().chain(export).collect()
 }

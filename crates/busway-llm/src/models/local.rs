@@ -4,7 +4,7 @@ use std::{
     collections::BTreeSet,
     fs::{self, File},
     io::{BufReader, Read},
-    path::Path,
+    path::{Path, PathBuf},
 };
 
 use busway::Checkpoint;
@@ -21,10 +21,7 @@ const LONGEST_CONFIG: u64 = 16 << 20;
 pub fn read(path: &Path) -> Result<Header> {
     let found = fs::metadata(path).map_err(|error| bad(path, error))?;
     if !found.is_dir() {
-        let is_checkpoint = path
-            .extension()
-            .is_some_and(|kind| kind.eq_ignore_ascii_case("safetensors") || kind == "json");
-        return if is_checkpoint {
+        return if is_checkpoint(path) {
             read_checkpoint(path, path.parent().unwrap_or(path))
         } else {
             read_gguf(path)
@@ -44,6 +41,42 @@ pub fn read(path: &Path) -> Result<Header> {
             Err(bad(path, format!("it holds several models. Name one of {several:?}")))
         }
         _ => read_checkpoint(path, path),
+    }
+}
+
+/// What makes up the model at `path`: its files, and its folder if that is read as a whole.
+pub fn paths_of(path: &Path) -> Vec<PathBuf> {
+    let beside = Path::new(".").join(path.parent().unwrap_or(path));
+    let is_index = path.extension().is_some_and(|kind| kind == "json");
+    let folder = match () {
+        () if path.is_dir() => path,
+        () if !is_checkpoint(path) => return gguf_parts(path),
+        () if is_index || stands_for_folder(path) => &beside,
+        () => return vec![path.to_owned(), beside.join(safetensors::CONFIG)],
+    };
+    // The hub's cache holds links, whose targets are outside the folder.
+    let files = folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+    let is_read = |file: &PathBuf| {
+        let ends = [".gguf", ".safetensors", ".index.json", safetensors::CONFIG];
+        ends.iter().any(|end| file.as_os_str().as_encoded_bytes().ends_with(end.as_bytes()))
+    };
+    files.filter(is_read).chain([path.to_owned(), folder.to_owned()]).collect()
+}
+
+fn is_checkpoint(path: &Path) -> bool {
+    path.extension().is_some_and(|kind| kind.eq_ignore_ascii_case("safetensors") || kind == "json")
+}
+
+/// Neither one shard nor the configuration is the model.
+fn stands_for_folder(path: &Path) -> bool {
+    let is_shard = path.file_name().is_some_and(|name| name.to_string_lossy().contains("-of-"));
+    is_shard || path.ends_with(safetensors::CONFIG)
+}
+
+fn gguf_parts(path: &Path) -> Vec<PathBuf> {
+    match path.file_name().and_then(|name| name.to_str()) {
+        Some(name) => gguf::files_of(name).iter().map(|name| path.with_file_name(name)).collect(),
+        None => vec![path.to_owned()],
     }
 }
 
@@ -73,22 +106,13 @@ fn read_gguf(path: &Path) -> Result<Header> {
             )),
         }
     };
-    let files = match path.file_name().and_then(|name| name.to_str()) {
-        Some(name) => gguf::files_of(name).iter().map(|name| path.with_file_name(name)).collect(),
-        None => vec![path.to_owned()],
-    };
+    let files = gguf_parts(path);
     let parts = files.iter().map(|file| part(file).map_err(|reason| bad(file, reason)));
     gguf::join(parts.collect::<Result<_>>()?).map_err(|reason| bad(path, reason))
 }
 
 fn read_checkpoint(path: &Path, folder: &Path) -> Result<Header> {
-    // One shard is not the model.
-    let is_shard = path.file_name().is_some_and(|name| name.to_string_lossy().contains("-of-"));
-    let whole = if is_shard || path.ends_with(safetensors::CONFIG) {
-        &Path::new(".").join(folder)
-    } else {
-        path
-    };
+    let whole = if stands_for_folder(path) { &Path::new(".").join(folder) } else { path };
     let checkpoint = Checkpoint::open(whole).map_err(|error| Error::Unfit(error.to_string()))?;
     let tensors = checkpoint.tensors().map(|stored| {
         safetensors::tensor(stored.name, stored.layout.shape(), stored.layout.size())

@@ -14,6 +14,7 @@ use serde_json::Value;
 
 use crate::{Error, Result, http::Client, ollama};
 use describe::{Header, Tensor};
+pub use local::paths_of;
 
 const PATIENCE: Duration = Duration::from_secs(30);
 

@@ -11,6 +11,7 @@ use busway_analysis::{
 };
 use busway_data::{Bytes, Count, Nanos};
 
+pub(crate) use perfetto::is_export;
 pub use perfetto::to_perfetto;
 pub use timeline::Timeline;
 

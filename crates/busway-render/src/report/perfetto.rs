@@ -14,6 +14,15 @@ use super::{
     timeline::{LANES, label_of, lane_of},
 };
 
+const START: &str = "{\"displayTimeUnit\":\"ns\",\"traceEvents\":[\n{\"name\":";
+const VERDICT_END: &str = r#","ph":"i","s":"g","ts":0}"#;
+
+/// Whether the text starts with a verdict, as no profiler's trace does.
+pub fn is_export(text: &str) -> bool {
+    let first_event = text.strip_prefix(START).and_then(|rest| rest.lines().next());
+    first_event.is_some_and(|event| event.trim_end_matches(',').ends_with(VERDICT_END))
+}
+
 /// The tracks of one lane of a stream. Perfetto drops a slice that crosses another on its track, and a
 /// kernel may start before the one ahead of it has ended.
 #[derive(Default)]
@@ -40,8 +49,7 @@ impl Tracks {
 pub fn to_perfetto(report: &Report, trace: &Trace) -> String {
     let origin = trace.origin();
     let microseconds = |nanoseconds: i64| nanoseconds as f64 / 1e3;
-    let mut text = String::from("{\"displayTimeUnit\":\"ns\",\"traceEvents\":[\n");
-    text += &json!({"ph": "i", "s": "g", "ts": 0, "name": sentence(report).1}).to_string();
+    let mut text = format!("{START}{}{VERDICT_END}", json!(sentence(report).1));
     let mut add = |event: Value| text.extend([",\n", &event.to_string()]);
     for finding in findings(report) {
         add(

@@ -43,7 +43,7 @@ pub(super) fn read(input: impl Read) -> Result<Vec<Trace>, Error> {
     if traces.is_empty() {
         traces.push(Trace { source: Source::Recording, ..Trace::default() });
     }
-    traces[0].warnings.extend(warnings);
+    warnings.into_iter().for_each(|warning| traces[0].warn_incomplete(warning));
     let machine = machine.map(std::sync::Arc::new);
     traces.iter_mut().for_each(|trace| trace.machine = machine.clone());
     Ok(traces)

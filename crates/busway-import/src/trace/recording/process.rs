@@ -242,7 +242,7 @@ impl Process {
         let last_seen = activities.iter().map(|activity| activity.1).max().flatten();
         let is_copy = |kind| matches!(kind, CallKind::AsyncCopy | CallKind::BlockingCopy);
         let unseen = calls.iter().filter(|call| is_copy(call.0.kind) && call.1 > last_seen).count();
-        let mut warn = |text: &str| trace.warnings.push(format!("{process} {text}"));
+        let mut warn = |text: &str| trace.warn_incomplete(format!("{process} {text}"));
         if self.dropped > 0 {
             warn(&format!(
                 "dropped {} records: the disk was full or slow, or the GPU had not finished them.",

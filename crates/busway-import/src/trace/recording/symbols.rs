@@ -43,6 +43,8 @@ pub struct Survey {
     pub finished: usize,
     /// Whether any process recorded work, or lost some.
     pub has_work: bool,
+    /// Whether any of that work ran on a GPU, and was not only a call.
+    pub has_gpu_work: bool,
     /// Whether any process said why it could not record.
     pub has_failures: bool,
 }
@@ -62,8 +64,8 @@ pub fn survey(recording: impl Read, working_folder: &Path) -> Result<Survey, Rea
         | Record::Memset { .. }
         | Record::Copy { .. }
         | Record::Migration { .. }
-        | Record::Counted(_)
-        | Record::Call(_) => survey.has_work = true,
+        | Record::Counted(_) => (survey.has_work, survey.has_gpu_work) = (true, true),
+        Record::Call(_) => survey.has_work = true,
         Record::Name { id, text } if text.starts_with('/') => {
             drop(files.insert((process, id), text))
         }

@@ -1,11 +1,6 @@
-//! `lspci -vv`, with or without `-D`, `-n`, `-nn`, `-PP` or `-x`.
+//! One device's entry.
 
-use std::collections::BTreeMap;
-
-use busway_data::{
-    Link,
-    machine::{Gpu, Host, Machine, Port, pci_address},
-};
+use busway_data::{Link, machine::Port};
 
 const VENDOR_NAMES: [(&str, u16); 3] =
     [("NVIDIA", Port::NVIDIA), ("AMD/ATI", Port::AMD), ("Intel", Port::INTEL)];
@@ -46,81 +41,114 @@ const EXTERNAL: [&str; 3] = ["thunderbolt", "usb4", "asm246"];
 const WIRE_ERRORS: [&str; 9] =
     ["RxErr", "BadTLP", "BadDLLP", "Rollover", "Timeout", "DLP", "SDES", "MalfTLP", "ECRC"];
 
-/// No real path is deeper, and a loop of bridges must end.
-const MAX_DEPTH: usize = 32;
+/// Lines that an entry has at most once, and that say how far it got.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Line {
+    /// Every entry of `lspci -vv` has it, unless someone has picked lines out.
+    Control,
+    Bus,
+    LinkCapability,
+    LinkState,
+    /// The last line of the PCI Express capability, from its version 2.
+    LinkState2,
+}
 
 #[derive(Default)]
-struct Device {
-    port: Port,
+pub struct Device {
+    pub port: Port,
+    pub secondary_bus: Option<String>,
+    pub numa_node: Option<usize>,
+    pub is_virtual: bool,
+    /// How many lines follow its first.
+    pub lines: usize,
     class: String,
     /// The rest of the first line, in lower case.
     description: String,
-    secondary_bus: Option<String>,
     /// `None` where the dump does not say.
     is_root: Option<bool>,
     best_generation: Option<u8>,
-    numa_node: Option<usize>,
-}
-
-#[derive(Default)]
-pub struct Dump {
-    /// A bug report lists a device several times, in more or less detail, so entries are added to.
-    devices: BTreeMap<String, Device>,
-    current: Option<String>,
-    host: Host,
-}
-
-impl Dump {
-    pub fn is_empty(&self) -> bool {
-        self.devices.is_empty()
-    }
-
-    /// Takes a line with single spaces and no indentation.
-    pub fn read_line(&mut self, line: &str) {
-        let (first, rest) = line.split_once(' ').unwrap_or((line, ""));
-        if let Some((address, (class, description))) =
-            header_address(first).zip(rest.split_once(": "))
-        {
-            let device = self.devices.entry(address.clone()).or_default();
-            device.read_header(&address, class, description);
-            self.host.is_virtual |= mentions(&device.description, &HYPERVISORS);
-            self.current = Some(address);
-        } else if first == "Subsystem:" {
-            self.host.is_virtual |= mentions(&rest.to_lowercase(), &HYPERVISORS);
-        } else if let Some(cpu) = line.strip_prefix("model name : ") {
-            self.host.cpu = Some(cpu.to_owned());
-        } else if let Some(device) =
-            self.current.as_ref().and_then(|address| self.devices.get_mut(address))
-        {
-            device.read_detail(first, rest);
-        }
-    }
-
-    pub fn into_machine(self) -> Machine {
-        let bridges: BTreeMap<_, _> = self
-            .devices
-            .values()
-            .filter_map(|device| Some((device.secondary_bus.as_deref()?, device)))
-            .collect();
-        let gpu = |device| {
-            let parent = |device: &&Device| bridges.get(bus_of(&device.port.address)).copied();
-            let mut path: Vec<&Device> =
-                std::iter::successors(Some(device), parent).take(MAX_DEPTH).collect();
-            path.reverse();
-            (!is_integrated(&path)).then(|| Gpu {
-                address: Some(device.port.address.clone()),
-                name: device.port.name.clone(),
-                numa_node: device.numa_node,
-                path: path.iter().map(|device| device.to_port()).collect(),
-                ..Gpu::default()
-            })
-        };
-        let gpus = self.devices.values().filter(|device| device.is_gpu()).filter_map(gpu).collect();
-        Machine { host: self.host.clone(), gpus, ..Machine::default() }
-    }
+    seen: Vec<Line>,
+    /// The PCI Express capability's version and kind of port, such as `2) Root Port (Slot+)`.
+    express: Option<String>,
+    is_link_up: bool,
+    /// Without this, a port says that its link is down whatever it is.
+    reports_link_up: bool,
+    has_card_in_slot: bool,
+    /// Its driver's line or an empty one has come, which only its end has.
+    has_ended: bool,
 }
 
 impl Device {
+    pub fn new(address: &str, class: &str, description: &str) -> Self {
+        let mut device = Self::default();
+        device.read_header(address, class, description);
+        device
+    }
+
+    /// Whether the line is one that only a device's entry has.
+    pub fn is_detail(key: &str, rest: &str) -> bool {
+        Line::of(key, rest).is_some() || (key == "Capabilities:" && rest.starts_with('['))
+    }
+
+    /// Whether the entry has had such a line, so that this one must be another's.
+    pub fn repeats(&self, key: &str, rest: &str) -> bool {
+        Line::of(key, rest).is_some_and(|line| self.has(line))
+    }
+
+    fn has(&self, line: Line) -> bool {
+        self.seen.contains(&line)
+    }
+
+    /// Whether it says more than `lspci` or `lspci -k` would.
+    pub fn is_detailed(&self) -> bool {
+        !self.seen.is_empty() || self.port.was_denied
+    }
+
+    /// Whether it is as `lspci -vv` printed it, with no lines picked out.
+    pub fn is_unabridged(&self) -> bool {
+        self.has(Line::Control)
+    }
+
+    pub fn has_link_state(&self) -> bool {
+        self.has(Line::LinkState)
+    }
+
+    /// Whether it stops before lines that it must have, given the entry `before` it.
+    pub fn is_cut(&self, before: Option<&Self>) -> bool {
+        let is_bridge = self.class.starts_with("PCI bridge") || self.class.starts_with("0604");
+        let has_link = self.has(Line::LinkCapability)
+            || self.express.as_ref().is_some_and(|kind| !kind.contains("Root Complex"));
+        if !self.is_unabridged() {
+            let lacks_state = (has_link || is_bridge || self.is_gpu()) && !self.has_link_state();
+            return before.is_some_and(|before| {
+                before.is_unabridged() || (before.has_link_state() && lacks_state)
+            });
+        }
+        let is_version_2 = self.express.as_ref().is_some_and(|kind| kind.starts_with('2'));
+        let last_of_link = if is_version_2 { Line::LinkState2 } else { Line::LinkState };
+        // A bridge of the old PCI bus has no link, and neither has a dump made without root.
+        (has_link && !self.has(last_of_link))
+            || (self.is_gpu() && !(self.has_ended && (has_link || self.port.was_denied)))
+            || (is_bridge && !has_link && !self.has_ended)
+    }
+
+    /// Whether it is a bridge that shows a device on its secondary bus. A hypervisor's empty ports
+    /// claim a link.
+    pub fn leads_to_device(&self, is_virtual: bool) -> bool {
+        let is_switch = self.express.as_ref().is_some_and(|kind| kind.contains("Upstream Port"));
+        match is_virtual {
+            true => self.has_card_in_slot,
+            false => {
+                is_switch || self.is_link_up || (self.has_card_in_slot && !self.reports_link_up)
+            }
+        }
+    }
+
+    /// AMD's processors have several, and each has bridges on its bus.
+    pub fn is_root_complex(&self) -> bool {
+        self.class.starts_with("Host bridge") && self.description.contains("root complex")
+    }
+
     fn read_header(&mut self, address: &str, class: &str, description: &str) {
         self.class = class.to_owned();
         self.description = description.to_lowercase();
@@ -138,12 +166,17 @@ impl Device {
         self.port.is_silent = description.contains("(rev ff)");
         self.port.name = Some(name.to_owned());
         self.port.is_external = mentions(&self.description, &EXTERNAL);
+        self.is_virtual = mentions(&self.description, &HYPERVISORS);
     }
 
-    fn read_detail(&mut self, key: &str, rest: &str) {
+    pub fn read_detail(&mut self, key: &str, rest: &str) {
+        self.seen.extend(Line::of(key, rest));
+        self.has_ended |= key.is_empty() || key == "Kernel";
+        self.lines += usize::from(!self.has_ended);
         let port = &mut self.port;
         match key {
-            "Bus:" => {
+            "Subsystem:" => self.is_virtual |= mentions(&rest.to_lowercase(), &HYPERVISORS),
+            "Bus:" if rest.starts_with("primary=") => {
                 let domain = port.address.split(':').next().unwrap_or_default();
                 // An unconfigured bridge says 00.
                 let secondary = after(rest, "secondary=").filter(|&bus| bus != "00");
@@ -151,10 +184,18 @@ impl Device {
             }
             "Capabilities:" if rest.contains("access denied") => port.was_denied = true,
             "Capabilities:" if rest.contains(" Express (v") => {
-                self.is_root = Some(rest.contains("Root Port"))
+                self.is_root = Some(rest.contains("Root Port"));
+                self.express = rest.split_once(" Express (v").map(|parts| parts.1.to_owned());
             }
             "LnkCap:" => port.capability = link_in(rest),
-            "LnkSta:" => port.state = link_in(rest),
+            "LnkSta:" => {
+                port.state = link_in(rest);
+                // This stands unless the next line has the flag.
+                self.is_link_up = port.state.is_some();
+            }
+            "TrErr-" | "TrErr+" => self.is_link_up = rest.contains("DLActive+"),
+            "ClockPM-" | "ClockPM+" => self.reports_link_up = rest.contains("LLActRep+"),
+            "SltSta:" => self.has_card_in_slot = rest.contains("PresDet+"),
             "LnkCap2:" => {
                 self.best_generation = after(rest, "Speeds: ")
                     .and_then(|speeds| generation_in(speeds.rsplit('-').next()?))
@@ -176,7 +217,7 @@ impl Device {
         }
     }
 
-    fn is_gpu(&self) -> bool {
+    pub fn is_gpu(&self) -> bool {
         let is_in = |classes: &[&str]| classes.iter().any(|class| self.class.starts_with(class));
         let is_accelerator = is_in(&ACCELERATOR_CLASSES)
             && matches!(self.port.vendor, Some(Port::AMD | Port::NVIDIA));
@@ -185,7 +226,7 @@ impl Device {
             && !mentions(&self.description, &NOT_GPUS)
     }
 
-    fn to_port(&self) -> Port {
+    pub fn to_port(&self) -> Port {
         let mut port = self.port.clone();
         port.is_root = self
             .is_root
@@ -201,28 +242,21 @@ impl Device {
     }
 }
 
-/// Intel's sit at 00:02.0, and AMD's at 00:01.0 or behind the processor's internal bridge.
-fn is_integrated(path: &[&Device]) -> bool {
-    match path {
-        [gpu] => matches!(
-            (gpu.port.vendor, gpu.port.address.as_str()),
-            (Some(Port::INTEL), "0000:00:02.0") | (Some(Port::AMD), "0000:00:01.0")
-        ),
-        [bridge, gpu] => {
-            gpu.port.vendor == Some(Port::AMD) && bridge.port.address == "0000:00:08.1"
+impl Line {
+    fn of(key: &str, rest: &str) -> Option<Self> {
+        match key {
+            "Control:" if rest.starts_with("I/O") => Some(Self::Control),
+            "Bus:" if rest.starts_with("primary=") => Some(Self::Bus),
+            "LnkCap:" => Some(Self::LinkCapability),
+            "LnkSta:" => Some(Self::LinkState),
+            "LnkSta2:" => Some(Self::LinkState2),
+            _ => None,
         }
-        _ => false,
     }
 }
 
-/// With `-PP` the address follows those of its bridges, and only the first has the domain.
-fn header_address(word: &str) -> Option<String> {
-    let Some((first, rest)) = word.split_once('/') else { return pci_address(word) };
-    let first = pci_address(first)?;
-    pci_address(&format!("{}:{}", first.split(':').next()?, rest.rsplit('/').next()?))
-}
-
-fn bus_of(address: &str) -> &str {
+/// With its domain, such as `0000:01`.
+pub fn bus_of(address: &str) -> &str {
     address.rsplit_once(':').map_or(address, |parts| parts.0)
 }
 

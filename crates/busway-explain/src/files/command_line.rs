@@ -1,0 +1,112 @@
+//! The files that a child's command line names.
+//!
+//! busway cannot know a program's syntax, so it takes every part of every argument for a path. A
+//! wrong guess costs the user another name for the output, and a missed one costs a file.
+
+use std::{
+    collections::BTreeSet,
+    env,
+    ffi::{OsStr, OsString},
+    os::unix::ffi::OsStrExt,
+    path::{Path, PathBuf},
+};
+
+use glob::Pattern;
+
+use super::Inputs;
+
+/// What stands around a path in options, lists, shell commands and inline code.
+const PUNCTUATION: &[u8] = b"=,:;|&<>()[]{}@'\"`\n";
+/// How deeply shell commands may nest, as in `sudo sh -c "bash -c '...'"`.
+const MOST_NESTING: usize = 4;
+/// Each folder multiplies the work, and the one after `cd` or `-C` comes early.
+const MOST_WORKING_FOLDERS: usize = 8;
+
+impl Inputs {
+    /// What a child may read or write, as far as its command line tells. It inherits stdin.
+    pub fn of_command(command: &[OsString]) -> Self {
+        let mut words = Vec::new();
+        command.iter().for_each(|word| add_parts(word.as_bytes(), MOST_NESTING, &mut words));
+        let mut seen = BTreeSet::new();
+        words.retain(|word| seen.insert(word.clone()));
+
+        // A lone slash is more often a division than the root folder.
+        let is_folder = |path: &&PathBuf| path.parent().is_some() && path.is_dir();
+        let folders: Vec<_> = words.iter().filter(is_folder).cloned().collect();
+        let mut working_folders = vec![PathBuf::new()];
+        working_folders.extend(folders.iter().take(MOST_WORKING_FOLDERS).cloned());
+        let module_folders = [&working_folders[..], &search_path("PYTHONPATH")].concat();
+        let program_folders = search_path("PATH");
+
+        let mut inputs = Self { folders, reads_stdin: true, ..Self::default() };
+        for word in &words {
+            for path in working_folders.iter().map(|folder| folder.join(word)) {
+                inputs.wildcards.extend(wildcard(word, &path));
+                inputs.arguments.push(path);
+            }
+            if !word.as_os_str().as_bytes().contains(&b'/') {
+                let programs = program_folders.iter().map(|folder| folder.join(word));
+                let modules = module_folders.iter().flat_map(|folder| module_files(folder, word));
+                inputs.arguments.extend(programs.chain(modules).filter(|file| file.is_file()));
+            }
+        }
+        inputs
+    }
+}
+
+/// Adds the word, and each part of it that could be a path.
+fn add_parts(word: &[u8], nesting: usize, parts: &mut Vec<PathBuf>) {
+    let after_equals = word.splitn(2, |&byte| byte == b'=').skip(1);
+    let pieces = word.split(|byte| PUNCTUATION.contains(byte));
+    let pieces = pieces.flat_map(|piece| {
+        [piece, piece.trim_ascii()].into_iter().chain(piece.split(u8::is_ascii_whitespace))
+    });
+    for part in [word].into_iter().chain(after_equals).chain(pieces) {
+        let after_short_option = match part {
+            [b'-', letter, value @ ..] if letter.is_ascii_alphabetic() => value,
+            _ => &[],
+        };
+        let paths = [part, after_short_option].into_iter().filter(|path| !path.is_empty());
+        parts.extend(paths.map(|path| PathBuf::from(OsStr::from_bytes(path))));
+    }
+    let Some(nesting) = nesting.checked_sub(1) else { return };
+    let by_shell = shlex::bytes::split(word).unwrap_or_default().into_iter().chain(expanded(word));
+    by_shell.filter(|inner| inner != word).for_each(|inner| add_parts(&inner, nesting, parts));
+}
+
+/// With `~` and variables replaced, as a shell in the child would.
+fn expanded(word: &[u8]) -> Option<Vec<u8>> {
+    let variable = |name: &str| env::var(name).ok();
+    let text = str::from_utf8(word).ok()?;
+    Some(
+        shellexpand::full_with_context_no_errors(text, || variable("HOME"), variable)
+            .as_bytes()
+            .into(),
+    )
+}
+
+/// The word at `path` as an absolute pattern. Expanding it could take minutes on a data set.
+fn wildcard(word: &Path, path: &Path) -> Option<Pattern> {
+    // A lone star is more often a product than a wildcard.
+    word.to_str().filter(|word| word.contains(['*', '?']) && word.contains(['.', '/']))?;
+    let here = Pattern::escape(env::current_dir().ok()?.to_str()?);
+    Pattern::new(PathBuf::from_iter(Path::new(&here).join(path).components()).to_str()?).ok()
+}
+
+/// What Python could run or import for a name such as `package.module`.
+fn module_files(folder: &Path, name: &Path) -> Vec<PathBuf> {
+    let (mut files, mut package) = (Vec::new(), folder.to_owned());
+    for part in name.to_string_lossy().split('.') {
+        files.push(package.join(format!("{part}.py")));
+        package.push(part);
+        if !package.is_dir() {
+            break;
+        }
+        files.extend(["__init__.py", "__main__.py"].map(|file| package.join(file)));
+    }
+    files
+}
+
+fn search_path(variable: &str) -> Vec<PathBuf> {
+    env::var_os(variable).iter().flat_map(env::split_paths).collect()
+}

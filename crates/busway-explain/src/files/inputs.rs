@@ -1,0 +1,111 @@
+//! The files that a command reads, which none of its outputs may replace.
+
+use std::{
+    fs, io,
+    path::{Path, PathBuf},
+};
+
+use anyhow::Context;
+use glob::{MatchOptions, Pattern};
+
+use super::{
+    Contents, Destination, STANDARD_STREAM,
+    identity::{Identity, link_chain},
+};
+
+#[derive(Default)]
+pub struct Inputs {
+    /// What busway itself reads.
+    pub(super) files: Vec<PathBuf>,
+    /// What a child's command line names, whether it exists yet or not.
+    pub(super) arguments: Vec<PathBuf>,
+    /// The wildcards in that command line.
+    pub(super) wildcards: Vec<Pattern>,
+    /// Any file beneath these may be read, apart from busway's own outputs.
+    pub(super) folders: Vec<PathBuf>,
+    pub(super) reads_stdin: bool,
+}
+
+impl Inputs {
+    /// Takes files, folders, and `-` for stdin.
+    pub fn of(paths: impl IntoIterator<Item = impl AsRef<Path>>) -> Self {
+        let mut inputs = Self::default();
+        for path in paths {
+            match path.as_ref() {
+                path if path == Path::new(STANDARD_STREAM) => inputs.reads_stdin = true,
+                path if path.is_dir() => inputs.folders.push(path.to_owned()),
+                path if path.exists() => inputs.files.push(path.to_owned()),
+                _ => {}
+            }
+        }
+        inputs
+    }
+
+    /// The paths, with each folder's visible files in its place. What an earlier run wrote to
+    /// `output` is left out, where a folder or the shell's wildcard has brought it in.
+    pub fn expand(paths: &[PathBuf], output: Option<&Path>) -> anyhow::Result<Vec<PathBuf>> {
+        let output = output.and_then(|path| Destination::of(path).ok()?.identity().ok());
+        let as_output = |file: &Path| {
+            let is_output = output.as_ref().is_some_and(|output| output.is_at(file));
+            (is_output && file.is_file()).then(|| Contents::of(file))
+        };
+        let mut files = Vec::new();
+        for path in paths {
+            if path.is_dir() {
+                let found = visible_files(path).with_context(|| format!("cannot read {path:?}"))?;
+                let is_result =
+                    |file: &PathBuf| as_output(file).is_some_and(Contents::may_be_result);
+                files.extend(found.into_iter().filter(|file| !is_result(file)));
+            } else if paths.iter().all(|other| other == path)
+                || as_output(path) != Some(Contents::Result)
+            {
+                files.push(path.clone());
+            }
+        }
+        Ok(files)
+    }
+
+    /// Describes the input that a write to `path` would harm.
+    pub(super) fn harmed_by(&self, path: &Path, destination: &Destination) -> Option<String> {
+        let identity = destination.identity().ok()?;
+        // Even appending spoils a file that busway reads. A terminal can serve as both.
+        if let Some(file) = self.files.iter().find(|file| file.is_file() && identity.is_at(file)) {
+            return Some(format!("{file:?}, which is an input"));
+        }
+        if self.reads_stdin && Identity::of_redirected(io::stdin()).as_ref() == Some(&identity) {
+            return Some(format!("{path:?}, which stdin is read from"));
+        }
+        let Destination::File(file) = destination else { return None };
+        if let Some(named) = self.arguments.iter().find(|named| identity.is_at(named)) {
+            return Some(format!("{named:?}, which the command line names"));
+        }
+        let (contents, chain) = (Contents::of(file), link_chain(path).ok()?);
+        if matches!(contents, Contents::Absent | Contents::Result | Contents::Recording) {
+            return None;
+        }
+        let as_shell = MatchOptions { require_literal_separator: true, ..MatchOptions::new() };
+        let matches = |wildcard: &Pattern| {
+            chain.iter().any(|link| wildcard.matches_path_with(link, as_shell))
+        };
+        if self.wildcards.iter().any(matches) {
+            return Some(format!("{path:?}, which a wildcard in the command line matches"));
+        }
+        let holds_it = |folder: &&PathBuf| {
+            let mut above = chain.iter().flat_map(|link| link.ancestors().skip(1));
+            Identity::of(folder).is_ok_and(|folder| above.any(|above| folder.is_at(above)))
+        };
+        let folder = self.folders.iter().find(holds_it).filter(|_| !contents.may_be_result())?;
+        Some(format!("{path:?}, which is in the input folder {folder:?}"))
+    }
+}
+
+fn visible_files(folder: &Path) -> io::Result<Vec<PathBuf>> {
+    let mut files =
+        fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
+    files.retain(|file| {
+        file.is_file()
+            && file.file_name().is_some_and(|name| !name.as_encoded_bytes().starts_with(b"."))
+    });
+    files.sort();
+    Ok(files)
+}

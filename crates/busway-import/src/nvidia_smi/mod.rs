@@ -1,0 +1,162 @@
+//! `nvidia-smi -q`. Pasting can lose its indentation, so a value belongs to the last title seen.
+
+mod entry;
+
+use std::collections::BTreeSet;
+
+use busway_data::machine::{Machine, pci_address};
+
+use entry::{Entry, Line};
+
+/// What nvidia-smi prints in place of the entry of a GPU that does not answer.
+const NO_HANDLE: &str = "Unable to determine the device handle for";
+
+#[derive(Default)]
+pub struct Dump {
+    listings: Vec<Listing>,
+    /// The version that was last seen.
+    driver: Option<String>,
+    title: String,
+    /// Whether the last GPU's entry takes the lines that follow.
+    is_in_entry: bool,
+}
+
+/// The output of one run.
+#[derive(Default)]
+struct Listing {
+    driver: Option<String>,
+    attached: Option<usize>,
+    entries: Vec<Entry>,
+    addresses: BTreeSet<String>,
+    /// It is from `--unit`, which lists no GPUs.
+    is_of_units: bool,
+    has_stray_lines: bool,
+    has_silent_gpu: bool,
+}
+
+pub fn is_header(line: &str) -> bool {
+    line.contains("=NVSMI LOG")
+}
+
+impl Dump {
+    /// Takes a line with single spaces and no indentation.
+    pub fn read_line(&mut self, line: &str) {
+        if is_header(line) {
+            self.listing(|_| true);
+        } else if let Some(address) = line.strip_prefix("GPU ").and_then(pci_address) {
+            let driver = self.driver.clone();
+            let listing = self.listing(|last| last.addresses.contains(&address));
+            listing.driver = driver;
+            listing.addresses.insert(address.clone());
+            listing.entries.push(Entry::new(address));
+            self.is_in_entry = true;
+        } else if line.contains(NO_HANDLE) {
+            self.listing(|_| false).has_silent_gpu = true;
+        } else if let Some((key, value)) = line.split_once(" : ") {
+            self.read_value(key, value);
+        } else if !line.is_empty() {
+            line.clone_into(&mut self.title);
+            // Other programs' output has such titles too, so a title proves nothing outside an entry.
+            if let Some(entry) = self.entry() {
+                entry.seen.extend(Line::of("", line, "").filter(|line| !entry.seen.contains(line)));
+            }
+        }
+    }
+
+    fn read_value(&mut self, key: &str, value: &str) {
+        match key {
+            "Attached GPUs" => {
+                let has_begun =
+                    |last: &Listing| last.attached.is_some() || !last.entries.is_empty();
+                self.listing(has_begun).attached = value.parse().ok();
+            }
+            "Driver Version" if value.starts_with(|c: char| c.is_ascii_digit()) => {
+                self.driver = Some(value.to_owned());
+            }
+            "HIC Info" => self.listing(|_| false).is_of_units = true,
+            _ => {
+                let title = std::mem::take(&mut self.title);
+                match (Line::of(&title, key, value), self.entry()) {
+                    (line, Some(entry)) if line.is_none_or(|line| !entry.seen.contains(&line)) => {
+                        entry.seen.extend(line);
+                        entry.read_value(&title, key, value);
+                    }
+                    (Some(_), _) => {
+                        self.is_in_entry = false;
+                        self.listing(|_| false).has_stray_lines = true;
+                    }
+                    (None, _) => {}
+                }
+                self.title = title;
+            }
+        }
+    }
+
+    /// The last listing, or a new one if `has_ended` says so of the last.
+    fn listing(&mut self, has_ended: impl FnOnce(&Listing) -> bool) -> &mut Listing {
+        if self.listings.last().is_none_or(has_ended) {
+            self.listings.push(Listing::default());
+            self.is_in_entry = false;
+        }
+        self.listings.last_mut().expect("one was just added")
+    }
+
+    fn entry(&mut self) -> Option<&mut Entry> {
+        self.listings.last_mut()?.entries.last_mut().filter(|_| self.is_in_entry)
+    }
+
+    /// Of listings that are known to be of one machine, the one that shows the most links counts.
+    pub fn into_machines(mut self, is_one_machine: bool) -> Vec<Machine> {
+        self.listings.retain(|listing| !listing.is_of_units || !listing.entries.is_empty());
+        if is_one_machine {
+            let links = |listing: &Listing| {
+                let with_link =
+                    listing.entries.iter().filter(|entry| entry.gpu.driver_view.is_some());
+                (with_link.count(), listing.entries.len())
+            };
+            let has_silent_gpu = self.listings.iter().any(|listing| listing.has_silent_gpu);
+            let fullest = self.listings.into_iter().rev().max_by_key(links);
+            self.listings = Vec::from_iter(fullest.map(|listing| Listing {
+                has_silent_gpu,
+                has_stray_lines: false,
+                ..listing
+            }));
+        }
+        self.listings.into_iter().map(Listing::into_machine).collect()
+    }
+}
+
+impl Listing {
+    fn into_machine(self) -> Machine {
+        let mut machine = Machine::default();
+        self.omission().into_iter().for_each(|reason| machine.add_omission(reason));
+        machine.host.driver = self.driver;
+        machine.host.is_virtual = self.entries.iter().any(|entry| entry.is_virtual);
+        machine.gpus = self.entries.into_iter().map(|entry| entry.gpu).collect();
+        machine
+    }
+
+    /// Why the entries cannot be the whole of every GPU's.
+    fn omission(&self) -> Option<String> {
+        let found = self.entries.len();
+        let cut = self.entries.iter().enumerate().find(|(place, entry)| {
+            entry.is_cut(place.checked_sub(1).map(|before| &self.entries[before]))
+        });
+        Some(match (self.attached, cut.and_then(|cut| cut.1.gpu.address.as_ref())) {
+            _ if self.has_silent_gpu => "nvidia-smi could not reach one of the GPUs.".to_owned(),
+            (Some(attached), _) if attached != found => {
+                format!(
+                    "The output of nvidia-smi says `Attached GPUs: {attached}`, and lists {found}."
+                )
+            }
+            (None, _) => "The output of nvidia-smi lacks the line that counts its GPUs.".to_owned(),
+            (_, Some(address)) => {
+                format!("The output of nvidia-smi stops within the entry for {address}.")
+            }
+            _ if self.has_stray_lines => {
+                "Some of nvidia-smi's lines come without their GPU's first line.".to_owned()
+            }
+            _ => return None,
+        })
+    }
+}
