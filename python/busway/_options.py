@@ -55,7 +55,7 @@ def narrowed(array: Any, framework: Framework, wanted: _native.Narrowing) -> Any
     """Has the framework narrow its own array, and holds integers to our rule that they fit."""
     name = framework.dtype_name(array)
     new = wanted.of(name)
-    if new != name and "int" in new and 0 not in array.shape:
+    if new != name and "int" in new and not framework.is_symbolic() and 0 not in array.shape:
         limits = numpy.iinfo(new)
         if int(array.min()) < limits.min or int(array.max()) > limits.max:
             raise OverflowError(f"a value does not fit {new}. Keep a wider type")

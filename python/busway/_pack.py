@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from . import _frameworks, _native, _options, _tree
+from . import _frameworks, _native, _options, _stream_order, _tree
 from ._to_host import to_host
 
 
@@ -16,14 +16,21 @@ def pack(data: Any, device: Any = None, *, dtype: Any = None) -> Any:
         device: The GPU that the memory should be near. Any GPU can be sent the result.
         dtype: Narrows arrays of its kind first, as in `to_device`.
     """
+    if _frameworks.is_compiling():
+        from . import _compiled
+
+        return _compiled.run_eagerly(pack, data, device, dtype=dtype)
     gpu, narrowing = _options.gpu_number(device), _options.narrowing(dtype)
     if not _tree.is_branch(type(data)) and not _frameworks.owner(type(data)):
         data = _frameworks.NUMPY.from_buffer(data)
     leaves: list[Any] = []
     build = _tree.flatten(data, leaves)
     narrowing.check_applies(_frameworks.dtype_names(leaves))
+    # `device` only says where the memory goes, so the current GPU's work counts as well.
+    for number in {None, gpu}:
+        _stream_order.wait_for_pending_work(leaves, number)
     packed = [_pack_one(leaf, gpu, narrowing) for leaf in leaves]
-    if leaves and not any(isinstance(leaf, _native.Packed) for leaf in packed):
+    if leaves and {_frameworks.owner(type(leaf)) for leaf in packed} <= {None, _frameworks.NUMPY}:
         raise TypeError("there is no array of numbers here. Make one with numpy.asarray")
     return build(iter(packed))
 
@@ -34,10 +41,10 @@ def _pack_one(leaf: Any, gpu: int | None, narrowing: _native.Narrowing) -> Any:
         return leaf
     home = owner if owner.can_compute else _frameworks.DLPACK
     gpu = home.current_gpu() if gpu is None else gpu
-    array = to_host(owner.plain(leaf))
+    array = owner.plain(leaf)
+    if owner.gpu_of(array) is not None:
+        array = to_host(array)
     (export,) = (_frameworks.owner(type(array)) or owner).export_from_host([array])
     # NumPy's may go to any framework, so they lie as all can take them.
     packed = _native.pack(export, home.name, owner.can_compute and home.keeps_order, gpu, narrowing)
-    if packed is None and owner is not _frameworks.NUMPY:
-        raise TypeError(f"this {type(leaf).__name__} is no plain, dense array. Make it one first")
-    return packed or leaf
+    return packed or _options.narrowed(owner.keep_unpacked(array), owner, narrowing)

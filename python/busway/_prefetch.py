@@ -11,11 +11,12 @@ from queue import SimpleQueue
 from typing import Any
 
 from . import _frameworks, _native, _options
-from ._frameworks import Framework, FrameworkName, Lane, Sent
-from ._to_device import send_tree
+from ._frameworks import FrameworkName
+from ._prefetch_upload import AheadUploader, Delivery
+from ._to_device import Uploader, send_tree
 
 # How long a loop that is left waits for an iterable that is still making a batch.
-_PATIENCE_SECONDS = 1.0
+_STOP_TIMEOUT_SECONDS = 1.0
 
 _Send = Callable[..., Any]
 
@@ -63,18 +64,18 @@ class _Epochs:
 
 
 def _run(batches: Iterable[Any], send: _Send, depth: int) -> Iterator[Any]:
+    if any(framework.is_bound_to_thread() for framework in _frameworks.imported()):
+        uploader = Uploader(is_for_batches=True)
+        yield from (send(batch, uploader=uploader) for batch in batches)
+        return
     feeder = _Feeder(batches, send, depth)
     try:
         feeder.start()
         while (delivery := feeder.ready.get()) is not None:
             if isinstance(delivery, BaseException):
                 raise delivery
-            batch, sent = delivery
-            lane = sent.lane if sent else None
-            if sent:
-                sent.landing.wait()
-                sent.lane.hand_over(sent.arrays)
-            del delivery, sent
+            batch, lane = delivery.receive(), delivery.sent.lane if delivery.sent else None
+            del delivery
             yield batch
             del batch
             feeder.permits.put(lane.mark_use() if lane else None)
@@ -95,15 +96,15 @@ class _Feeder(threading.Thread):
         super().__init__(name="busway-prefetch", daemon=True)
         self.batches, self.is_stopped = batches, False
         self.permits: SimpleQueue[_native.Mark | None] = SimpleQueue()
-        self.ready: SimpleQueue[tuple[Any, Sent | None] | BaseException | None] = SimpleQueue()
+        self.ready: SimpleQueue[Delivery | BaseException | None] = SimpleQueue()
         self._advancing, self._is_replaced = threading.Lock(), False
         self._free_permits, self._send = depth + 1, send
         # On the caller's thread, where a DataLoader can install its signal handler.
         self._iterator = self._take_iterator()
         self._variables = contextvars.copy_context()
         frameworks = [*_frameworks.imported(), _frameworks.DLPACK]
-        self._streams = [framework.callers_stream() for framework in frameworks]
-        self._lanes: dict[tuple[Framework, int], Lane] = {}
+        self._states = [framework.thread_state() for framework in frameworks]
+        self._uploader = AheadUploader(self._iterator)
 
     def _take_iterator(self) -> Iterator[Any]:
         """A DataLoader with persistent workers rewinds its one iterator, and hands it out again."""
@@ -124,15 +125,15 @@ class _Feeder(threading.Thread):
         self.is_stopped = True
         self.permits.put(None)
         if self.is_alive() and self is not threading.current_thread():
-            self.join(_PATIENCE_SECONDS)
+            self.join(_STOP_TIMEOUT_SECONDS)
         self.ready = SimpleQueue()
 
     def run(self) -> None:
         try:
             with ExitStack() as stack:
-                stack.callback(self._settle)
-                for stream in self._streams:
-                    stack.enter_context(stream)
+                stack.callback(self._uploader.finish)
+                for state in self._states:
+                    stack.enter_context(state)
                 while self._variables.run(self._deliver_one):
                     pass
             self.ready.put(None)
@@ -140,13 +141,9 @@ class _Feeder(threading.Thread):
             self.ready.put(error)
         finally:
             _feeders.discard(self)
-            del self._iterator, self._lanes
+            del self._iterator, self._uploader
             if self.is_stopped:
                 self.ready = SimpleQueue()
-
-    def _settle(self) -> None:
-        for lane in self._lanes.values():
-            lane.settle()
 
     def _deliver_one(self) -> bool:
         self._free_permits -= 1
@@ -157,18 +154,7 @@ class _Feeder(threading.Thread):
             batch = self if self.is_stopped else next(self._iterator, self)
         if batch is self or self.is_stopped:
             return False
-        if earlier_use:
-            earlier_use.wait()
-        used: list[Lane] = []
-
-        def lane_for(framework: Framework, gpu: int) -> Lane:
-            if (framework, gpu) not in self._lanes:
-                self._lanes[framework, gpu] = framework.lane(gpu)
-            used.append(self._lanes[framework, gpu])
-            return used[0]
-
-        batch = self._send(batch, lane_for=lane_for)
-        self.ready.put((batch, used[0].sent if used else None))
+        self.ready.put(self._uploader.deliver(partial(self._send, batch), earlier_use))
         return True
 
 

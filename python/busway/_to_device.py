@@ -1,15 +1,35 @@
 """`to_device`."""
 
-from collections.abc import Callable
 from typing import Any
 
-from . import _frameworks, _native, _options, _tree
-from ._frameworks import Framework, FrameworkName, Lane
+from . import _frameworks, _native, _options, _stream_order, _tree
+from ._frameworks import Framework, FrameworkName
 
 Leaves = list[Any]
 
 # A batch of nothing but these is no mistake.
 _MAY_PASS = {bool, int, float, str, bytes, type(None)}
+
+
+class Uploader:
+    """Uploads in the order of the current stream. `prefetch` has one that runs ahead of it."""
+
+    def __init__(self, is_for_batches: bool) -> None:
+        # A batch may hold no array, and its producer may refill it while the result is in use.
+        self.is_for_batches = is_for_batches
+
+    def wait_for_sources(self, leaves: Leaves, are_own: bool, target: Framework, gpu: int) -> None:
+        # The engine follows the stream that it is given, which is enough for the target's arrays.
+        if not are_own:
+            _stream_order.wait_for_pending_work(leaves, gpu)
+
+    def upload(
+        self, exports: Leaves, target: Framework, gpu: int, narrowing: _native.Narrowing
+    ) -> tuple[Leaves, bool]:
+        return _native.upload(exports, target, gpu, target.stream(gpu), narrowing)
+
+
+_DIRECT = Uploader(is_for_batches=False)
 
 
 def to_device(
@@ -25,6 +45,10 @@ def to_device(
         dtype: Narrows arrays of its kind on the way: `"bfloat16"`, or `["bfloat16", "int32"]`.
         framework: Whose arrays to make. The default is the data's own; for NumPy, `DeviceArray`.
     """
+    if _frameworks.is_compiling():
+        from . import _compiled
+
+        return _compiled.to_device(to_device, data, device, dtype, framework)
     source = _frameworks.owner(type(data))
     if source and source.can_compute and device is dtype is framework is None:
         # The commonest call, in which each microsecond shows.
@@ -49,16 +73,15 @@ def send_tree(
     target: Framework | None,
     gpu: int | None,
     narrowing: _native.Narrowing,
-    lane_for: Callable[[Framework, int], Lane] | None = None,
+    uploader: Uploader = _DIRECT,
 ) -> Any:
-    """With `lane_for`, the tree is a batch that is being prefetched."""
     leaves: Leaves = []
     build = _tree.flatten(tree, leaves)
     kinds = set(map(type, leaves))
     sources = list(set(map(_frameworks.owner, kinds)))
     if any(sources):
-        leaves = _send(leaves, sources, target, gpu, narrowing, lane_for)
-    elif odd := kinds - (_MAY_PASS if lane_for else set()):
+        leaves = _send(leaves, sources, target, gpu, narrowing, uploader)
+    elif odd := kinds - (_MAY_PASS if uploader.is_for_batches else set()):
         names = " and ".join(sorted(kind.__name__ for kind in odd))
         raise TypeError(f"there is no array here, only {names}. Make one with numpy.asarray")
     return build(iter(leaves))
@@ -70,15 +93,19 @@ def _send(
     target: Framework | None,
     gpu: int | None,
     narrowing: _native.Narrowing,
-    lane_for: Callable[[Framework, int], Lane] | None,
+    uploader: Uploader,
 ) -> Leaves:
     target = target or _frameworks.target_for(sources, leaves)
     gpu = target.current_gpu() if gpu is None else gpu
     if narrowing is not _options.UNCHANGED:
         narrowing.check_applies(_frameworks.dtype_names(leaves))
+    are_own = all(source in (target, None) for source in sources) and target.uses_streams()
+    # This comes first, since an export may read its array.
+    uploader.wait_for_sources(leaves, are_own, target, gpu)
+    is_batch = uploader.is_for_batches
 
     def export(owner: Framework, arrays: Leaves) -> Leaves:
-        return owner.export_apart(arrays) if lane_for else owner.export_from_host(arrays)
+        return owner.export_apart(arrays) if is_batch else owner.export_from_host(arrays)
 
     if len(sources) == 1 and sources[0]:
         exports = export(sources[0], leaves)
@@ -86,16 +113,11 @@ def _send(
         exports = [
             (owner := _frameworks.owner(type(leaf))) and export(owner, [leaf])[0] for leaf in leaves
         ]
-    if lane_for:
-        sent, has_gaps = lane_for(target, gpu).upload(exports, narrowing)
-    else:
-        sent, has_gaps = _native.upload(exports, target, gpu, target.stream(gpu), narrowing)
+    sent, has_gaps = uploader.upload(exports, target, gpu, narrowing)
     if not has_gaps:
         return sent
     return [
-        _leave_to_framework(leaf, target, gpu, narrowing, bool(lane_for))
-        if array is None
-        else array
+        _leave_to_framework(leaf, target, gpu, narrowing, is_batch) if array is None else array
         for array, leaf in zip(sent, leaves, strict=True)
     ]
 
@@ -112,5 +134,6 @@ def _leave_to_framework(
             f"this {type(leaf).__name__} is on a GPU, needs gradients or is no plain array, "
             f"so it cannot become {target.name}'s. Detach it, or leave framework= out"
         )
-    moved = owner.move(_options.narrowed(leaf, owner, narrowing), gpu)
+    # Narrowing on the host would read a pinned array ahead of the stream.
+    moved = _options.narrowed(owner.move(leaf, gpu), owner, narrowing)
     return owner.snapshot(leaf) if may_be_refilled and moved is leaf else moved

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import Any
 
-from . import _frameworks, _native, _options, _tree
+from . import _frameworks, _native, _options, _stream_order, _tree
 from ._frameworks import Framework
 
 
@@ -17,6 +17,10 @@ def to_host(data: Any, *, dtype: Any = None, out: Any = None) -> Any:
         dtype: Narrows arrays of its kind on the way, as in `to_device`.
         out: Host arrays to fill, nested as `data` is. Reusing them saves the cost of new pages.
     """
+    if _frameworks.is_compiling():
+        from . import _compiled
+
+        return _compiled.to_host(to_host, data, dtype, out)
     narrowing = _options.narrowing(dtype)
     owner = _frameworks.owner(type(data))
     if owner and dtype is out is None and (gpu := owner.gpu_of(data)) is not None:
@@ -29,6 +33,7 @@ def to_host(data: Any, *, dtype: Any = None, out: Any = None) -> Any:
     build = _tree.flatten(data, leaves)
     outs = None if out is None else _tree.align(out, data)
     groups: defaultdict[tuple[Framework, int], list[int]] = defaultdict(list)
+    on_host = []
     for index, leaf in enumerate(leaves):
         owner = _frameworks.owner(type(leaf))
         gpu = owner.gpu_of(leaf) if owner else None
@@ -38,6 +43,10 @@ def to_host(data: Any, *, dtype: Any = None, out: Any = None) -> Any:
             leaves[index] = owner.fetch(leaf)
         elif owner and outs:
             raise ValueError("with out=, every array in the data must be on a GPU")
+        elif owner:
+            on_host.append(leaf)
+    if on_host:
+        _stream_order.wait_for_pending_work(on_host, None)
     if narrowing is not _options.UNCHANGED:
         narrowing.check_applies(_frameworks.dtype_names(leaves))
     for (owner, gpu), places in groups.items():
@@ -60,11 +69,17 @@ def _fetch(
         if narrowing is not _options.UNCHANGED:
             arrays = [_options.narrowed(array, owner, narrowing) for array in arrays]
         arrays = list(map(owner.packed, arrays))
-    exports, stream = owner.export_from_gpu(arrays, gpu), owner.stream(gpu)
+    stream = owner.stream(gpu)
     if outs:
-        writable = [_export_to_fill(out) for out in outs]
+        if any(_frameworks.owner(type(out)) is not owner for out in outs):
+            # Another framework's stream may still be using them.
+            _stream_order.wait_for_pending_work(outs, gpu)
+        left = [pair for pair in zip(outs, arrays, strict=True) if not owner.fill(*pair)]
+        exports = owner.export_from_gpu([array for _, array in left], gpu)
+        writable = [_export_to_fill(out) for out, _ in left]
         _native.download(exports, owner.on_host, gpu, stream, narrowing, writable)
         return outs
+    exports = owner.export_from_gpu(arrays, gpu)
     fetched = _native.download(exports, owner.on_host, gpu, stream, narrowing, None)
     return [
         owner.fetch(array) if new is None else new

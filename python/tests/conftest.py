@@ -3,9 +3,11 @@
 import ctypes
 import faulthandler
 import gc
+import math
 import os
 import subprocess
 import sys
+import weakref
 
 import busway
 import pytest
@@ -14,6 +16,8 @@ ON_GPU = "BUSWAY_TEST_GPU" in os.environ
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 if not ON_GPU:
     os.environ.update(JAX_PLATFORMS="cpu", TEST_DRIVER_GPUS="2")
+# Without a GPU, PyTorch computes on the CPU, in the test driver's managed memory.
+DEVICE = "cuda" if ON_GPU else "cpu"
 
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 needs_test_driver = pytest.mark.skipif(ON_GPU, reason="needs the test driver's controls")
@@ -29,6 +33,54 @@ def ends_a_hang():
 @pytest.fixture(params=["busway", *(["torch", "cupy", "jax"] if ON_GPU else [])])
 def framework(request):
     return request.param
+
+
+@pytest.fixture
+def torch_gpu(monkeypatch):
+    """Without a GPU, makes the test driver's memory and its legacy stream PyTorch's GPU."""
+    pytest.importorskip("torch").manual_seed(1)
+    if ON_GPU:
+        return
+    from busway._frameworks import Lane, for_torch
+
+    adapter = for_torch.Adapter
+    monkeypatch.setattr(for_torch, "copy_to_gpu", _copy_on_cpu)
+    monkeypatch.setattr(adapter, "empty", _in_managed_memory)
+    monkeypatch.setattr(adapter, "current_gpu", lambda _: 0)
+    monkeypatch.setattr(adapter, "stream", lambda *_: None)
+    monkeypatch.setattr(adapter, "lane", lambda self, gpu: Lane(self, gpu))
+
+
+@pytest.fixture
+def small_weights_spill(monkeypatch, torch_gpu):
+    """Lets `offload` spill a square of 64 floats."""
+    from busway._offload import link, placing
+
+    monkeypatch.setattr(placing, "LEAST", 4 * 64 * 64)
+    monkeypatch.setattr(busway._native, "UNPACKING_BYTES", 0)
+    if not ON_GPU:
+        monkeypatch.setattr(link, "_side_stream", busway._native.own_stream)
+
+
+def _copy_on_cpu(tensor, gpu):
+    return tensor.to("cpu", copy=True)
+
+
+def _in_managed_memory(adapter, gpu, specs):
+    import torch
+
+    def one(shape, strides, dtype):
+        size, address = max(math.prod(shape), 1) * dtype.itemsize, ctypes.c_size_t()
+        use_context(gpu)
+        call("cuMemAllocManaged", ctypes.byref(address), ctypes.c_size_t(size), 1)
+        memory = (ctypes.c_char * size).from_address(address.value)
+        weakref.finalize(memory, driver("cuMemFree_v2"), address)
+        with torch._C._DisableTorchDispatch():
+            tensor = torch.frombuffer(memory, dtype=dtype).as_strided(shape, strides).detach()
+        return tensor, address.value
+
+    made = [one(*spec) for spec in specs]
+    return [pair[0] for pair in made], [pair[1] for pair in made]
 
 
 def fetched(array):
@@ -47,6 +99,17 @@ def driver(name, result=ctypes.c_size_t):
     function = ctypes.CDLL("libcuda.so.1")[name]
     function.restype = result
     return function
+
+
+def call(name, *arguments):
+    assert driver(name, ctypes.c_int)(*arguments) == 0, name
+
+
+def use_context(gpu):
+    context = ctypes.c_size_t()
+    call("cuInit", 0)
+    call("cuDevicePrimaryCtxRetain", ctypes.byref(context), gpu)
+    call("cuCtxSetCurrent", context)
 
 
 def device_bytes():

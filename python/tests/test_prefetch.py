@@ -53,6 +53,13 @@ def test_a_collection_gives_epochs_and_a_length():
         busway.prefetch([], depth=0)
 
 
+def test_batches_are_made_under_the_callers_jax_options():
+    jax = pytest.importorskip("jax")
+    with jax.default_matmul_precision("highest"):
+        batches = (jax.config.jax_default_matmul_precision for _ in range(1))
+        assert list(busway.prefetch(batches)) == ["highest"]
+
+
 def test_a_batch_that_would_stay_on_the_host_is_named():
     with pytest.raises(TypeError, match="only set"):
         list(busway.prefetch([{1, 2}]))

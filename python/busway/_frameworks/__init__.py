@@ -43,6 +43,12 @@ def imported() -> list[Framework]:
     return [named(name) for name in _MODULES if sys.modules.get(name)]
 
 
+def is_compiling() -> bool:
+    """Whether `torch.compile` is tracing the caller."""
+    check = getattr(sys.modules.get("torch.compiler"), "is_dynamo_compiling", None)
+    return check is not None and check()
+
+
 def likeliest() -> Framework:
     installed = (named(name) for name in _MODULES if find_spec(name))
     return next(iter(imported()), None) or next(installed, DLPACK)

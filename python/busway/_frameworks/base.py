@@ -44,9 +44,21 @@ class Framework:
         """The current stream, or `None` to use busway's own and wait for it."""
         return None
 
-    def callers_stream(self) -> AbstractContextManager[object]:
-        """Gives this thread's GPU, stream and modes to the thread that enters it."""
+    def uses_streams(self) -> bool:
+        """Whether it may have queued work on the stream that `stream` gives."""
+        return False
+
+    def thread_state(self) -> AbstractContextManager[object]:
+        """Gives this thread's GPU, streams and modes to the thread that enters it."""
         return nullcontext()
+
+    def is_bound_to_thread(self) -> bool:
+        """Whether this thread has state that `thread_state` cannot pass on."""
+        return False
+
+    def is_symbolic(self) -> bool:
+        """Whether its arrays are being traced, so that their values may not be read."""
+        return False
 
     def lane(self, gpu: int) -> "Lane":
         return Lane(self, gpu)
@@ -55,6 +67,10 @@ class Framework:
         return str(getattr(array, "dtype", ""))
 
     def gpu_of(self, array: Any) -> int | None:
+        return None
+
+    def host_address(self, array: Any) -> object:
+        """Where a host array lies, as a number or an export. Its elements are not read."""
         return None
 
     def export_from_host(self, arrays: list[Any]) -> list[Any]:
@@ -71,9 +87,17 @@ class Framework:
     def export_to_fill(self, array: Any) -> object:
         return None
 
+    def fill(self, out: Any, array: Any) -> bool:
+        """Makes a copy that only the framework can make, and says whether this was one."""
+        return False
+
     def plain(self, array: Any) -> Any:
         """Its values alone, without gradients."""
         return array
+
+    def keep_unpacked(self, array: Any) -> Any:
+        """What `pack` gives for a host array that busway does not copy."""
+        raise TypeError(f"this {type(array).__name__} is no plain, dense array. Make it one first")
 
     def packed(self, array: Any) -> Any:
         return array

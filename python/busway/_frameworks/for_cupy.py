@@ -3,7 +3,7 @@
 import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -44,8 +44,15 @@ class Adapter(Framework):
     def stream(self, gpu: int) -> int:
         return int(cupy.cuda.get_current_stream(gpu).ptr)
 
-    def callers_stream(self) -> AbstractContextManager[object]:
-        return _using(self.current_gpu(), cupy.cuda.get_current_stream())
+    def uses_streams(self) -> bool:
+        return True
+
+    def thread_state(self) -> AbstractContextManager[object]:
+        gpus = range(cupy.cuda.runtime.getDeviceCount())
+        streams = [(gpu, cupy.cuda.get_current_stream(gpu)) for gpu in gpus]
+        # A default stream belongs to no GPU, and choosing its GPU would start a context there.
+        chosen = [(gpu, stream) for gpu, stream in streams if stream.device_id == gpu]
+        return _using([*chosen, streams[self.current_gpu()]], cupy.cuda.get_allocator())
 
     def lane(self, gpu: int) -> Lane:
         return _Lane(self, gpu)
@@ -79,10 +86,13 @@ class Adapter(Framework):
 
 
 @contextmanager
-def _using(gpu: int, stream: Any) -> Iterator[None]:
-    # For good: going back would start a context on GPU 0.
-    cupy.cuda.Device(gpu).use()
-    with stream:
+def _using(streams: list[tuple[int, Any]], allocator: Any) -> Iterator[None]:
+    with ExitStack() as stack:
+        for gpu, stream in streams:
+            # The GPU is never restored, since going back would start a context on GPU 0.
+            cupy.cuda.Device(gpu).use()
+            stack.enter_context(stream)
+        stack.enter_context(cupy.cuda.using_allocator(allocator))
         yield
 
 
@@ -137,7 +147,7 @@ class _Lane(Lane):
             loan.loan = _Loan(memory, self)
             return cupy.cuda.MemoryPointer(loan, 0)
 
-        with _using(gpu, side), cupy.cuda.using_allocator(lend):
+        with cupy.cuda.Device(gpu), side, cupy.cuda.using_allocator(lend):
             return super().empty(gpu, specs)
 
     def hand_over(self, arrays: list[Any]) -> None:

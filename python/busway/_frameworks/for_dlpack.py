@@ -28,7 +28,7 @@ class Dlpack(Framework):
     def current_gpu(self) -> int:
         return getattr(_inherited, "gpu", None) or _native.current_gpu()
 
-    def callers_stream(self) -> AbstractContextManager[object]:
+    def thread_state(self) -> AbstractContextManager[object]:
         try:
             return _using(self.current_gpu())
         except _native.CudaError:
@@ -38,6 +38,9 @@ class Dlpack(Framework):
     def gpu_of(self, array: Any) -> int | None:
         kind, number = array.__dlpack_device__()
         return int(number) if kind in _ON_GPU else None
+
+    def host_address(self, array: Any) -> object:
+        return self.export_from_host([array])[0]
 
     def export_from_host(self, arrays: list[Any]) -> list[Any]:
         return [array.__dlpack__() if self.gpu_of(array) is None else None for array in arrays]

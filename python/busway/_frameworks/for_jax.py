@@ -1,8 +1,8 @@
 """JAX. It shows no stream, so busway waits for its arrays and fills them on a stream of its own."""
 
 import math
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, lru_cache
 from typing import Any
 
@@ -60,6 +60,17 @@ def _collect(arrays: list[Any]) -> Made:
     return arrays, [array.block_until_ready().unsafe_buffer_pointer() for array in arrays]
 
 
+@contextmanager
+def _using(options: dict[str, Any]) -> Iterator[None]:
+    """An option that differs on this thread was set by `with`, as `jax.default_device` is."""
+    with ExitStack() as stack:
+        for name, own in jax.config.values.items():
+            option, wanted = jax.config._value_holders[name], options.get(name, own)
+            if wanted is not own and callable(option):
+                stack.enter_context(option(wanted))
+        yield
+
+
 class Adapter(Framework):
     name = "jax"
     on_host = Numpy()
@@ -80,9 +91,8 @@ class Adapter(Framework):
         is_gpu = getattr(chosen, "platform", None) == "gpu"
         return int((chosen if is_gpu else jax.local_devices(backend="cuda")[0]).local_hardware_id)
 
-    def callers_stream(self) -> AbstractContextManager[object]:
-        chosen: AbstractContextManager[object] = jax.default_device(jax.config.jax_default_device)
-        return chosen
+    def thread_state(self) -> AbstractContextManager[object]:
+        return _using(jax.config.values)
 
     def lane(self, gpu: int) -> Lane:
         return _Lane(self, gpu)

@@ -70,6 +70,10 @@ class Numpy(Framework):
             raise TypeError("a masked array would lose its mask. Give array.filled() instead")
         return array if isinstance(array, numpy.ndarray) else self.from_buffer(array)
 
+    def host_address(self, array: Any) -> object:
+        # Any array will do here, even a masked one or one of a type that the GPU lacks.
+        return array if isinstance(array, numpy.ndarray) else self.from_buffer(array), "uint8"
+
     def export_from_host(self, arrays: list[Any]) -> list[Any]:
         return [self._export(self._plain(array)) for array in arrays]
 
@@ -77,6 +81,9 @@ class Numpy(Framework):
         dtype = array.dtype
         name = _name(dtype)
         return name and (array if dtype.isnative else array.astype(dtype.newbyteorder()), name)
+
+    def keep_unpacked(self, array: Any) -> Any:
+        return array
 
     def snapshot(self, array: Any) -> Any:
         return array.copy()

@@ -1,7 +1,7 @@
 """PyTorch."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import cache, partial
 from itertools import starmap
 from operator import attrgetter
@@ -10,11 +10,15 @@ from typing import Any
 import torch
 
 from .. import _native
+from . import torch_state
 from .base import Framework, Lane, Made, Spec
+from .torch_state import is_intercepted
 
 _PLAIN = {torch.Tensor, torch.nn.Parameter}
 _requires_grad = attrgetter("requires_grad")
 _is_neg, _is_conj, _data_ptr = torch.Tensor.is_neg, torch.Tensor.is_conj, torch.Tensor.data_ptr
+# PyTorch 2.13 has no named tensors.
+_has_names = getattr(torch.Tensor, "has_names", None)
 _HAS_C_DLPACK = hasattr(torch.Tensor, "__dlpack_c_exchange_api__")
 
 
@@ -39,19 +43,36 @@ def _are_plain(tensors: list[Any]) -> bool:
     """Whether their bytes are all there is to them, as far as DLPack would not notice."""
     if len(tensors) == 1:
         (one,) = tensors
-        has_more = one.is_neg() or one.is_conj() or (one.requires_grad and torch.is_grad_enabled())
-        return type(one) in _PLAIN and not has_more
+        return type(one) in _PLAIN and not (
+            one.is_neg()
+            or one.is_conj()
+            or (one.requires_grad and torch.is_grad_enabled())
+            or (_has_names and _has_names(one))
+        )
     return _PLAIN.issuperset(map(type, tensors)) and not (
         any(map(_is_neg, tensors))
         or any(map(_is_conj, tensors))
         or (any(map(_requires_grad, tensors)) and torch.is_grad_enabled())
+        or (_has_names and any(map(_has_names, tensors)))
     )
 
 
 def _export(arrays: list[Any]) -> list[Any]:
+    if is_intercepted():
+        return [None] * len(arrays)
     if _are_plain(arrays):
         return arrays if _HAS_C_DLPACK else list(map(_capsule, arrays))
     return [None] if len(arrays) == 1 else [_export([array])[0] for array in arrays]
+
+
+def export_bytes(tensor: Any) -> object:
+    """For a plain tensor of busway's own, which no mode needs to see."""
+    return tensor if _HAS_C_DLPACK else _capsule(tensor)
+
+
+def copy_to_gpu(tensor: Any, gpu: int | None) -> Any:
+    """PyTorch's own copy. `None` stands for the current GPU."""
+    return tensor.to("cuda" if gpu is None else f"cuda:{gpu}")
 
 
 def _capsule(tensor: Any) -> object:
@@ -98,10 +119,17 @@ class Adapter(Framework):
         _start_cuda()
         return _raw_stream(gpu)
 
-    def callers_stream(self) -> AbstractContextManager[object]:
-        stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
-        autocast = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled() else None
-        return _using(stream, torch.is_inference_mode_enabled(), torch.is_grad_enabled(), autocast)
+    def uses_streams(self) -> bool:
+        return bool(torch.cuda.is_initialized())
+
+    def thread_state(self) -> AbstractContextManager[object]:
+        return torch_state.capture()
+
+    def is_bound_to_thread(self) -> bool:
+        return not torch_state.can_be_inherited()
+
+    def is_symbolic(self) -> bool:
+        return torch_state.is_symbolic()
 
     def lane(self, gpu: int) -> Lane:
         return _Lane(self, gpu)
@@ -111,6 +139,17 @@ class Adapter(Framework):
 
     def gpu_of(self, array: Any) -> int | None:
         return array.get_device() if array.is_cuda else None
+
+    def host_address(self, array: Any) -> object:
+        if not array.is_cpu or (is_intercepted() and torch_state.is_symbolic()):
+            return None
+        try:
+            # A subclass or a mode has no part in this question.
+            with torch._C.DisableTorchFunction():
+                return _data_ptr(array)
+        except RuntimeError:
+            # It has no memory of its own, as a sparse or a batched tensor has none.
+            return None
 
     def export_apart(self, arrays: list[Any]) -> list[Any]:
         # `tensor.data = ...` frees a tensor's memory, unless another tensor shares it.
@@ -124,8 +163,25 @@ class Adapter(Framework):
             torch.autograd.graph.increment_version(array)
         return _export([array])[0]
 
+    def fill(self, out: Any, array: Any) -> bool:
+        if not isinstance(out, torch.Tensor) or not out.is_cpu:
+            return False
+        # `copy_` would broadcast and convert, where `out=` must match.
+        matches = (out.shape, out.dtype) == (array.shape, array.dtype)
+        if not matches or (_are_plain([out, array]) and not is_intercepted()):
+            return False
+        out.copy_(array)
+        return True
+
     def plain(self, array: Any) -> Any:
+        if is_intercepted():
+            # `detach` would also cut a transform's derivatives.
+            return array
         return array.detach().resolve_conj().resolve_neg()
+
+    def keep_unpacked(self, array: Any) -> Any:
+        with torch.set_grad_enabled(torch.is_grad_enabled() and torch_state.is_symbolic()):
+            return array.clone()
 
     def packed(self, array: Any) -> Any:
         if array.layout is not torch.strided or array.is_contiguous():
@@ -136,24 +192,13 @@ class Adapter(Framework):
         return array.to(_dtype(name))
 
     def move(self, array: Any, gpu: int) -> Any:
-        return array.to(torch.device("cuda", gpu))
+        return copy_to_gpu(array, gpu)
 
     def snapshot(self, array: Any) -> Any:
         return array.clone()
 
     def fetch(self, array: Any) -> Any:
         return array.cpu()
-
-
-@contextmanager
-def _using(stream: Any, is_inference: bool, has_grad: bool, autocast: Any) -> Iterator[None]:
-    if stream is not None:
-        # For good: going back would start a context on GPU 0.
-        torch.cuda.set_device(stream.device)
-        torch.cuda.set_stream(stream)
-    casting = torch.autocast("cuda", autocast) if autocast else nullcontext()
-    with torch.inference_mode(is_inference), torch.set_grad_enabled(has_grad), casting:
-        yield
 
 
 @cache
@@ -165,14 +210,17 @@ def _side_stream(gpu: int) -> Any:
 class _Lane(Lane):
     def __init__(self, framework: Framework, gpu: int) -> None:
         super().__init__(framework, gpu)
-        self.stream, self._usual = _side_stream(gpu).cuda_stream, torch.cuda.current_stream(gpu)
+        self.stream = _side_stream(gpu).cuda_stream
 
     def empty(self, gpu: int, specs: Sequence[Spec]) -> Made:
-        torch.cuda.set_stream(_side_stream(gpu))
-        try:
-            return super().empty(gpu, specs)
-        finally:
-            torch.cuda.set_stream(self._usual)
+        # `torch.cuda.stream` would start a context on the GPU that it returns to.
+        with torch.cuda.device(gpu):
+            usual = torch.cuda.current_stream()
+            torch.cuda.set_stream(_side_stream(gpu))
+            try:
+                return super().empty(gpu, specs)
+            finally:
+                torch.cuda.set_stream(usual)
 
     def hand_over(self, arrays: list[Any]) -> None:
         stream = torch.cuda.current_stream(self.gpu)

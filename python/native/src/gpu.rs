@@ -144,6 +144,12 @@ impl Mark {
     #[new]
     fn new(py: Python<'_>, gpu: usize, stream: usize) -> PyResult<Self> {
         let gpu = Gpu::get(py, gpu)?;
+        let _current = gpu.context.enter().map_err(exception)?;
+        // SAFETY: the adapter vouches for the stream.
+        if unsafe { StreamRef::from_raw(stream as _) }.is_capturing().map_err(exception)? {
+            // A wait for the event would ruin the capture.
+            return Err(exception(busway::Error::Capturing));
+        }
         gpu.mark(stream).map(|event| Self(gpu, event)).map_err(exception)
     }
 

@@ -8,6 +8,7 @@ mod dtypes;
 mod errors;
 mod gpu;
 mod packed;
+mod pinned;
 mod recording;
 mod target;
 mod transfers;
@@ -23,6 +24,7 @@ mod _native {
         errors::{CudaError, OutOfMemoryError},
         gpu::{Mark, check_gpu, current_gpu, own_stream, parse_vram, synchronize},
         packed::{Packed, pack},
+        pinned::any_pinned,
         recording::{Recorder, run_summary},
         transfers::{Checkpoint, download, is_packed, upload},
     };
