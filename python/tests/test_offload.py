@@ -1,10 +1,7 @@
-"""`offload`. Without a GPU, PyTorch computes on the CPU, in the test driver's managed memory."""
+"""`offload`: where weights go, and when they cross."""
 
 import copy
-import ctypes
 import gc
-import io
-import math
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,51 +10,20 @@ from types import SimpleNamespace
 import busway
 import pytest
 from busway import _native
-from conftest import ON_GPU, driver, needs_test_driver
+from conftest import DEVICE, needs_test_driver
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
-DEVICE, WIDTH = "cuda" if ON_GPU else "cpu", 64
+WIDTH = 64
 SQUARE = 4 * WIDTH * WIDTH
 
 
-def in_managed_memory(self, gpu, specs):
-    def one(shape, strides, dtype):
-        size, address, context = (
-            max(math.prod(shape), 1) * dtype.itemsize,
-            ctypes.c_size_t(),
-            ctypes.c_size_t(),
-        )
-        driver("cuDevicePrimaryCtxRetain")(ctypes.byref(context), gpu)
-        driver("cuCtxSetCurrent")(context)
-        assert (
-            driver("cuMemAllocManaged", ctypes.c_int)(
-                ctypes.byref(address), ctypes.c_size_t(size), 1
-            )
-            == 0
-        )
-        memory = (ctypes.c_char * size).from_address(address.value)
-        weakref.finalize(memory, driver("cuMemFree_v2"), address)
-        return torch.frombuffer(memory, dtype=dtype).as_strided(shape, strides), address.value
-
-    made = [one(*spec) for spec in specs]
-    return [pair[0] for pair in made], [pair[1] for pair in made]
-
-
 @pytest.fixture(autouse=True)
-def gpu(monkeypatch):
+def gpu(monkeypatch, small_weights_spill):
     """Counts the bytes that busway allocates, and the weights that are fetched late."""
     from busway._frameworks.for_torch import Adapter
-    from busway._offload import link, placing, weight, window
+    from busway._offload import window
 
-    monkeypatch.setattr(placing, "LEAST", SQUARE)
-    monkeypatch.setattr(_native, "UNPACKING_BYTES", 0)
-    if not ON_GPU:
-        monkeypatch.setattr(weight, "to_host", lambda found: busway.to_host(found).clone())
-        monkeypatch.setattr(link, "_side_stream", _native.own_stream)
-        monkeypatch.setattr(Adapter, "empty", in_managed_memory)
-        monkeypatch.setattr(Adapter, "current_gpu", lambda _: 0)
-        monkeypatch.setattr(Adapter, "stream", lambda *_: None)
     seen = SimpleNamespace(now=0, peak=0, total=0, late=0)
     empty, take = Adapter.empty, window.Window.take
 
@@ -265,24 +231,6 @@ def test_threads_share_a_model():
             len(list(pool.map(lambda _: assert_same(resident, offloaded, inputs()), range(18))))
             == 18
         )
-
-
-def test_it_can_be_saved_but_not_changed(gpu):
-    resident, offloaded = twins(Layers(), SQUARE)
-    weight, file = offloaded.layers[0].weight, io.BytesIO()
-    assert offloaded.to(DEVICE) is offloaded and weight.to(DEVICE) is weight
-    assert isinstance(weight, nn.Parameter) and "layers.0.weight" in repr(weight)
-    torch.save(offloaded.state_dict(), file)
-    saved = torch.load(io.BytesIO(file.getvalue()))
-    assert all(torch.equal(saved[key], one.cpu()) for key, one in resident.state_dict().items())
-    assert gpu.total == 0
-    changes = [weight.zero_, weight.data.zero_, offloaded.layers.half, weight.data_ptr]
-    changes += [lambda: (weight[0].zero_(), offloaded(inputs()))]
-    changes += [lambda: offloaded.load_state_dict(saved), lambda: setattr(weight, "data", inputs())]
-    for change in changes:
-        with pytest.raises(RuntimeError, match="offload"):
-            change()
-        assert_same(resident, offloaded, inputs())
 
 
 def test_its_memory_goes_with_the_model(gpu):

@@ -17,7 +17,7 @@ def _side_stream(gpu: int) -> int:
 def send(packed: _native.Packed, gpu: int) -> _native.Arrival:
     """Its memory is the current stream's, and is reused once the work that reads it is queued.
 
-    The host can then run ahead without taking more memory, and a view of it stays valid.
+    The host can then run ahead without taking more memory.
     """
     adapter = _frameworks.named("torch")
     return _native.Arrival(packed, adapter, gpu, adapter.stream(gpu), _side_stream(gpu))

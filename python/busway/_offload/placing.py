@@ -1,54 +1,127 @@
 """Sorts a model's tensors into those that must stay on the GPU and those that may spill."""
 
-from typing import Any
+import weakref
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from .. import _frameworks, _native
 from .._to_device import to_device
-from .guards import guard, is_guarded
+from .._to_host import to_host
+from .operators import unobserved
 from .plan import MIB
+from .reference import Reference
 from .streamer import Streamer
-from .weight import Owner, Weight, room_for
+from .tensor import OffloadedTensor, swap
+from .view import View
+from .weight import Weight, room_for
 
 # A smaller weight takes the host longer to send than the link.
 LEAST = MIB
 
+# A module, and its name for a tensor.
+_Owner = tuple[Any, str]
+
+
+class _Candidate(NamedTuple):
+    parameter: Any
+    owners: list[_Owner]
+    weight: Weight
+    view: View
+
 
 def place(model: Any, budget: int, gpu: int | None) -> None:
     gpu = _frameworks.named("torch").current_gpu() if gpu is None else gpu
-    fixed, weights = [], []
-    for name, tensor, owners in _tensors(model):
-        if tensor.is_meta or nn.parameter.is_lazy(tensor):
-            raise ValueError(f"{name} has no data. Load the whole model into host memory first")
-        if _may_spill(tensor, owners):
-            is_table = all(isinstance(owner[0], nn.Embedding) for owner in owners)
-            weights.append(Weight(name, tensor, owners, is_table))
-        else:
-            fixed.append((tensor, owners))
-    streamer = Streamer(weights, budget, sum(room_for(tensor) for tensor, _ in fixed), gpu)
-    with torch.inference_mode(False):
+    with torch.inference_mode(False), torch.no_grad():
+        fixed, candidates = _sort(model)
+        streamer = Streamer(gpu, to_device(torch.empty(0, device="cpu"), gpu).device)
+        fixed_size = sum(room_for(tensor) for tensor, _ in fixed)
+        with unobserved():
+            streamer.start([one.weight for one in candidates], budget, fixed_size)
         # A subclass may have its own way to the GPU.
         is_plain = (Tensor, nn.Parameter).__contains__
         moved = [one.detach() if is_plain(type(one)) else None for one, _ in fixed]
         moved = to_device(moved, gpu) if any(one is not None for one in moved) else moved
-        with torch.no_grad():
-            moved = [
-                old.to(streamer.device) if new is None else new
-                for (old, _), new in zip(fixed, moved, strict=True)
-            ]
+        moved = [
+            old.to(streamer.device) if new is None else new
+            for (old, _), new in zip(fixed, moved, strict=True)
+        ]
         _native.synchronize(gpu)
 
         # Nothing below can fail, so the model changes wholly or not at all.
-        streamer.install()
         for (old, owners), new in zip(fixed, moved, strict=True):
             _replace(old, new, owners)
-    if streamer.has_spilled:
-        guard(model, streamer.device)
+        if streamer.is_watching:
+            _install(model, candidates, streamer)
+        else:
+            for parameter, owners, weight, view in candidates:
+                _replace(parameter, view.on(weight.resident), owners)
 
 
-def _replace(old: Any, new: Any, owners: list[Owner]) -> None:
+def _sort(model: Any) -> tuple[list[tuple[Any, list[_Owner]]], list[_Candidate]]:
+    fixed, candidates = [], []
+    for name, tensor, owners in _tensors(model):
+        if isinstance(tensor, OffloadedTensor):
+            raise ValueError("the model is offloaded already. Load it again for another budget")
+        if tensor.is_meta or nn.parameter.is_lazy(tensor):
+            raise ValueError(f"{name} has no data. Load the whole model into host memory first")
+        if not _may_spill(tensor, owners):
+            fixed.append((tensor, owners))
+            continue
+        # `to_host` waits for any queued copy that is filling the parameter.
+        dense = to_host(tensor.detach()).resolve_conj().resolve_neg()
+        view = View.of(torch.empty_like(dense, device="meta"))
+        dense = dense if dense.stride() == view.strides else dense.clone()
+        is_table = all(isinstance(module, nn.Embedding) for module, _ in owners)
+        weight = Weight(name, dense.as_strided([dense.numel()], [1]), is_table)
+        candidates.append(_Candidate(tensor, owners, weight, view))
+    return fixed, candidates
+
+
+def _install(model: Any, candidates: list[_Candidate], streamer: Streamer) -> None:
+    """Resident weights are wrapped too, until the streamer has seen how they are used."""
+    modules = dict.fromkeys([model])
+    for parameter, owners, weight, view in candidates:
+        wrapped = OffloadedTensor.wrap(Reference(streamer, weight, view))
+        wrapped.__dict__ = {**vars(parameter), **vars(wrapped), "_is_param": True}
+        # As `module.cuda()` does, this keeps the object that an optimizer or a list may hold.
+        _assign(parameter if swap(parameter, wrapped) else wrapped, owners)
+        modules.update(dict.fromkeys(module for module, _ in owners))
+    for module in modules:
+        module._register_state_dict_hook(_allow_saving)
+    # Weak, so that the GPU's memory goes when the model does.
+    streamer.on_placed = partial(_unwrap_resident, weakref.WeakSet(modules))
+
+
+def _allow_saving(module: Any, state: dict[str, Any], prefix: str, _: object) -> None:
+    for key in reversed(state):
+        if not key.startswith(prefix):
+            break
+        value = state[key]
+        if isinstance(value, OffloadedTensor) and not isinstance(value, nn.Parameter):
+            value._reference = value._reference._replace(snapshots=[])
+
+
+def _unwrap_resident(modules: "weakref.WeakSet[Any]") -> None:
+    """An ordinary parameter is faster, and can take the place of one that only modules hold."""
+    places: dict[int, list[_Owner]] = {}
+    for module in modules:
+        for key in module._parameters:
+            places.setdefault(id(module._parameters[key]), []).append((module, key))
+    for owners in places.values():
+        module, key = owners[0]
+        old = module._parameters[key]
+        if isinstance(old, OffloadedTensor) and old.is_final():
+            plain, is_held = old.unwrapped(old._reference.weight.resident), weakref.ref(old)
+            del old
+            _assign(plain, owners)
+            if is_held() is not None:
+                _assign(is_held(), owners)
+
+
+def _replace(old: Any, new: Any, owners: list[_Owner]) -> None:
     parameter = None
     if isinstance(old, nn.Parameter) and type(new) is Tensor:
         # In place, so that it keeps its class and attributes.
@@ -65,12 +138,15 @@ def _replace(old: Any, new: Any, owners: list[Owner]) -> None:
             module._buffers[key] = new
 
 
-def _tensors(model: Any) -> list[tuple[str, Any, list[Owner]]]:
+def _assign(parameter: Any, owners: list[_Owner]) -> None:
+    for module, key in owners:
+        module._parameters[key] = parameter
+
+
+def _tensors(model: Any) -> list[tuple[str, Any, list[_Owner]]]:
     """Each once, with every module that holds it."""
-    found: dict[int, tuple[str, Any, list[Owner]]] = {}
+    found: dict[int, tuple[str, Any, list[_Owner]]] = {}
     for path, module in model.named_modules():
-        if is_guarded(module):
-            raise ValueError("the model is offloaded already. Load it again for another budget")
         for key, tensor in [*module._parameters.items(), *module._buffers.items()]:
             if tensor is not None:
                 name = f"{path}.{key}".lstrip(".")
@@ -78,13 +154,14 @@ def _tensors(model: Any) -> list[tuple[str, Any, list[Owner]]]:
     return list(found.values())
 
 
-def _may_spill(tensor: Any, owners: list[Owner]) -> bool:
+def _may_spill(tensor: Any, owners: list[_Owner]) -> bool:
     is_plain = type(tensor) is nn.Parameter and tensor.layout is torch.strided and tensor.is_cpu
-    # Recurrent layers and embeddings with a `max_norm` write to their weights.
+    is_plain = is_plain and not tensor.is_quantized and not any(getattr(tensor, "names", ()))
+    # Recurrent layers and embeddings with a `max_norm` write to their weights in every pass.
     is_only_read = not any(
         key in module._buffers
         or isinstance(module, nn.RNNBase)
         or getattr(module, "max_norm", None)
         for module, key in owners
     )
-    return is_plain and is_only_read and not tensor.is_quantized and room_for(tensor) >= LEAST
+    return is_plain and is_only_read and room_for(tensor) >= LEAST

@@ -1,30 +1,45 @@
 """Sends only the rows that are read of a table on the host."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 
 from .._to_device import to_device
 from .._to_host import to_host
+from .view import View
 
 # Longer rows cross from where they lie. Shorter ones are gathered first.
 _LONG = 256 << 10
+# Libraries choose a kernel by the alignment of its operands, up to this.
+_ALIGNMENT = 256
 
 
-def picks_rows(index: Any, count: int) -> bool:
-    """Whether `table[index]` is whole rows, and under half of the `count`."""
-    is_tensor = type(index) is torch.Tensor and index.dtype in (torch.int32, torch.int64)
-    return type(index) is int or (is_tensor and 0 < 2 * index.numel() <= count)
+def sender(operator: Any, args: Any, kwargs: Mapping[str, Any]) -> Callable[[Any, int], Any] | None:
+    """For a lookup of rows, what gives its result from the table on the host and a GPU's number."""
+    table, index, *options = args
+    if operator is torch.ops.aten.embedding.default:
+        if type(index) is not torch.Tensor:
+            return None
+        return lambda host, gpu: to_device(operator(host, to_host(index), *options, **kwargs), gpu)
+    is_lookup = len(index) == 1 and type(index[0]) is torch.Tensor and table.is_contiguous()
+    if is_lookup and index[0].dtype in (torch.int32, torch.int64):
+        return partial(_indexed, index[0]) if 0 < 2 * index[0].numel() <= len(table) else None
+    return None
 
 
-def embedding(table: Any, gpu: int, ids: Any, options: Mapping[str, Any]) -> Any:
-    return to_device(torch.nn.functional.embedding(to_host(ids), table, **options), gpu)
-
-
-def indexed(table: Any, gpu: int, index: Any) -> Any:
-    index = index if type(index) is int else to_host(index)
-    if type(index) is int or index.dim() == 0 or table[0].nbytes < _LONG:
-        return to_device(table[index], gpu)
+def _indexed(index: Any, table: Any, gpu: int) -> Any:
+    index = to_host(index)
+    if index.dim() == 0 or table[0].nbytes < _LONG:
+        return to_device(torch.ops.aten.index(table, [index]), gpu)
     rows = to_device([table[row] for row in index.flatten().tolist()], gpu)
     return torch.stack(rows).unflatten(0, index.shape)
+
+
+def send_view(table: Any, view: View, gpu: int) -> tuple[Any, int]:
+    """The view on the GPU, and the offset in the table of the bytes that were sent."""
+    start, end = view.byte_range()
+    start -= start % _ALIGNMENT
+    size = table.itemsize
+    return view.moved(-start).on(to_device(table[start // size : -(-end // size)], gpu)), start

@@ -2,17 +2,14 @@
 
 import threading
 import warnings
+import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
-
-import torch
 
 from .. import _native
 from .._to_device import to_device
 from .plan import Plan, plan
-from .stand_in import StandIn
 from .weight import Weight
 from .window import RECENT, Window
 
@@ -21,71 +18,122 @@ PASSES = 8
 
 
 class Streamer:
-    def __init__(self, weights: Sequence[Weight], budget: int, fixed: int, gpu: int) -> None:
-        self.gpu, self.device = gpu, to_device(torch.empty(0, device="cpu"), gpu).device
+    """Hold `lock` for any call."""
+
+    def __init__(self, gpu: int, device: Any, window_size: int = 0) -> None:
+        self.gpu, self.device = gpu, device
         self.lock = threading.RLock()
-        self._weights, self._budget, self._fixed = weights, budget, fixed
+        self._weights: list[Weight] = []
+        self._budget = self._fixed = self._uses_to_watch = 0
+        self.is_watching = False
+        # It is called once the weights are in their final places.
+        self.on_placed: Callable[[], None] = lambda: None
         # In the order of their first use.
         self._seen: dict[Weight, None] = {}
         self._recent: deque[Weight] = deque(maxlen=RECENT)
-        self._uses_to_watch = PASSES * len(weights)
+        # These belong on the host, and go there when no ordinary tensor shares their memory.
+        self._to_spill: weakref.WeakSet[Weight] = weakref.WeakSet()
         self._window = Window(gpu)
-        first = self._plan()
-        self.has_spilled = self._is_watching = bool(first.spilled)
-        self._place(first)
+        self._window.start([], window_size)
 
-    def install(self) -> None:
-        """While it watches, resident weights have stand-ins too."""
-        for weight in self._weights:
-            if weight.resident is None or self._is_watching:
-                stand_in = StandIn(self, weight)
-                stand_in._is_param = True
-                weight.install(stand_in)
-            else:
-                weight.install(torch.nn.Parameter(weight.resident, requires_grad=False))
+    def start(self, weights: Sequence[Weight], budget: int, fixed: int) -> None:
+        """If any weight spills, it begins to watch."""
+        self._weights, self._budget, self._fixed = list(weights), budget, fixed
+        self._uses_to_watch = PASSES * len(weights)
+        first = self._plan()
+        self._place(first)
+        self.is_watching = bool(first.spilled)
+
+    def for_copies(self) -> "Streamer":
+        """For clones of the weights, which keep their places and have their order learnt anew."""
+        return Streamer(self.gpu, self.device, self._window.size)
+
+    def clone(self, weight: Weight, owner: "Streamer") -> Weight:
+        """A copy of a weight of `owner`."""
+        new = weight.clone()
+        if weight in owner._to_spill:
+            self._to_spill.add(new)
+        return new
 
     def take(self, weight: Weight, is_for_rows: bool) -> Any:
-        """The whole of it, ready in the order of the current stream."""
-        with self.lock:
-            self._note(weight, is_for_rows)
-            if weight.resident is not None:
-                return weight.resident
-            if not weight.is_table:
-                return self._window.take(weight)
-            self._window.make_room(weight.size)
-            return self._lend(weight, lambda: to_device(weight.host, self.gpu))
+        """The whole of it, only to be read, and ready in the order of the current stream."""
+        self._note(weight, is_for_rows)
+        if weight.resident is not None:
+            return weight.resident
+        return self._window.take(weight) if weight.is_packed() else self._upload(weight)
 
-    def take_rows(self, weight: Weight, send: Callable[[Any, int], Any], is_view: bool) -> Any:
-        """What `send` makes of a table on the host, or `None` for any other weight."""
-        with self.lock:
-            if not weight.is_table or weight.resident is not None:
-                return None
-            self._note(weight, True)
-            sending = partial(send, weight.host, self.gpu)
-            return self._lend(weight, sending) if is_view else sending()
+    def take_table(self, weight: Weight) -> Any:
+        """A table that is on the host, for reading rows, or `None` for any other weight."""
+        if weight.resident is not None or weight.is_packed():
+            return None
+        self._note(weight, True)
+        return weight.host
+
+    def take_writable(self, weight: Weight, needs_copy: bool) -> Any:
+        """The whole of it on the GPU, to be changed and given to `store`. It is not a use."""
+        if weight.resident is not None:
+            return weight.resident.clone() if needs_copy else weight.resident
+        self._window.discard(weight)
+        return self._upload(weight)
+
+    def store(self, weight: Weight, flat: Any, host_form: Any) -> None:
+        self._window.discard(weight)
+        weight.store(flat, host_form)
+
+    def share(self, weight: Weight) -> Any:
+        """Its own memory on the GPU, where it stays until no other tensor has that."""
+        if weight.resident is None:
+            self._window.discard(weight)
+            weight.make_resident(self.gpu)
+            self._to_spill.add(weight)
+            # It may be used on any stream.
+            _native.synchronize(self.gpu)
+        return weight.resident
+
+    def replace(self, old: Weight, flat: Any) -> Weight:
+        """A weight in the memory of `flat`, which takes the place of `old` in the plan."""
+        new = old.successor(flat)
+        # Another library may write to memory that it has lent to PyTorch.
+        may_spill = flat.device == self.device and flat.untyped_storage().resizable() and new.nbytes
+        if may_spill and not self.is_final(old):
+            if old.resident is None or old in self._to_spill:
+                self._to_spill.add(new)
+            self._weights = [new if one is old else one for one in self._weights]
+            self._seen = {new if one is old else one: None for one in self._seen}
+        else:
+            self._weights = [one for one in self._weights if one is not old]
+            self._seen.pop(old, None)
+        self._window.forget(old)
+        return new
+
+    def is_final(self, weight: Weight) -> bool:
+        """Whether it is resident, and will never spill."""
+        may_spill = weight in self._to_spill or (self.is_watching and weight in self._weights)
+        return weight.resident is not None and not may_spill
 
     def advance(self) -> None:
-        with self.lock:
-            self._check()
-            if self._is_watching and self._uses_to_watch <= 0:
-                self._place_again()
-            self._window.advance()
+        """Call it once the work on what was taken has been queued."""
+        if self.is_watching and self._uses_to_watch <= 0:
+            self._place_again()
+        if self._to_spill:
+            self._spill_released()
+        self._window.advance()
 
-    def _check(self) -> None:
-        try:
-            self._window.loans.check()
-        except RuntimeError:
-            self._window.drop()
-            raise
+    def _upload(self, weight: Weight) -> Any:
+        self._window.make_room(weight.size)
+        return to_device(weight.host, self.gpu)
 
-    def _lend(self, weight: Weight, send: Callable[[], Any]) -> Any:
-        with self._window.loans.new_copy():
-            self._window.loans.add(weight, copy := send())
-        return copy
+    def _spill_released(self) -> None:
+        released = [weight for weight in self._to_spill if not weight.is_aliased()]
+        if released:
+            # They may have been written to on any stream.
+            _native.synchronize(self.gpu)
+        for weight in released:
+            weight.spill(self.gpu)
+            self._to_spill.discard(weight)
 
     def _note(self, weight: Weight, is_for_rows: bool) -> None:
-        self._check()
-        if not self._is_watching:
+        if not self.is_watching:
             return
         weight.row_score += 1 if is_for_rows else -2
         weight.is_read_whole |= not is_for_rows
@@ -99,7 +147,10 @@ class Streamer:
         return plan(list(self._seen | dict.fromkeys(self._weights)), self._budget, self._fixed)
 
     def _place_again(self) -> None:
-        self._is_watching = False
+        self.is_watching = False
+        # A view of a weight that has been replaced may have been used too.
+        current = set(self._weights)
+        self._seen = {weight: None for weight in self._seen if weight in current}
         were_tables = {weight: weight.is_table for weight in self._seen}
         for weight in self._seen:
             weight.is_table = weight.row_score > 0
@@ -114,21 +165,27 @@ class Streamer:
         else:
             self._place(chosen)
         finally:
-            self.install()
+            # From now on a weight lives only as long as its tensors do.
+            self._weights, self._seen = [], {}
+            self._recent.clear()
+            self.on_placed()
 
     def _place(self, chosen: Plan) -> None:
         order = [one for one in chosen.spilled if isinstance(one, Weight)]
-        spilled = set(order)
+        spilled, aliased = set(order), {one for one in order if one.is_aliased()}
         self._window.start([one for one in order if not one.is_table], chosen.window)
-        with torch.inference_mode(False):
-            for weight in order:
-                if weight.resident is not None or weight.is_table:
-                    weight.spill(self.gpu)
-            # Before the rest is packed, so that the ring is pinned where pinning is capped.
-            for weight in self._weights:
-                if weight not in spilled:
-                    weight.settle(self.gpu)
-            for weight in order:
-                weight.spill(self.gpu)
+        self._to_spill -= set(self._weights)
+        self._to_spill |= aliased
+        order = [one for one in order if one not in aliased]
         # The model may run on any stream.
+        _native.synchronize(self.gpu)
+        for weight in order:
+            if weight.resident is not None or weight.is_table:
+                weight.spill(self.gpu)
+        # Before the rest is packed, so that the ring is pinned where pinning is capped.
+        for weight in self._weights:
+            if weight not in spilled:
+                weight.make_resident(self.gpu)
+        for weight in order:
+            weight.spill(self.gpu)
         _native.synchronize(self.gpu)

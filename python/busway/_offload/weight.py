@@ -1,17 +1,21 @@
-"""One large parameter, wherever it is."""
+"""The storage of one large parameter, wherever it is."""
 
+import copy
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-from .._native import Packed
-from .._pack import pack
+import torch
+
+from .. import _native, _options
+from .._frameworks.for_torch import export_bytes
 from .._to_device import to_device
 from .._to_host import to_host
 from .plan import MIB, Item
+from .view import flat_view
 
-# A module, and its name for the parameter.
-Owner = tuple[Any, str]
+# A storage is held by a weight's tensor, and by the Python object through which it is asked.
+_OWN_REFERENCES = 2
 
 
 def room_for(tensor: Any) -> int:
@@ -24,44 +28,85 @@ def room_for(tensor: Any) -> int:
 
 
 class Weight(Item):
-    def __init__(self, name: str, parameter: Any, owners: Sequence[Owner], is_table: bool) -> None:
-        super().__init__(room_for(parameter), is_table)
-        self.name, self.attributes = name, dict(vars(parameter))
-        self.shape, self.strides, self.dtype = parameter.shape, parameter.stride(), parameter.dtype
-        # Weak, so that the GPU's memory goes when the model does.
-        self._owners = [(weakref.ref(module), key) for module, key in owners]
+    """Its elements are kept as one row, of which each `OffloadedTensor` has a view."""
+
+    def __init__(self, name: str, flat: Any, is_table: bool) -> None:
+        super().__init__(room_for(flat), is_table)
+        self.name, self.dtype, self.nbytes = name, flat.dtype, flat.nbytes
         # One of the two is set. On the host a table is a tensor, and any other weight is packed.
-        self.host: Any = parameter.detach()
+        # What is on the host is replaced and never written to, so deep copies can share it.
+        self.host: Any = flat
         self.resident: Any = None
         # Of all reads so far, a row's count one up and the whole's two down.
         self.row_score = 0
-        self._copy: Callable[[], Any] = lambda: None
+        # Until it is first placed, `host` is the program's own memory.
+        self._is_borrowed = True
+        self._snapshot: Callable[[], Any] = lambda: None
+
+    def successor(self, resident: Any) -> "Weight":
+        """A weight with other contents, which is used as this one has been."""
+        new = copy.copy(self)
+        new.size, new.dtype, new.nbytes = room_for(resident), resident.dtype, resident.nbytes
+        new._keep(None, resident)
+        return new
+
+    def clone(self) -> "Weight":
+        new = copy.copy(self)
+        with torch.inference_mode(False):
+            new._keep(self.host, None if self.resident is None else self.resident.clone())
+        return new
+
+    def is_packed(self) -> bool:
+        return isinstance(self.host, _native.Packed)
+
+    def is_aliased(self) -> bool:
+        """Whether an ordinary tensor shares its GPU memory, so that it cannot leave."""
+        if self.resident is None:
+            return False
+        storage = self.resident.untyped_storage()
+        return bool(torch._C._storage_Use_Count(storage._cdata) > _OWN_REFERENCES)
 
     def spill(self, gpu: int) -> None:
-        now = self.host if self.resident is None else self.resident
-        if self.is_table and isinstance(now, Packed):
-            # The GPU unpacks many times as fast.
-            now = to_device(now, gpu)
-        self.host, self.resident = to_host(now) if self.is_table else pack(now, gpu), None
+        is_packed = self.is_packed()
+        if self.resident is not None:
+            self._keep(self.host_form(self.resident, gpu), None)
+        elif self._is_borrowed or is_packed == self.is_table:
+            # The GPU unpacks many times as fast as the CPU.
+            flat = to_device(self.host, gpu) if is_packed else self.host
+            self._keep(self.host_form(flat, gpu), None)
 
-    def on_host(self) -> Any:
-        """A copy, which is the same one for as long as it is kept, so that ties show."""
-        if (copy := self._copy()) is None:
-            now = self.host if self.resident is None else self.resident
-            copy = now.clone() if (copy := to_host(now)) is now else copy
-            self._copy = weakref.ref(copy)
-        return copy
-
-    def settle(self, gpu: int) -> None:
+    def make_resident(self, gpu: int) -> None:
         if self.resident is None:
-            self.host, self.resident = None, to_device(self.host, gpu)
+            with torch.inference_mode(False):
+                self._keep(None, to_device(self.host, gpu).detach())
 
-    def install(self, parameter: Any) -> None:
-        vars(parameter).update(self.attributes)
-        for owner, key in self._owners:
-            if (module := owner()) is not None:
-                module._parameters[key] = parameter
+    def host_form(self, flat: Any, gpu: int) -> Any:
+        """A copy of `flat` as this weight keeps it on the host."""
+        on_host = to_host(flat)
+        if self.is_table:
+            return flat.clone() if on_host is flat else on_host
+        return _native.pack(export_bytes(on_host), "torch", True, gpu, _options.UNCHANGED)
 
+    def store(self, flat: Any, host_form: Any) -> None:
+        """Takes new values, with their `host_form` if it has spilled."""
+        if self.resident is None:
+            self._keep(host_form, None)
+        elif flat is not self.resident:
+            self.resident.copy_(flat)
 
-def read_only(weight: Weight) -> RuntimeError:
-    return RuntimeError(f"{weight.name} is offloaded, and cannot change. Change the model first")
+    def snapshot(self) -> Any:
+        """Its values, only to be read. The memory is the same while it is kept, so ties show."""
+        if self.resident is not None:
+            return self.resident.detach()
+        if (storage := self._snapshot()) is None:
+            flat = to_host(self.host) if self.is_packed() else self.host.clone()
+            storage = flat.untyped_storage()
+            self._snapshot = weakref.ref(storage)
+        return flat_view(storage, self.dtype)
+
+    def _keep(self, host: Any, resident: Any) -> None:
+        self.host, self.resident = host, resident
+        self._is_borrowed, self._snapshot = False, lambda: None
+
+    def refusal(self, reason: str) -> RuntimeError:
+        return RuntimeError(f"{self.name} is offloaded, so {reason}")

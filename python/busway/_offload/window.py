@@ -7,7 +7,6 @@ from typing import Any
 
 from .._native import Arrival
 from . import link
-from .loans import Loans
 from .weight import Weight
 
 # Fused experts use two or three weights in turn, once for each expert.
@@ -18,20 +17,30 @@ class Window:
     def __init__(self, gpu: int) -> None:
         self._gpu = gpu
         self._held: dict[Weight, Arrival] = {}
-        self.loans = Loans()
         self.start([], 0)
 
     def start(self, order: Sequence[Weight], size: int) -> None:
-        self.drop()
-        self._size = size
+        self._held.clear()
+        self.size = size
         # What came after each weight the last time, and the guesses that held then.
         self._followed = dict(pairwise([*order, *order[:1]]))
         self._expected = dict(self._followed)
         self._recent, self._is_repeating = deque(order[-1:], RECENT), False
         self._reused: set[Weight] = set()
 
-    def drop(self) -> None:
-        self._held.clear()
+    def discard(self, weight: Weight) -> None:
+        """Drops its copy, which is out of date."""
+        self._held.pop(weight, None)
+
+    def forget(self, weight: Weight) -> None:
+        """For a weight that the model no longer has."""
+        self.discard(weight)
+        self._reused.discard(weight)
+        self._recent = deque((one for one in self._recent if one is not weight), RECENT)
+        self._followed, self._expected = (
+            {one: after for one, after in order.items() if weight not in (one, after)}
+            for order in (self._followed, self._expected)
+        )
 
     def take(self, weight: Weight) -> Any:
         self._learn(weight)
@@ -43,7 +52,7 @@ class Window:
     def make_room(self, size: int) -> None:
         # Guesses go first, and then the oldest.
         for weight in sorted(self._held, key=self._recent.__contains__):
-            if self.loans.size() + size > self._size:
+            if self._free() < size:
                 del self._held[weight]
 
     def advance(self) -> None:
@@ -51,26 +60,30 @@ class Window:
         wanted = list(self._wanted()) if self._recent else []
         for weight in self._held.keys() - wanted:
             del self._held[weight]
-        free = self._size - self.loans.size()
+        free = self._free()
         for weight in wanted:
-            if weight not in self._held:
+            if weight not in self._held and weight.is_packed():
                 if (free := free - weight.size) < 0:
                     return
                 self._send(weight)
 
     def _send(self, weight: Weight) -> None:
-        with self.loans.new_copy():
-            self._held[weight] = link.send(weight.host, self._gpu)
-            self.loans.add(weight, self._held[weight].array)
+        self._held[weight] = link.send(weight.host, self._gpu)
+
+    def _free(self) -> int:
+        return self.size - sum(weight.size for weight in self._held)
 
     def _learn(self, weight: Weight) -> None:
+        if not self._recent:
+            self._recent.append(weight)
+            return
         last = self._recent[-1]
-        if weight in self._recent and self._followed[last] is not weight:
+        if weight in self._recent and self._followed.get(last) is not weight:
             self._reused.add(weight)
             self._is_repeating = True
             return
         # A wrong guess holds up the link, so where the order changes, nothing is guessed.
-        if self._followed[last] is weight:
+        if self._followed.get(last) is weight:
             self._expected[last] = weight
         else:
             self._expected.pop(last, None)
@@ -83,6 +96,6 @@ class Window:
     def _wanted(self) -> Iterator[Weight]:
         kept = [one for one in self._recent if one in self._reused and one in self._held]
         yield from kept
-        room, weight = self._size - sum(one.size for one in kept), self._recent[-1]
+        room, weight = self.size - sum(one.size for one in kept), self._recent[-1]
         while (due := self._expected.get(weight)) and (room := room - due.size) >= 0:
             yield (weight := due)

@@ -1,0 +1,204 @@
+"""What a module holds in place of a large parameter, and what any view of one is.
+
+It has no memory. PyTorch's operators reach `__torch_dispatch__`, and the other methods here are
+those that would go around it.
+"""
+
+import copy
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from . import addresses, operators, saving
+from .reference import Reference
+from .view import View, flat_view
+
+_set_data = torch._C.TensorBase.data.__set__
+# Only builds for CUDA have this, which also stops code that asks for a constant address.
+_forbid_reading = getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None)
+_NO_MEMORY = f"this weight is offloaded, so {addresses.NO_MEMORY}"
+_OWN_ATTRIBUTES = ("_reference", "_is_param")
+
+
+class OffloadedTensor(Tensor):  # type: ignore[misc]
+    _reference: Reference
+    # With one of its own, PyTorch's fused layers would take another path than for a plain tensor.
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @staticmethod
+    def wrap(reference: Reference) -> "OffloadedTensor":
+        if torch.is_inference_mode_enabled():
+            # A view of a parameter is no inference tensor, wherever it is made.
+            with torch.inference_mode(False):
+                return OffloadedTensor.wrap(reference)
+        view, resident = reference.view, reference.weight.resident
+        device = reference.streamer.device if resident is None else resident.device
+        made: OffloadedTensor = Tensor._make_wrapper_subclass(
+            OffloadedTensor, view.shape, view.strides, view.offset, dtype=view.dtype, device=device
+        )
+        # An extension that asks for its address gets an exception, and not a null.
+        torch._C._set_throw_on_mutable_data_ptr(made)
+        if _forbid_reading:
+            _forbid_reading(torch._C._storage_address(made), _NO_MEMORY)
+        made._reference = reference
+        view.with_bits(made)
+        return made
+
+    @classmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __torch_dispatch__(
+        cls, operator: Any, types: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        return operators.run(cls, operator, args, kwargs or {})
+
+    def attributes(self) -> dict[str, Any]:
+        """Those that the program has set."""
+        return {key: value for key, value in vars(self).items() if key not in _OWN_ATTRIBUTES}
+
+    def is_final(self) -> bool:
+        """Whether an ordinary tensor would do as well from now on."""
+        has_autograd_state = self.requires_grad or self.grad is not None
+        return not has_autograd_state and self._reference.streamer.is_final(self._reference.weight)
+
+    def unwrapped(self, flat: Any) -> Any:
+        """The ordinary tensor or parameter that it would be in the memory of `flat`."""
+        with torch.inference_mode(False):
+            plain = self._reference.view.on(flat).detach()
+            if isinstance(self, nn.Parameter):
+                plain = nn.Parameter(plain, requires_grad=False)
+        vars(plain).update(self.attributes())
+        return plain.requires_grad_(self.requires_grad)
+
+    @property
+    def data(self) -> Any:
+        return torch._C.TensorBase.data.__get__(self)
+
+    @data.setter
+    def data(self, new: Any) -> None:
+        """As in PyTorch, this tensor then shares the memory of `new`, and its old views do not."""
+        streamer, weight = self._reference[:2]
+        if isinstance(new, OffloadedTensor):
+            _set_data(self, new)
+            self._reference = new._reference._replace(snapshots=None)
+            return
+        if isinstance(new, Tensor) and new.__torch_dispatch__ is not Tensor.__torch_dispatch__:
+            raise weight.refusal(f"it cannot hold a {type(new).__name__}. Assign a new Parameter")
+        with streamer.lock, operators.unobserved():
+            # PyTorch makes its own checks here, before anything else has changed.
+            _set_data(self, new)
+            flat = flat_view(new.untyped_storage(), new.dtype)
+            is_parameter = isinstance(self, nn.Parameter)
+            weight = streamer.replace(weight, flat) if is_parameter else weight.successor(flat)
+            self._reference = Reference(streamer, weight, View.of(new))
+            _set_data(self, self.wrap(self._reference))
+            if self.is_final():
+                swap(self, self.unwrapped(flat))
+
+    def set_(self, *args: Any, **kwargs: Any) -> Any:
+        """`torch.nn.utils.parametrize` assigns by this. Any less simple form is refused."""
+        source = args[0] if len(args) == 1 and isinstance(args[0], Tensor) else None
+        if source is None or (source.dtype, source.device) != (self.dtype, self.device):
+            return Tensor.set_(self, *args, **kwargs)
+        if torch.is_grad_enabled() and (self.requires_grad or source.requires_grad):
+            return Tensor.set_(self, source)
+        self.data = source
+        return self
+
+    def share_with_plain_tensors(self) -> None:
+        """Gives it real memory, for the next step of `plain.data = self` to take."""
+        _set_data(self, operators.shared(self._reference))
+
+    def __copy__(self) -> Any:
+        return self._twin(self._reference, self.attributes())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        if not self.is_leaf:
+            raise self._reference.weight.refusal("as in PyTorch, only a leaf can be deep-copied")
+        streamer, weight, view, is_row, snapshots = self._reference
+        is_parameter = isinstance(self, nn.Parameter)
+        with streamer.lock, operators.unobserved():
+            copies = memo.get(id(streamer)) or memo.setdefault(id(streamer), streamer.for_copies())
+            # PyTorch keeps tensors that share memory sharing it, but not parameters.
+            clone = (not is_parameter and memo.get(id(weight))) or copies.clone(weight, streamer)
+        if not is_parameter:
+            memo[id(weight)] = clone
+        reference = Reference(copies, clone, view, is_row, None if snapshots is None else [])
+        twin = self._twin(reference, {} if is_parameter else copy.deepcopy(self.attributes(), memo))
+        if self.grad is not None and not is_parameter:
+            twin.grad = copy.deepcopy(self.grad, memo)
+        return twin.unwrapped(clone.resident) if twin.is_final() else twin
+
+    def _twin(self, reference: Reference, attributes: dict[str, Any]) -> Any:
+        twin = self.wrap(reference).requires_grad_(self.requires_grad)
+        vars(twin).update(attributes)
+        if isinstance(self, nn.Parameter):
+            twin._is_param = True
+        return twin
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        with operators.unobserved():
+            return self.unwrapped(saving.snapshot(self._reference)).__reduce_ex__(protocol)
+
+    def __repr__(self) -> str:
+        values = self.detach().clone().requires_grad_(self.requires_grad)
+        is_parameter = isinstance(self, nn.Parameter)
+        return repr(nn.Parameter(values, self.requires_grad) if is_parameter else values)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if self.dim() == 0 else object.__format__(self, spec)
+
+    def tolist(self) -> Any:
+        return self.detach().to("cpu", copy=True).tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        if not force:
+            self._refuse_memory()
+        return self.detach().to("cpu", copy=True).numpy(force=True)
+
+    def data_ptr(self) -> Any:
+        return addresses.address(self._reference, self._reference.view.byte_range()[0])
+
+    def untyped_storage(self) -> addresses.OffloadedStorage:
+        return addresses.OffloadedStorage(self._reference, self.device)
+
+    def share_memory_(self) -> Any:
+        """As for any tensor on a GPU, there is nothing to do."""
+        return self
+
+    def is_shared(self) -> bool:
+        return True
+
+    def _refuse_memory(self, *_args: object, **_options: object) -> NoReturn:
+        raise self._reference.weight.refusal(addresses.NO_MEMORY)
+
+    const_data_ptr = data_ptr
+    storage = _typed_storage = __dlpack__ = _refuse_memory
+    __cuda_array_interface__ = property(_refuse_memory)
+
+
+def swap(tensor: Any, other: Any) -> bool:
+    """Turns `tensor` into `other` for all who hold it, unless a view or a graph still needs it."""
+    if tensor._use_count() > 1:
+        return False
+    try:
+        torch._C._swap_tensor_impl(tensor, other)
+    except RuntimeError:
+        return False
+    tensor.__class__, other.__class__ = other.__class__, tensor.__class__
+    tensor.__dict__, other.__dict__ = other.__dict__, tensor.__dict__
+    return True
+
+
+def _check_data_assignment(target: Any, source: Any) -> Any:
+    """`plain.data = offloaded` takes the source's memory, and only this check precedes that."""
+    if isinstance(source, OffloadedTensor) and not isinstance(target, OffloadedTensor):
+        source.share_with_plain_tensors()
+    check = torch.ops.aten._has_compatible_shallow_copy_type.default
+    return operators.decompose(check, target, source)
+
+
+# Only a call that has a tensor subclass or a dispatch mode passes through this key.
+_library = torch.library.Library("aten", "IMPL")
+_library.impl("_has_compatible_shallow_copy_type", _check_data_assignment, "PythonTLSSnapshot")

@@ -1,0 +1,54 @@
+"""Where a tensor's elements lie in its storage."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+
+class View(NamedTuple):
+    dtype: Any
+    shape: tuple[int, ...]
+    # These two are in elements.
+    strides: tuple[int, ...]
+    offset: int
+    is_conj: bool
+    is_neg: bool
+
+    @classmethod
+    def of(cls, tensor: Any) -> "View":
+        return cls(
+            tensor.dtype,
+            tensor.shape,
+            tensor.stride(),
+            tensor.storage_offset(),
+            tensor.is_conj(),
+            tensor.is_neg(),
+        )
+
+    def on(self, flat: Any) -> Any:
+        """The tensor with this view of `flat`, which starts where its storage does."""
+        if flat.dtype is not self.dtype:
+            flat = flat_view(flat.untyped_storage(), self.dtype)
+        return self.with_bits(flat.as_strided(self.shape, self.strides, self.offset))
+
+    def with_bits(self, tensor: Any) -> Any:
+        if self.is_conj:
+            torch._C._set_conj(tensor, True)
+        if self.is_neg:
+            torch._C._set_neg(tensor, True)
+        return tensor
+
+    def byte_range(self) -> tuple[int, int]:
+        """The start of its first element, and the end of its last."""
+        last = sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True))
+        count = 0 if 0 in self.shape else last + 1
+        return self.offset * self.dtype.itemsize, (self.offset + count) * self.dtype.itemsize
+
+    def moved(self, nbytes: int) -> "View":
+        return self._replace(offset=self.offset + nbytes // self.dtype.itemsize)
+
+
+def flat_view(storage: Any, dtype: Any) -> Any:
+    """All of the storage as one row. It can be written to in any mode."""
+    with torch.inference_mode(False):
+        return torch.empty(0, dtype=dtype, device=storage.device).set_(storage)
