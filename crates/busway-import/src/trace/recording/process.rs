@@ -245,7 +245,7 @@ impl Process {
         let mut warn = |text: &str| trace.warn_incomplete(format!("{process} {text}"));
         if self.dropped > 0 {
             warn(&format!(
-                "dropped {} records: the disk was full or slow, or the GPU had not finished them.",
+                "dropped {} records: the disk was full or slow, a thread was suspended, or the GPU had not finished them.",
                 Count(self.dropped)
             ));
         }
