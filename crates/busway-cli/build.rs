@@ -10,7 +10,8 @@ use twox_hash::XxHash64;
 
 /// Each wrapper, and the crate that it wraps.
 const LIBRARIES: [(&str, &str); 2] = [("preload", "busway-inject"), ("recorder", "busway-record")];
-const BENEATH: [&str; 3] = ["busway", "busway-cuda", "busway-data"];
+const BENEATH: [&str; 5] =
+    ["busway", "busway-cuda", "busway-data", "busway-host", "busway-tensors"];
 
 /// The unwinder is linked in: needing the system's `libgcc_s` would load it ahead of a newer one
 /// that the program brings, as conda's do.

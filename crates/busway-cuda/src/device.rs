@@ -82,6 +82,12 @@ impl Device {
     }
 }
 
+impl busway_host::NumaLocality for Device {
+    fn sysfs_address(&self) -> Option<String> {
+        self.pci_address().ok()
+    }
+}
+
 fn read_text(fill: impl FnOnce(*mut c_char, c_int) -> Result<()>) -> Result<String> {
     let mut text = [0u8; 256];
     fill(text.as_mut_ptr().cast(), text.len() as c_int - 1)?;

@@ -7,8 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use busway::Waiting;
 use busway_cuda::{Event, RelaxedCapture, StreamRef, sys::CUresult};
-
-use crate::guard;
+use busway_host::hook_guard;
 
 static DRIVER_RETURNS_EARLY: AtomicBool = AtomicBool::new(false);
 
@@ -26,9 +25,9 @@ pub fn observe(stream: StreamRef<'_>, driver: impl FnOnce() -> CUresult) -> CUre
         let event = unsafe { Event::new(false) }?;
         event.record(stream).map(|()| event)
     };
-    let earlier_work = guard::unnoticed(mark);
+    let earlier_work = hook_guard(mark);
     let result = driver();
-    guard::unnoticed(|| {
+    hook_guard(|| {
         let _relaxed = RelaxedCapture::enter();
         let is_pending = |event: Event| event.is_complete() == Ok(false);
         if earlier_work.and_then(Result::ok).is_some_and(is_pending)

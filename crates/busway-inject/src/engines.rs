@@ -4,15 +4,14 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use busway::Engine;
 use busway_cuda::{Context, Result};
-
-use crate::guard;
+use busway_host::fork;
 
 type Engines = Vec<(u64, Arc<Engine>)>;
 
 /// The lock is never held across a call that can wait for the GPU.
 fn engines() -> MutexGuard<'static, Engines> {
     static ENGINES: Mutex<Engines> = Mutex::new(Vec::new());
-    guard::watch_for_fork();
+    fork::watch();
     ENGINES.lock().unwrap_or_else(PoisonError::into_inner)
 }
 

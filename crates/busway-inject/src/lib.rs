@@ -13,12 +13,11 @@ mod engines;
 mod hooks;
 mod loader;
 mod pinned;
+mod shared_engine;
 mod summary;
 mod takeover;
 pub mod tally;
 mod verify;
-
-use busway::host::guard;
 
 /// Runs before every other library's constructor (`-z initfirst`), so before OpenMP can pin the
 /// main thread. The C library is not fully set up yet.

@@ -1,4 +1,4 @@
-//! The first door: decides whether a driver copy goes through the engine, and counts the outcome.
+//! Decides whether a driver copy goes through the engine, and counts the outcome.
 
 use std::{cell::Cell, time::Instant};
 
@@ -7,8 +7,9 @@ use busway::{
     host::faults::{Access, check_access},
 };
 use busway_cuda::{DevicePtr, MemoryKind, PointerInfo, StreamRef, sys::CUresult};
+use busway_host::{fork, hook_guard};
 
-use crate::{blocking, engines, guard, pinned, tally, verify};
+use crate::{blocking, engines, pinned, tally, verify};
 
 thread_local! {
     /// Rises as this thread starts or ends a copy, and so is odd during one.
@@ -63,7 +64,8 @@ impl Request {
         if pinned::overlaps(&copy.host_range()) {
             return Err(Bypass::PartlyPinned);
         }
-        check_access([(copy.host_range(), access)]).map(|()| copy)
+        check_access([(copy.host_range(), access)])?;
+        Ok(copy)
     }
 }
 
@@ -80,16 +82,16 @@ pub unsafe fn single(request: Request) -> Result<(), Bypass> {
     attempt(|| unsafe { stage(&request.admit()?) })
 }
 
-/// Runs `work` out of the program's sight.
+/// Runs `work` under the hook guard, unless this is a forked child.
 pub fn attempt(work: impl FnOnce() -> Result<(), Bypass>) -> Result<(), Bypass> {
-    if guard::is_forked_child() {
+    if fork::is_child() {
         return Err(Bypass::ForkedChild);
     }
     let counted = || {
         tally::join_once();
         work()
     };
-    guard::unnoticed(counted).unwrap_or(Err(Bypass::Failure))
+    hook_guard(counted).unwrap_or(Err(Bypass::Failure))
 }
 
 /// Gives the call's result. If busway did not copy these `len` bytes, the driver does.

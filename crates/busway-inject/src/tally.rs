@@ -179,8 +179,9 @@ pub(crate) fn join_once() {
 
 /// Counts this process as a user of CUDA, once.
 pub(crate) fn count_this_process() {
-    static COUNTED: AtomicU32 = AtomicU32::new(0);
-    if COUNTED.swap(process::id(), Relaxed) != process::id() {
+    // A child that is forked after this cannot use CUDA, and so needs no count of its own.
+    static IS_COUNTED: AtomicBool = AtomicBool::new(false);
+    if !IS_COUNTED.swap(true, Relaxed) {
         current().cuda_processes.fetch_add(1, Relaxed);
     }
 }

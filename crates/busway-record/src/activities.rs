@@ -6,9 +6,9 @@ use std::{
     sync::atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
-use busway::host::guard;
 use busway_cuda::cupti::{CUpti_ActivityKind as Kind, *};
 use busway_data::recording::{GpuWork, Record};
+use busway_host::hook_guard;
 
 use crate::{
     log::{self, Log},
@@ -39,7 +39,7 @@ pub unsafe extern "C" fn lend(buffer: *mut *mut u8, size: *mut usize, most_recor
 }
 
 pub unsafe extern "C" fn receive(_: CUcontext, _: u32, buffer: *mut u8, _: usize, used: usize) {
-    guard::unnoticed(|| {
+    hook_guard(|| {
         let next = CUPTI.get()?.cuptiActivityGetNextRecord?;
         let (mut record, mut records) = (ptr::null_mut(), Vec::new());
         // SAFETY: the buffer is one that `lend` made, and each record in it is of its stated kind.

@@ -31,7 +31,7 @@ use std::{
     sync::atomic::{AtomicBool, Ordering::Relaxed},
 };
 
-use busway::host::guard;
+use busway_host::hook_guard;
 
 pub use nvtx::initialize as initialize_nvtx;
 pub use session::{start, stop};
@@ -43,7 +43,7 @@ extern "C" fn initialize() -> c_int {
     // Some programs have it called twice, as Lightning does.
     static WAS_CALLED: AtomicBool = AtomicBool::new(false);
     if !WAS_CALLED.swap(true, Relaxed) {
-        guard::unnoticed(|| Settings::from_environment().map(session::begin));
+        hook_guard(|| Settings::from_environment().map(session::begin));
     }
     1
 }

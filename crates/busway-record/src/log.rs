@@ -11,8 +11,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use busway::host::guard;
 use busway_data::recording::{Chunk, Id, Record};
+use busway_host::fork;
 use foldhash::{HashMap, HashSet};
 
 use crate::{now, sites::KnownStacks};
@@ -61,7 +61,7 @@ pub fn with<T>(work: impl FnOnce(&mut Log) -> T) -> Option<T> {
 /// As [`with`], for work that adds this many records, which count as dropped if it cannot run.
 pub fn with_many<T>(records: usize, work: impl FnOnce(&mut Log) -> T) -> Option<T> {
     // A forked child may have the lock held by a thread that it lacks.
-    if guard::is_forked_child() || IS_INSIDE.replace(true) {
+    if fork::is_child() || IS_INSIDE.replace(true) {
         return None;
     }
     let _leave = Leave;

@@ -10,8 +10,8 @@ use std::{
     sync::atomic::{AtomicU64, Ordering::Relaxed},
 };
 
-use busway::host::guard;
 use busway_data::recording::{RangeKey, Record};
+use busway_host::hook_guard;
 
 use crate::{calls::thread, log, now, open_ranges};
 
@@ -131,12 +131,12 @@ impl Message {
             let (key, name) = (RangeKey::Numbered(number), self.read(|text| log.name(text)));
             log.push(now(), &Record::RangeStart { key, thread: thread(), name });
         };
-        guard::unnoticed(|| log::with(record));
+        hook_guard(|| log::with(record));
         number
     }
 
     fn push(self, domain: usize) -> c_int {
-        guard::unnoticed(|| self.read(|text| open_ranges::push(domain as u32, text)));
+        hook_guard(|| self.read(|text| open_ranges::push(domain as u32, text)));
         follow_nccl(domain, 1);
         DEPTH.replace(DEPTH.get().saturating_add(1))
     }
@@ -153,7 +153,7 @@ impl Message {
 }
 
 fn close(key: RangeKey) {
-    guard::unnoticed(|| log::with(|log| log.push(now(), &Record::RangeEnd { key })));
+    hook_guard(|| log::with(|log| log.push(now(), &Record::RangeEnd { key })));
 }
 
 macro_rules! entry_points {
@@ -175,7 +175,7 @@ entry_points! {
     fn push_in(domain: usize, attributes: Option<&Attributes>) -> c_int { Message::of(attributes).push(domain) }
     fn pop() -> c_int { pop_in(0) }
     fn pop_in(domain: usize) -> c_int {
-        guard::unnoticed(|| open_ranges::pop(domain as u32));
+        hook_guard(|| open_ranges::pop(domain as u32));
         follow_nccl(domain, -1);
         DEPTH.replace((DEPTH.get() - 1).max(0)) - 1
     }

@@ -9,12 +9,12 @@ use std::{
     time::Duration,
 };
 
-use busway::host::{BlockedSignals, guard};
 use busway_cuda::{Device, RelaxedCapture};
 use busway_data::{
     recording::{Chunk, Record},
     trace::Framework,
 };
+use busway_host::{BlockedSignals, fork, hook_guard};
 
 use crate::{
     Extras, Settings, activities, calls, contents, counters,
@@ -69,7 +69,7 @@ fn until(time: i64) -> Duration {
 }
 
 pub fn begin(settings: Settings) {
-    if !guard::is_forked_child()
+    if !fork::is_child()
         && now() < settings.until
         && let Err(reason) = start(settings)
     {
@@ -79,8 +79,8 @@ pub fn begin(settings: Settings) {
 
 /// Starts recording this process, once it has started CUDA, or says why not.
 pub fn start(settings: Settings) -> Result<(), String> {
-    guard::watch_for_fork();
-    if guard::is_forked_child() {
+    fork::watch();
+    if fork::is_child() {
         return Err("it was forked during or after a recording. Spawn it instead".to_owned());
     }
     if !advance(&[Phase::Idle], Phase::Running) {
@@ -107,8 +107,8 @@ fn complain(reason: &str) {
 
 /// Our thread does the work, so that an `exit` from anywhere cannot hang on our locks.
 fn request(phase: Phase) {
-    guard::unnoticed(|| {
-        if !guard::is_forked_child()
+    hook_guard(|| {
+        if !fork::is_child()
             && !log::abandon_if_interrupted()
             && advance(&[Phase::Running, Phase::Flushing], phase)
         {
@@ -158,7 +158,7 @@ impl Session {
         // SAFETY: this library is never unloaded.
         AT_EXIT.call_once(|| _ = unsafe { libc::atexit(at_exit) });
         let run = move || {
-            guard::unnoticed(|| session.run(tracing, &settings));
+            hook_guard(|| session.run(tracing, &settings));
             advance(&Phase::ACTIVE, Phase::Idle);
         };
         let thread = thread::Builder::new().name("busway-record".to_owned()).spawn(run);

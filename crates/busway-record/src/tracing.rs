@@ -10,8 +10,8 @@ use std::{
     },
 };
 
-use busway::host::guard;
 use busway_cuda::{cupti, cupti::*};
+use busway_host::{fork, hook_guard};
 
 use crate::{
     Extras, activities, calls, contents, contexts, counters, driver_call::DriverCall, log, now,
@@ -194,7 +194,7 @@ unsafe extern "C" fn on_event(
     data: *const c_void,
 ) {
     as_ours(|| match CUPTI.get() {
-        _ if guard::is_forked_child() => {}
+        _ if fork::is_child() => {}
         // SAFETY: this is what CUPTI passes in the driver's domain.
         _ if domain == DRIVER => _ = unsafe { DriverCall::new(&*data.cast()) }.inspect(on_call),
         Some(api) => enable_migrations(api),
@@ -228,7 +228,7 @@ fn as_ours(work: impl FnOnce()) {
         static IS_OURS: Cell<bool> = const { Cell::new(false) };
     }
     if !IS_OURS.replace(true) {
-        guard::unnoticed(work);
+        hook_guard(work);
         IS_OURS.set(false);
     }
 }

@@ -1,5 +1,7 @@
 //! Why a copy was left to the driver.
 
+use busway_host::faults::Refusal;
+
 macro_rules! reasons {
     ($($variant:ident $id:literal $text:literal,)*) => {
         /// Why a copy was left to the driver.
@@ -50,5 +52,15 @@ reasons! {
 impl From<busway_cuda::Error> for Bypass {
     fn from(_: busway_cuda::Error) -> Self {
         Self::Failure
+    }
+}
+
+impl From<Refusal> for Bypass {
+    fn from(refusal: Refusal) -> Self {
+        match refusal {
+            Refusal::WouldFault => Self::BadRange,
+            Refusal::TooCostly => Self::Small,
+            Refusal::Unknown => Self::Failure,
+        }
     }
 }

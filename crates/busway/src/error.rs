@@ -2,7 +2,7 @@
 
 use std::{io, path::PathBuf};
 
-use crate::Dtype;
+use busway_tensors::Dtype;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -36,6 +36,18 @@ impl From<busway_cuda::Error> for Error {
         match error {
             busway_cuda::Error::Capturing => Self::Capturing,
             error => Self::Cuda(error),
+        }
+    }
+}
+
+impl From<busway_tensors::Error> for Error {
+    fn from(error: busway_tensors::Error) -> Self {
+        use busway_tensors::Error::*;
+        match error {
+            Layout(reason) => Self::Layout(reason),
+            Conversion { from, to } => Self::Conversion { from, to },
+            Io { path, source } => Self::Io { path, source },
+            Corrupt { path, reason } => Self::Corrupt { path, reason },
         }
     }
 }

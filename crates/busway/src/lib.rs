@@ -28,42 +28,36 @@
 //! # Ok::<(), busway::cuda::Error>(())
 //! ```
 
-#[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
-compile_error!("busway runs on x86-64 Linux only");
-
 mod array;
 mod batch;
 mod bypass;
 #[cfg(feature = "checkpoints")]
 mod checkpoint;
 mod device_memory;
+mod direction;
 mod engine;
 mod error;
-pub mod host;
-mod mapping;
 mod packed;
-mod pages;
 mod pipeline;
 mod plan;
-mod ring;
+#[doc(hidden)]
+pub mod shared;
+mod small_downloads;
 mod staging;
-mod stores;
 mod transfer;
-mod workers;
 
-pub use array::{Dtype, Kind, Layout, Narrowing, Source};
+pub use array::Source;
 pub use batch::{Download, Upload};
 pub use busway_cuda as cuda;
+pub use busway_host::{self as host, workers::Workers};
+pub use busway_tensors::{Dtype, Kind, Layout, Narrowing};
 pub use bypass::Bypass;
 #[cfg(feature = "checkpoints")]
 pub use checkpoint::{Checkpoint, StoredTensor};
 pub use device_memory::{DeviceMemory, RawDeviceMemory};
+pub use direction::Direction;
 pub use engine::{Engine, Route};
 pub use error::{Error, Result};
 pub use packed::{Packed, Unpacker};
 pub use pipeline::{Pipeline, Step};
-pub use transfer::{Admitted, Direction, Transfer, Waiting};
-pub use workers::Workers;
-
-const KIB: usize = 1 << 10;
-const MIB: usize = 1 << 20;
+pub use transfer::{Admitted, Transfer, Waiting};

@@ -117,7 +117,7 @@ impl<'c> Pipeline<'c> {
         }
         let (context, up, down, batches) =
             (self.context, &self.up, &self.down, batches.into_iter());
-        let _settled = [Settle(stream), Settle(up.1.handle())];
+        let _synced = [SyncOnDrop(stream), SyncOnDrop(up.1.handle())];
         let (inputs, outputs) = self.slots.split_at_mut(self.depth);
         thread::scope(|scope| {
             // Each stage ends when a neighbour hangs up, which a return or a panic does.
@@ -192,9 +192,9 @@ fn pool<T>(items: &mut [T]) -> (Sender<&mut T>, Receiver<&mut T>) {
 }
 
 /// Waits for a stream when dropped.
-struct Settle<'s>(StreamRef<'s>);
+struct SyncOnDrop<'s>(StreamRef<'s>);
 
-impl Drop for Settle<'_> {
+impl Drop for SyncOnDrop<'_> {
     fn drop(&mut self) {
         let _ = self.0.synchronize();
     }

@@ -1,18 +1,15 @@
 //! One copy between host and GPU, and the checks that decide whether staging it is safe.
 
-use std::ops::{Deref, Range};
+use std::{
+    ops::{Deref, Range},
+    time::Duration,
+};
 
 use busway_cuda::{Context, Device, DevicePtr, MemoryKind, PointerInfo, StreamRef, call};
+use busway_host::{pages, workers::Workers};
+use busway_tensors::thresholds::{MIN_BUSY_STREAM_LEN, MIN_COPY_LEN};
 
-use crate::{Bypass, Workers, pages, plan};
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Direction {
-    /// Host to GPU.
-    Upload,
-    /// GPU to host.
-    Download,
-}
+use crate::{Bypass, Direction, plan};
 
 /// Whether a copy may block until earlier work on its stream is done.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -46,7 +43,7 @@ pub struct Admitted<'s> {
 
 impl<'s> Transfer<'s> {
     /// No shorter copy is ever staged.
-    pub const MIN_LEN: usize = plan::MIN_LEN;
+    pub const MIN_LEN: usize = MIN_COPY_LEN;
 
     /// Checks, without blocking, that staging would give exactly the driver's result.
     pub fn admit(self) -> Result<Admitted<'s>, Bypass> {
@@ -87,6 +84,17 @@ impl<'s> Transfer<'s> {
         }
     }
 
+    /// How long it may wait for earlier work on its stream, if not for ever.
+    pub(crate) fn wait_limit(&self) -> Option<Duration> {
+        let is_buffered = self.direction == Direction::Upload && self.len < MIN_BUSY_STREAM_LEN;
+        match self.waiting {
+            Waiting::Allowed => None,
+            Waiting::Never => Some(Duration::ZERO),
+            Waiting::AsDriver if is_buffered => Some(Duration::ZERO),
+            Waiting::AsDriver | Waiting::Bounded => Some(plan::wait_limit(self.len)),
+        }
+    }
+
     /// The host addresses that the copy reads or writes.
     pub fn host_range(&self) -> Range<usize> {
         self.host as usize..(self.host as usize).saturating_add(self.len)
@@ -101,7 +109,7 @@ impl<'s> Transfer<'s> {
             MemoryKind::Device(_) => return Err(Bypass::SameSide),
         }
         // On few cores most short copies end here, where the remaining checks would show.
-        if let Some(threads) = Workers::most_threads() {
+        if let Some(threads) = Workers::largest_pool() {
             let may_be_fresh =
                 self.direction == Direction::Download && self.len >= 2 * pages::HUGE_PAGE;
             plan::check_gain(self.len, threads, may_be_fresh)?;

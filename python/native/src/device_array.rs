@@ -18,7 +18,7 @@ use pyo3::{
 use crate::{
     dtypes,
     errors::exception,
-    gpu::{self, Gpu},
+    gpu::Gpu,
 };
 
 /// Arrays below this size share one allocation, since each costs a call that waits for the GPU.
@@ -31,7 +31,7 @@ struct Allocation(Option<DeviceBuffer<'static>>);
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        if gpu::is_forked_child() {
+        if busway::host::fork::is_child() {
             mem::forget(self.0.take());
         }
     }

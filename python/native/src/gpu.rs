@@ -1,17 +1,11 @@
 //! An engine and a stream for each GPU, which last as long as the process.
 
-use std::{
-    process,
-    sync::{
-        Mutex, OnceLock,
-        atomic::{AtomicU32, Ordering::Relaxed},
-        mpsc::Sender,
-    },
-};
+use std::sync::{Mutex, OnceLock, mpsc::Sender};
 
 use busway::{
     Engine, Unpacker,
     cuda::{Context, Device, Event, PrimaryContext, RelaxedCapture, Stream, StreamRef},
+    host::fork,
 };
 use pyo3::{exceptions::PyValueError, prelude::*};
 
@@ -20,8 +14,6 @@ use crate::{
     errors::{CudaError, exception},
 };
 
-/// The process that started CUDA, or zero.
-static OWNER: AtomicU32 = AtomicU32::new(0);
 static GPUS: OnceLock<Vec<OnceLock<Gpu>>> = OnceLock::new();
 
 pub struct Gpu {
@@ -33,13 +25,9 @@ pub struct Gpu {
     stream: Stream<'static>,
 }
 
-pub fn is_forked_child() -> bool {
-    ![0, process::id()].contains(&OWNER.load(Relaxed))
-}
-
 /// Starts the driver if need be.
 pub fn count(py: Python<'_>) -> PyResult<usize> {
-    if is_forked_child() {
+    if fork::is_child() {
         return Err(CudaError::new_err(
             "CUDA does not work in a forked process. Copy in its parent, or spawn it instead",
         ));
@@ -48,7 +36,7 @@ pub fn count(py: Python<'_>) -> PyResult<usize> {
         return Ok(gpus.len());
     }
     let count = py.detach(Device::count).map_err(exception)?;
-    OWNER.store(process::id(), Relaxed);
+    fork::watch();
     Ok(GPUS.get_or_init(|| (0..count).map(|_| OnceLock::new()).collect()).len())
 }
 
@@ -65,7 +53,7 @@ impl Gpu {
         }
         let start = || {
             let context = &*Box::leak(Box::new(PrimaryContext::retain(Device::get(number)?)?));
-            let engine = &*Box::leak(Box::new(Engine::new(**context)?));
+            let engine = &*Box::leak(Box::new(Engine::of_process(**context)?));
             let unpacker = Mutex::new(Unpacker::new(context, engine)?);
             let (courier, stream) = (OnceLock::new(), Stream::new(context)?);
             Ok(Self { context, engine, unpacker, courier, stream })

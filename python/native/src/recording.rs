@@ -64,7 +64,7 @@ impl Recorder {
     /// Waits for the GPUs first, so that their queued work is in the recording.
     fn stop(&self, py: Python<'_>) -> PyResult<()> {
         let running = self.running.lock().ok().and_then(|mut running| running.take());
-        let Some(mut recording) = running.filter(|_| !gpu::is_forked_child()) else {
+        let Some(mut recording) = running.filter(|_| !busway::host::fork::is_child()) else {
             return Ok(());
         };
         py.detach(|| {

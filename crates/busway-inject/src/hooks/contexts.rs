@@ -6,11 +6,12 @@ use busway_cuda::{
     MemoryKind, PointerInfo, driver,
     sys::{CUcontext, CUdevice, CUresult},
 };
+use busway_host::{fork, hook_guard};
 
-use crate::{engines, guard, pinned, tally};
+use crate::{engines, pinned, tally};
 
 fn started(result: CUresult) -> CUresult {
-    guard::unnoticed(|| {
+    hook_guard(|| {
         tally::join();
         match result {
             CUresult::CUDA_SUCCESS => {
@@ -27,15 +28,15 @@ fn started(result: CUresult) -> CUresult {
 /// Ending a context frees its pinned memory, and a release may or may not end one. So afterwards we
 /// ask the driver what is left.
 fn may_end_context(driver: impl FnOnce() -> CUresult) -> CUresult {
-    if guard::is_forked_child() {
+    if fork::is_child() {
         return driver();
     }
     let is_pinned = |start: usize| {
-        let info = guard::unnoticed(|| PointerInfo::of(start as u64));
+        let info = hook_guard(|| PointerInfo::of(start as u64));
         matches!(info, Some(Ok(PointerInfo { kind: MemoryKind::Pinned, .. })))
     };
     let result = pinned::suspend_during(driver, is_pinned);
-    guard::unnoticed(engines::drop_ended);
+    hook_guard(engines::drop_ended);
     result
 }
 

@@ -6,12 +6,10 @@ use std::{
 };
 
 use busway_cuda::driver;
+use busway_host::hook_guard;
 
 use super::table::{self, Hook};
-use crate::{
-    guard,
-    loader::{Dlsym, Module, next_dlsym},
-};
+use crate::loader::{Dlsym, Module, next_dlsym};
 
 /// The real `dlsym` searches from its caller, whom it knows by the return address. So we pick a
 /// function and jump to it, leaving the stack as we found it.
@@ -55,7 +53,7 @@ unsafe extern "C" fn choose(handle: *mut c_void, name: *const c_char, caller: us
     };
     Hook::named(name)
         .filter(|_| may_replace)
-        .and_then(|hook| guard::unnoticed(|| replacement(hook))?)
+        .and_then(|hook| hook_guard(|| replacement(hook))?)
         .unwrap_or_else(next_dlsym)
 }
 

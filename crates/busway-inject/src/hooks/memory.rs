@@ -1,4 +1,4 @@
-//! The second door: `memcpy`, `memmove` and `memset`, for programs that stage copies by themselves.
+//! Hooks of `memcpy`, `memmove` and `memset`, for programs that stage copies by themselves.
 //!
 //! These run everywhere: before constructors, inside the driver, in host callbacks and in signal
 //! handlers. So nothing here calls CUDA, allocates or takes a lock.
@@ -17,9 +17,11 @@ use busway::{
         faults::{Access, check_access},
     },
 };
+use busway_host::{fork, hook_guard};
+use busway_tensors::thresholds::MIN_MEMCPY_LEN;
 
 use crate::{
-    guard, loader, pinned,
+    loader, pinned,
     tally::{self, Tally},
     verify,
 };
@@ -27,8 +29,6 @@ use crate::{
 type Memcpy = unsafe extern "C" fn(*mut u8, *const u8, usize) -> *mut u8;
 type Memset = unsafe extern "C" fn(*mut u8, c_int, usize) -> *mut u8;
 
-/// A shorter copy is over before sleeping workers have woken.
-pub const MIN_COPY: usize = 2 << 20;
 /// Above the pieces that workers fill, which go through `memset` again.
 const MIN_FILL: usize = 4 << 20;
 
@@ -49,10 +49,10 @@ pub fn find_next_functions() {
 
 /// Starts looking at large calls, now that the program has pinned memory. A sanitizer has to see
 /// every call, to check it.
-pub fn open_door() {
+pub fn enable_memcpy_hook() {
     let has_sanitizer = || loader::find_global(c"__sanitizer_set_report_path").is_some();
-    if SLOW_PATH_FROM.load(Relaxed) > MIN_COPY && !has_sanitizer() {
-        SLOW_PATH_FROM.store(MIN_COPY, Release);
+    if SLOW_PATH_FROM.load(Relaxed) > MIN_MEMCPY_LEN && !has_sanitizer() {
+        SLOW_PATH_FROM.store(MIN_MEMCPY_LEN, Release);
     }
 }
 
@@ -115,9 +115,9 @@ unsafe extern "C" fn early_fill() {
 /// Runs `work` if there are workers for it, and says whether it was done. Signals wait meanwhile: a
 /// handler that left by `siglongjmp` would leave the workers writing.
 fn take_over(workers: Option<&Workers>, work: impl FnOnce(&Workers, &Tally) -> bool) -> bool {
-    workers.filter(|_| !guard::is_forked_child()).is_some_and(|workers| {
+    workers.filter(|_| !fork::is_child()).is_some_and(|workers| {
         let _blocked = BlockedSignals::on_this_thread();
-        guard::unnoticed(|| work(workers, tally::current())) == Some(true)
+        hook_guard(|| work(workers, tally::current())) == Some(true)
     })
 }
 
@@ -126,7 +126,7 @@ fn span(start: *const u8, len: usize) -> Range<usize> {
 }
 
 unsafe extern "C" fn large_copy(to: *mut u8, from: *const u8, len: usize, next: Memcpy) -> *mut u8 {
-    let is_candidate = len >= MIN_COPY && (to as usize).abs_diff(from as usize) >= len;
+    let is_candidate = len >= MIN_MEMCPY_LEN && (to as usize).abs_diff(from as usize) >= len;
     let workers = is_candidate.then(|| pinned::workers_for_copy([span(to, len), span(from, len)]));
     // SAFETY: these are the program's arguments to `next`, and `try_copy` gets no overlapping ones.
     unsafe {

@@ -1,4 +1,4 @@
-//! Follows the program's pinned memory, for the second door.
+//! Follows the program's pinned memory, for the `memcpy` hook.
 
 use std::ffi::{c_uint, c_void};
 
@@ -7,9 +7,11 @@ use busway_cuda::{
     Context,
     sys::{CU_MEMHOSTALLOC_WRITECOMBINED, CU_MEMHOSTREGISTER_IOMEMORY, CUresult},
 };
+use busway_host::{fork, hook_guard};
+use busway_tensors::thresholds::MIN_MEMCPY_LEN;
 
 use super::memory;
-use crate::{guard, pinned, tally};
+use crate::{pinned, tally};
 
 /// Workers start here because `memcpy` may neither make threads nor call CUDA.
 fn track(
@@ -18,15 +20,15 @@ fn track(
     len: usize,
     is_plain_memory: bool,
 ) -> CUresult {
-    if result == CUresult::CUDA_SUCCESS && len > 0 && !guard::is_forked_child() {
-        guard::unnoticed(|| {
+    if result == CUresult::CUDA_SUCCESS && len > 0 && !fork::is_child() {
+        hook_guard(|| {
             tally::join_once();
             let workers =
-                (is_plain_memory && len >= memory::MIN_COPY).then(workers_for_this_gpu).flatten();
+                (is_plain_memory && len >= MIN_MEMCPY_LEN).then(workers_for_this_gpu).flatten();
             let start = start() as usize;
             pinned::add(start..start + len, workers);
             if workers.is_some() {
-                memory::open_door();
+                memory::enable_memcpy_hook();
             }
         });
     }
@@ -35,7 +37,6 @@ fn track(
 
 fn workers_for_this_gpu() -> Option<&'static Workers> {
     let device = Context::current().ok()??.device().ok()?;
-    guard::watch_for_fork();
     (!device.shares_host_memory().ok()?).then(|| Workers::near(device))
 }
 

@@ -6,9 +6,10 @@ use std::{
 };
 
 use busway_cuda::sys::{CUdriverProcAddressQueryResult, CUresult};
+use busway_host::hook_guard;
 
 use super::table::Hook;
-use crate::{guard, tally};
+use crate::tally;
 
 /// Before CUDA 3.2 sizes had 32 bits, and those functions are not ours to know.
 const OLDEST_HOOKED_VERSION: c_int = 3020;
@@ -28,7 +29,7 @@ fn replace_answer(
             if let Some(hook) = Hook::replacing(*answer as usize) {
                 *answer = hook.address() as *mut c_void;
             } else if version >= OLDEST_HOOKED_VERSION && is_main_copy(CStr::from_ptr(name)) {
-                guard::unnoticed(tally::join);
+                hook_guard(tally::join);
                 tally::current().unknown_entry_points.fetch_add(1, Relaxed);
             }
         }

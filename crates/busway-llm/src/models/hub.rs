@@ -1,14 +1,14 @@
 //! A model on the Hugging Face hub, of whose files only the starts are fetched.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeSet,
     env, fs,
     io::{self, BufReader, Cursor, Read},
     path::PathBuf,
     thread,
 };
 
-use ::safetensors::tensor::Metadata;
+use busway_tensors::safetensors::{self as stored, read_index};
 use serde::{Deserialize, de::DeserializeOwned};
 use ureq::Agent;
 use url::Url;
@@ -144,31 +144,18 @@ impl Repo {
     }
 
     fn read_safetensors(&self, has_index: bool, has_config: bool) -> Fetched<Header> {
-        #[derive(Deserialize)]
-        struct Index {
-            weight_map: BTreeMap<String, String>,
-        }
         let files: BTreeSet<_> = match has_index {
-            true => self.json::<Index>(self.file(INDEX))?.weight_map.into_values().collect(),
+            true => read_index(&self.get(self.file(INDEX), None)?[..])
+                .map_err(|error| format!("{INDEX}: {error}"))?
+                .into_values()
+                .collect(),
             false => ["model.safetensors".to_owned()].into(),
         };
         let tensors_of = |name: &str| -> Fetched<Vec<Tensor>> {
-            let (mut file, mut len) = (self.open(name), [0; 8]);
-            file.read_exact(&mut len).map_err(|error| error.to_string())?;
-            let len = Some(u64::from_le_bytes(len))
-                .filter(|&len| len <= LONGEST_JSON)
-                .ok_or("a file's header is over 100 MB")?;
-            let metadata: Metadata = serde_json::from_reader(BufReader::new(file.take(len)))
-                .map_err(|error| format!("{name}: {error}"))?;
-            let all = metadata.tensors().into_iter();
-            Ok(all
-                .map(|(name, info)| {
-                    safetensors::tensor(
-                        &name,
-                        &info.shape,
-                        info.data_offsets.1 - info.data_offsets.0,
-                    )
-                })
+            let header = stored::Header::read(self.open(name));
+            let tensors = header.map_err(|error| format!("{name}: {error}"))?.tensors.into_iter();
+            Ok(tensors
+                .map(|info| safetensors::tensor(&info.name, &info.shape, info.size))
                 .collect())
         };
         let tensors =

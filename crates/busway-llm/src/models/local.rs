@@ -7,7 +7,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use busway::Checkpoint;
+use busway_tensors::checkpoint::Checkpoint;
 
 use super::{
     bad,

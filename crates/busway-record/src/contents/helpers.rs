@@ -10,7 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use busway::host::{self, guard};
+use busway_host::hook_guard;
 
 /// More only queue for the memory controller.
 const MOST_THREADS: usize = 16;
@@ -44,7 +44,7 @@ static WATCHING: AtomicUsize = AtomicUsize::new(0);
 pub fn start() {
     static STARTED: Once = Once::new();
     STARTED.call_once(|| {
-        for _ in 1..host::fair_share().min(MOST_THREADS) {
+        for _ in 1..busway_host::fair_share().min(MOST_THREADS) {
             // A thread that cannot start leaves its share to the others.
             let _ = thread::Builder::new().name("busway-hash".to_owned()).spawn(help);
         }
@@ -112,7 +112,7 @@ impl Job {
             && index < self.count
         {
             // A piece that panics must count as done too, or its job's thread would wait for ever.
-            let piece = || guard::unnoticed(|| (self.piece)(index, spare)).flatten();
+            let piece = || hook_guard(|| (self.piece)(index, spare)).flatten();
             match (!self.has_failed.load(Relaxed)).then(piece).flatten() {
                 Some(value) => _ = self.sum.fetch_add(value, Relaxed),
                 None => self.has_failed.store(true, Relaxed),

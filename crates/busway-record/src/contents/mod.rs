@@ -9,9 +9,9 @@ use std::{
     sync::atomic::{AtomicBool, Ordering::Relaxed},
 };
 
-use busway::host::guard;
 use busway_cuda::{StreamRef, call};
 use busway_data::recording::{Hashed, Record};
+use busway_host::hook_guard;
 
 use crate::{calls, driver_call::DriverCall, log, now};
 use copies::Final;
@@ -73,7 +73,7 @@ impl Work {
     fn queue_on(self, stream: StreamRef<'_>) {
         unsafe extern "C" fn run(work: *mut c_void) {
             // SAFETY: it is the box from below, and the driver calls this once.
-            guard::unnoticed(|| unsafe { Box::from_raw(work.cast::<Work>()) }.run());
+            hook_guard(|| unsafe { Box::from_raw(work.cast::<Work>()) }.run());
         }
         if self.regions.is_empty() {
             return;

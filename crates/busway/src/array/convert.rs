@@ -4,7 +4,7 @@ use std::slice;
 
 use half::{bf16, f16, slice::HalfFloatSliceExt};
 
-use super::{Dtype, Dtype::*};
+use busway_tensors::Dtype::{self, *};
 
 /// Converts `count` elements, and says whether all fitted. Both ranges must be valid and apart,
 /// and `to` aligned.

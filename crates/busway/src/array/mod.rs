@@ -1,11 +1,7 @@
-//! Arrays on the host: their types and layouts, and reading them in the order that the GPU wants.
+//! Reads host arrays in the order and the dtype that the GPU is to get.
 
 mod convert;
-mod dtype;
-mod layout;
+mod gather;
 mod source;
-mod walk;
 
-pub use dtype::{Dtype, Kind, Narrowing};
-pub use layout::Layout;
 pub use source::Source;

@@ -4,15 +4,17 @@ use std::{fs::File, io, marker::PhantomData, mem::MaybeUninit, os::fd::AsRawFd, 
 
 use bytemuck::NoUninit;
 
-use super::{
-    Dtype, Layout,
-    convert::{self, Convert},
-    walk::Walk,
-};
-use crate::{
-    Error, KIB, Result,
+use busway_host::{
+    KIB,
     stores::{self, Stores},
 };
+use busway_tensors::{Dtype, Layout};
+
+use super::{
+    convert::{self, Convert},
+    gather::Gather,
+};
+use crate::{Error, Result};
 
 /// Gathering, reading and converting go through blocks that stay in a core's own cache.
 const BLOCK: usize = 128 * KIB;
@@ -23,7 +25,7 @@ struct Block(#[expect(dead_code, reason = "it is used through pointers")] [u8; B
 #[derive(Debug)]
 enum Origin<'a> {
     Flat(*const u8),
-    Strided(*const u8, Walk),
+    Strided(*const u8, Gather),
     File(InFile<'a>),
 }
 
@@ -90,8 +92,8 @@ impl<'a> Source<'a> {
                 to.strides()
             )));
         }
-        let origin =
-            Walk::new(from, to).map_or(Origin::Flat(first), |walk| Origin::Strided(first, walk));
+        let origin = Gather::new(from, to)
+            .map_or(Origin::Flat(first), |gather| Origin::Strided(first, gather));
         Self::new(origin, from.dtype(), to.dtype(), to.size())
     }
 
@@ -185,7 +187,7 @@ impl<'a> Source<'a> {
                 let mut elements = fetched.cast_const();
                 match self.origin {
                     Origin::Flat(start) => elements = start.add(first * wide),
-                    Origin::Strided(start, ref walk) => walk.gather(start, first, count, fetched),
+                    Origin::Strided(start, ref gather) => gather.run(start, first, count, fetched),
                     Origin::File(ref file) => file.read(first * wide, fetched, count * wide)?,
                 }
                 if let Some(convert) = self.convert {

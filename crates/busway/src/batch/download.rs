@@ -1,37 +1,41 @@
-//! A batch on its way down.
+//! Batches of device-to-host (D2H) copies.
 
 use std::marker::PhantomData;
 
 use busway_cuda::{DevicePtr, StreamRef};
-use bytemuck::Pod;
+use busway_host::{
+    stores::{self, Stores},
+    workers::ParallelFor,
+};
+use busway_tensors::Layout;
 
 use super::{
-    Tray, check_room,
-    manifest::{Manifest, Part},
+    checks::check_room,
+    layout::{BatchLayout, Part},
+    upload::Upload,
 };
 use crate::{
-    DeviceMemory, Direction, Engine, Layout, Result, Source, Transfer, Upload, Waiting, plan,
-    staging::Cargo,
-    stores::{self, Stores},
-    workers::{Crew, Job},
+    DeviceMemory, Direction, Engine, Result, Source, Transfer, Waiting, plan,
+    small_downloads::SmallDownloadBuffer, staging::StagedCopy,
 };
+use bytemuck::Pod;
 
 /// One part of a batch for [`Engine::download_all`].
 #[derive(Debug)]
 pub struct Download<'a> {
-    /// Where the bytes land: the destination, or `detour`'s buffer.
+    /// Where the bytes are copied to: the destination, or the bounce buffer.
     host: *mut u8,
     device: DevicePtr,
     size: usize,
-    detour: Option<Box<Detour>>,
+    bounce: Option<Box<BounceBuffer>>,
     borrowed: PhantomData<&'a mut [u8]>,
 }
 
-/// An array that must be gathered or narrowed comes down as it lies, and is then put in its place.
+/// An array that must be gathered or narrowed is downloaded unchanged, and then converted on the host.
 #[derive(Debug)]
-struct Detour {
-    _landed: Vec<u8>,
-    /// Its ring is the destination.
+struct BounceBuffer {
+    _buffer: Vec<u8>,
+    /// Reads the buffer as an upload would, with `destination` in place of a ring.
     part: Upload<'static>,
     destination: *mut u8,
 }
@@ -46,11 +50,11 @@ impl<'a> Download<'a> {
     pub fn new<T: Pod>(destination: &'a mut [T], source: &'a impl DeviceMemory) -> Result<Self> {
         let (host, size) = (destination.as_mut_ptr().cast(), size_of_val(destination));
         let device = check_room(source, size)?;
-        Ok(Self { host, device, size, detour: None, borrowed: PhantomData })
+        Ok(Self { host, device, size, bounce: None, borrowed: PhantomData })
     }
 
-    /// An array that lies on the GPU as `from` says, to a [packed](Layout::packed) one of the same
-    /// shape, which may have a narrower type. Gaps in `from` cross the link too.
+    /// An array with the layout `from` on the GPU, to a [packed](Layout::packed) one of the same
+    /// shape, which may have a narrower type. Gaps in `from` are copied too.
     ///
     /// # Safety
     /// Both addresses must be those of an array's first element. Both arrays must be valid for
@@ -69,21 +73,21 @@ impl<'a> Download<'a> {
                 host: destination,
                 device,
                 size,
-                detour: None,
+                bounce: None,
                 borrowed: PhantomData,
             });
         }
-        let mut landed = Vec::<u8>::new();
-        landed.try_reserve_exact(size).map_err(|_| crate::Error::HostMemory(size))?;
-        let host = landed.as_mut_ptr();
+        let mut buffer = Vec::<u8>::new();
+        buffer.try_reserve_exact(size).map_err(|_| crate::Error::HostMemory(size))?;
+        let host = buffer.as_mut_ptr();
         // SAFETY: the buffer lives beside the source, and holds the whole extent before that is read.
         let source = unsafe { Source::from_raw(host.offset(-extent.start), from, to) }?;
-        let detour = Some(Box::new(Detour {
-            _landed: landed,
+        let bounce = Some(Box::new(BounceBuffer {
+            _buffer: buffer,
             part: Upload { device: 0, source },
             destination,
         }));
-        Ok(Self { host, device, size, detour, borrowed: PhantomData })
+        Ok(Self { host, device, size, bounce, borrowed: PhantomData })
     }
 
     fn transfer<'s>(&self, stream: StreamRef<'s>) -> Transfer<'s> {
@@ -134,9 +138,9 @@ impl Engine {
         let _entered = self.enter(stream)?;
         self.check_device(downloads.iter().map(|part| (part.device, part.size)))?;
         self.receive(downloads, stream)?;
-        let mut detours = downloads.iter().filter_map(|part| part.detour.as_ref());
-        // SAFETY: the part vouches for its destination, and its bytes have landed.
-        detours.try_for_each(|detour| unsafe { self.rearrange(&detour.part, detour.destination) })
+        let mut bounced = downloads.iter().filter_map(|part| part.bounce.as_ref());
+        // SAFETY: the part vouches for its destination, and its bytes have arrived.
+        bounced.try_for_each(|bounce| unsafe { self.rearrange(&bounce.part, bounce.destination) })
     }
 
     /// Returns with nothing in flight.
@@ -145,58 +149,46 @@ impl Engine {
         downloads: &[Download<'_>],
         stream: StreamRef<'_>,
     ) -> busway_cuda::Result<()> {
-        let is_lone = |part: &&Download<'_>| part.size >= plan::LONE_DOWNLOAD;
-        let lone = || downloads.iter().filter(is_lone);
-        let manifest = Manifest::new(downloads.iter().filter(|part| !is_lone(part)), stream);
-        if lone().next().is_none()
-            && let Some(received) = self.receive_on_tray(&manifest)
+        let is_separate = |part: &&Download<'_>| part.size >= plan::SEPARATE_DOWNLOAD;
+        let separate = || downloads.iter().filter(is_separate);
+        let layout = BatchLayout::new(downloads.iter().filter(|part| !is_separate(part)), stream);
+        if separate().next().is_none()
+            && let Some(received) = self.receive_small(&layout)
         {
             return received;
         }
         // SAFETY: the parts borrow their ranges, and we wait for whatever was left to the driver.
         let start = || unsafe {
-            if !manifest.gains() || self.carry_batch(&manifest).is_err() {
-                manifest.parts().try_for_each(|part| part.transfer(stream).enqueue())?;
+            if !layout.gains() || self.stage_batch(&layout).is_err() {
+                layout.parts().try_for_each(|part| part.transfer(stream).enqueue())?;
             }
-            lone().try_for_each(|part| self.copy(part.transfer(stream)).map(drop))
+            separate().try_for_each(|part| self.copy(part.transfer(stream)).map(drop))
         };
         start().and(stream.synchronize())
     }
 
-    /// `None` if they do not fit the tray, or it cannot be had at once.
-    fn receive_on_tray(
+    /// `None` if they do not fit the small buffer, or it is in use.
+    fn receive_small(
         &self,
-        manifest: &Manifest<'_, Download<'_>>,
+        layout: &BatchLayout<'_, Download<'_>>,
     ) -> Option<busway_cuda::Result<()>> {
-        if !(1..=plan::TRAY).contains(&manifest.len()) {
+        if !(1..=plan::SMALL_DOWNLOADS).contains(&layout.len()) {
             return None;
         }
-        let (workers, mut slot) = (self.workers?, self.tray.try_lock().ok()?);
+        let mut slot = self.small_downloads.try_lock().ok().filter(|_| !self.shares_host_memory)?;
         if slot.is_none() {
-            *slot = Tray::new(self.context, workers);
+            *slot = SmallDownloadBuffer::new(self.context, self.node.as_ref());
         }
-        let tray = slot.as_mut()?;
+        let buffer = slot.as_mut()?;
         // SAFETY: the parts borrow their ranges, and fit.
-        tray.make_ready().then(|| unsafe { tray.receive(manifest) })
+        buffer.make_ready().then(|| unsafe { buffer.receive(layout) })
     }
 
+    /// Gathers and narrows a bounce buffer's array into its destination.
     unsafe fn rearrange(&self, part: &Upload<'_>, to: *mut u8) -> Result<()> {
-        let (len, mut job) = (part.size(), Manifest::new([part], StreamRef::LEGACY));
-        let task_at = |offset| {
-            job.task(
-                offset,
-                to.wrapping_add(offset),
-                plan::piece(len).min(len - offset),
-                Stores::Cached,
-            )
-        };
+        let (len, mut job) = (part.size(), BatchLayout::new([part], StreamRef::LEGACY));
         // SAFETY: passed on from the caller.
-        unsafe {
-            match self.workers.and_then(Crew::hire) {
-                Some(crew) => crew.complete(len, task_at),
-                None => job.run(0, to, len, Stores::Cached),
-            }
-        }
+        unsafe { self.pool().run_pieces(&job, to, len, plan::piece(len), Stores::Cached) };
         job.take_failure()
     }
 }

@@ -1,42 +1,11 @@
-//! Many copies as one: their bytes go through the ring in a row, so that the link never waits
+//! Many copies as one. Their bytes are staged one after another, so that the link does not idle
 //! between them, and the small ones share a kernel.
 
+mod checks;
 mod download;
-mod manifest;
-mod tray;
+mod layout;
 mod upload;
 
-use busway_cuda::{DevicePtr, MemoryKind, PointerInfo};
-
+pub(crate) use checks::check_room;
 pub use download::Download;
-pub(crate) use tray::Tray;
 pub use upload::Upload;
-
-use crate::{DeviceMemory, Engine, Error, Result};
-
-pub(crate) fn check_room(memory: &impl DeviceMemory, size: usize) -> Result<DevicePtr> {
-    match memory.size() {
-        room if size <= room => Ok(memory.address()),
-        room => Err(Error::Layout(format!("{size} bytes do not fit a device buffer of {room}"))),
-    }
-}
-
-impl Engine {
-    /// A kernel would fault on another GPU's memory, and take the context with it.
-    pub(crate) fn check_device(
-        &self,
-        parts: impl Iterator<Item = (DevicePtr, usize)>,
-    ) -> Result<()> {
-        let mut known = 0..0;
-        for (address, _) in parts.filter(|part| part.1 > 0) {
-            if !known.contains(&address) {
-                let info = PointerInfo::of(address)?;
-                if ![MemoryKind::Device(self.device), MemoryKind::Managed].contains(&info.kind) {
-                    return Err(Error::WrongDevice);
-                }
-                known = info.allocation;
-            }
-        }
-        Ok(())
-    }
-}

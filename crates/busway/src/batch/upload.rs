@@ -1,14 +1,13 @@
-//! A batch on its way up.
+//! Batches of host-to-device (H2D) copies.
 
 use busway_cuda::{DevicePtr, MemoryKind, PointerInfo, StreamRef};
+use busway_host::stores::Stores;
 
 use super::{
-    check_room,
-    manifest::{Manifest, Part},
+    checks::check_room,
+    layout::{BatchLayout, Part},
 };
-use crate::{
-    DeviceMemory, Direction, Engine, Result, Source, Transfer, Waiting, plan, stores::Stores,
-};
+use crate::{DeviceMemory, Direction, Engine, Result, Source, Transfer, Waiting, plan};
 
 /// One part of a batch for [`Engine::upload_all`].
 #[derive(Debug)]
@@ -30,7 +29,7 @@ impl<'a> Upload<'a> {
             .is_some_and(|start| !PointerInfo::of(start as u64).is_ok_and(is_pageable))
     }
 
-    /// Whether the link can read all of it where it lies.
+    /// Whether a DMA can read all of it in place.
     fn is_wholly_pinned(&self) -> bool {
         self.source.as_is().is_some_and(|start| {
             let holds_it =
@@ -110,7 +109,7 @@ impl Engine {
         self.check_device(uploads.iter().map(|part| (part.device, part.size())))?;
         let (pinned, others): (Vec<_>, Vec<_>) = uploads
             .iter()
-            .partition(|part| part.size() >= plan::MIN_LEN && part.is_wholly_pinned());
+            .partition(|part| part.size() >= Transfer::MIN_LEN && part.is_wholly_pinned());
         // The stream's earlier work may be filling a pinned source that the host is about to read.
         if (others.len() > 1 || others.iter().any(|part| part.source.as_is().is_none()))
             && !stream.is_idle()?
@@ -123,7 +122,7 @@ impl Engine {
             let send_pinned =
                 || pinned.iter().try_for_each(|part| self.send_directly(part, stream));
             (|| {
-                let is_reading = self.send(Manifest::new(others, stream), stream)?;
+                let is_reading = self.send(BatchLayout::new(others, stream), stream)?;
                 send_pinned().map(|()| is_reading || !pinned.is_empty())
             })()
         };
@@ -134,21 +133,21 @@ impl Engine {
     /// Says whether the GPU may still be reading a source.
     unsafe fn send(
         &self,
-        mut manifest: Manifest<'_, Upload<'_>>,
+        mut layout: BatchLayout<'_, Upload<'_>>,
         stream: StreamRef<'_>,
     ) -> Result<bool> {
         // SAFETY: passed on from the caller.
-        if manifest.gains() && unsafe { self.carry_batch(&manifest) }.is_ok() {
-            return manifest.take_failure().map(|()| false);
+        if layout.gains() && unsafe { self.stage_batch(&layout) }.is_ok() {
+            return layout.take_failure().map(|()| false);
         }
-        manifest.parts().try_fold(self.workers.is_none(), |is_reading, part| {
+        layout.parts().try_fold(self.shares_host_memory, |is_reading, part| {
             // SAFETY: passed on from the caller.
             unsafe { self.send_directly(part, stream) }?;
             Ok(is_reading || part.is_pinned())
         })
     }
 
-    /// Through the driver, which has read pageable memory when it returns, unless the GPU shares it.
+    /// Copies through the driver, which has read pageable memory when it returns, unless the GPU shares it.
     unsafe fn send_directly(&self, part: &Upload<'_>, stream: StreamRef<'_>) -> Result<()> {
         let send = |host: *const u8, offset: usize, len| {
             let (direction, waiting) = (Direction::Upload, Waiting::Allowed);
@@ -165,7 +164,7 @@ impl Engine {
             // SAFETY: the chunk has room, and holds whole elements.
             unsafe { part.source.read(offset, chunk.as_mut_ptr(), len, Stores::Cached) }?;
             send(chunk.as_ptr(), offset, len)?;
-            if self.workers.is_none() {
+            if self.shares_host_memory {
                 stream.synchronize()?;
             }
         }

@@ -16,7 +16,7 @@ use bytemuck::Pod;
 use num_traits::{AsPrimitive, PrimInt, WrappingSub};
 
 use super::plane;
-use crate::{Dtype, Kind};
+use busway_tensors::{Dtype, Kind};
 
 const HEADER: usize = 12;
 /// Of a packed block, with what its writer needs to spare.
@@ -39,21 +39,21 @@ impl Element {
 }
 
 /// A thread's room to pack in.
-pub struct Bench {
+pub struct Scratch {
     values: [u64; BLOCK / 8],
     plane: [u8; BLOCK],
     bitmap: [u64; BLOCK / 64],
 }
 
-impl Bench {
+impl Scratch {
     pub const EMPTY: Self =
         Self { values: [0; BLOCK / 8], plane: [0; BLOCK], bitmap: [0; BLOCK / 64] };
 
     /// `input` is aligned for its elements. Returns how many bytes it wrote, which is whole words.
     pub fn pack(&mut self, input: &[u8], element: Element, out: &mut [u8; LONGEST]) -> usize {
         #[target_feature(enable = "avx2,bmi1,bmi2,popcnt")]
-        fn wide(bench: &mut Bench, input: &[u8], element: Element, out: &mut [u8]) -> usize {
-            bench.pack_any(input, element, out)
+        fn wide(scratch: &mut Scratch, input: &[u8], element: Element, out: &mut [u8]) -> usize {
+            scratch.pack_any(input, element, out)
         }
         if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("bmi2") {
             // SAFETY: a processor with those two has the others.
@@ -167,16 +167,16 @@ pub fn unpack(input: &[u8], element: Element, out: &mut [u8]) {
     for byte in 0..width {
         input = plane::read(input, &mut planes[byte * count..][..count]);
     }
-    let mut rank = 0;
+    let mut kind = 0;
     for (index, place) in out.chunks_mut(width).enumerate() {
         let mut value = 0;
         if bitmap[index / 8] >> (index % 8) & 1 == 1 {
-            let bytes = (0..width).map(|byte| u64::from(planes[byte * count + rank]) << (8 * byte));
+            let bytes = (0..width).map(|byte| u64::from(planes[byte * count + kind]) << (8 * byte));
             value = bytes.sum::<u64>().wrapping_add(base);
             if element.rotation == 1 {
                 value = value >> 1 | (value & 1) << (8 * width - 1);
             }
-            rank += 1;
+            kind += 1;
         }
         place.iter_mut().zip(value.to_le_bytes()).for_each(|(place, byte)| *place = byte);
     }

@@ -1,4 +1,4 @@
-//! A chunk: the blocks that cross in one DMA, and are unpacked by one launch.
+//! A chunk: the blocks that one DMA sends and one launch unpacks.
 //!
 //! It starts with each block's place, in words from the chunk's start, as 32 bits. The blocks follow
 //! in the order in which threads finished them, and then [`PADDING`].
@@ -13,13 +13,14 @@ use std::{
 };
 
 use busway_cuda::unpack::{BLOCK, PADDING};
-
-use super::block::{self, Bench, Element};
-use crate::{
-    Error, MIB, Result, Source, Workers,
+use busway_host::{
+    MIB,
     stores::{self, Stores},
-    workers::{Job, Task},
+    workers::{Job, ParallelFor},
 };
+
+use super::block::{self, Element, Scratch};
+use crate::{Error, Result, Source, shared::Pool};
 
 /// Bytes of a chunk once unpacked. Its DMA keeps the link 98% busy, and the last one unpacks briefly.
 pub const CHUNK: usize = 16 * MIB;
@@ -27,42 +28,30 @@ pub const CHUNK: usize = 16 * MIB;
 /// How much a thread takes at a time.
 const PIECE: usize = 4 * BLOCK;
 
-/// Shares `len` bytes out among the workers.
-///
-/// # Safety
-/// The job must be safe to run on each piece of the range at `to`.
-unsafe fn share_out(workers: &Workers, job: &dyn Job, to: *mut u8, len: usize) {
-    let task_at = |offset| {
-        Task::of(job, offset, to.wrapping_add(offset), PIECE.min(len - offset), Stores::Streaming)
-    };
-    // SAFETY: passed on from the caller.
-    unsafe { workers.complete(len, task_at) }
-}
-
 /// Writes the source's `len` bytes from `start` on to `to`: packed if they shrink, and else as they
 /// are. Returns how many bytes that took.
 ///
 /// # Safety
 /// The source must have those bytes, and `to` room for as many, with nothing else using it.
 pub unsafe fn pack(
-    workers: &Workers,
+    pool: Pool,
     source: &Source<'_>,
     element: Element,
     [start, len]: [usize; 2],
     to: *mut u8,
 ) -> Result<usize> {
-    // A lesser gain is lost to the kernel.
+    // The unpacking kernel would cost more than a smaller saving gains.
     let room = (len - len / 32).saturating_sub(PADDING);
     let used = AtomicUsize::new(4 * len.div_ceil(BLOCK));
     let reading = Reading { source, start, failure: OnceLock::new() };
     let packing = Packing { reading: &reading, element, room, used };
     // SAFETY: passed on from the caller. The blocks and the padding stay within `len`.
     unsafe {
-        share_out(workers, &packing, to, len);
+        pool.run_pieces(&packing, to, len, PIECE, Stores::Streaming);
         let size = match packing.used.into_inner() {
             used if used <= room => used + PADDING,
             _ => {
-                share_out(workers, &reading, to, len);
+                pool.run_pieces(&reading, to, len, PIECE, Stores::Streaming);
                 len
             }
         };
@@ -71,9 +60,17 @@ pub unsafe fn pack(
 }
 
 /// Fills `out` from a packed chunk.
-pub fn unpack(workers: &Workers, chunk: &[u8], element: Element, out: &mut [u8]) {
+pub fn unpack(pool: Pool, chunk: &[u8], element: Element, out: &mut [u8]) {
     // SAFETY: the pieces tile `out`.
-    unsafe { share_out(workers, &Unpacking { chunk, element }, out.as_mut_ptr(), out.len()) }
+    unsafe {
+        pool.run_pieces(
+            &Unpacking { chunk, element },
+            out.as_mut_ptr(),
+            out.len(),
+            PIECE,
+            Stores::Streaming,
+        )
+    }
 }
 
 struct Reading<'a> {
@@ -112,9 +109,9 @@ impl Job for Packing<'_> {
             }
             slice::from_raw_parts(input, len)
         };
-        let (mut bench, mut out) = (Bench::EMPTY, [0; block::LONGEST]);
+        let (mut scratch, mut out) = (Scratch::EMPTY, [0; block::LONGEST]);
         for (number, input) in (offset / BLOCK..).zip(input.chunks(BLOCK)) {
-            let size = bench.pack(input, self.element, &mut out);
+            let size = scratch.pack(input, self.element, &mut out);
             let place = self.used.fetch_add(size, Relaxed);
             if place + size <= self.room {
                 // SAFETY: the place and the block's entry are this thread's alone, and within the room.

@@ -1,27 +1,27 @@
-//! Sends packed chunks to the GPU, and unpacks each while the next one crosses.
+//! Sends packed chunks to the GPU, and unpacks each while the next one is copied.
 
 use busway_cuda::{
     DeviceBuffer, DevicePtr, Event, PrimaryContext, RelaxedCapture, Stream, StreamRef,
     unpack::{self, Chunk},
 };
 
-use super::{CHUNK, Packed};
+use super::{array::Packed, chunk::CHUNK};
 use crate::{
     DeviceMemory, Direction, Engine, Error, RawDeviceMemory, Result, Source, Transfer, Upload,
     Waiting, batch::check_room,
 };
 
-/// One chunk crosses, one is unpacked, and one covers a kernel that starts late.
+/// One chunk is being copied, one is unpacked, and one covers a kernel that starts late.
 const SLOTS: usize = 3;
 
 /// Uploads [`Packed`] arrays.
 pub struct Unpacker<'c> {
     context: &'c PrimaryContext,
     engine: &'c Engine,
-    /// Chunks cross on this, and are unpacked on the caller's.
-    link: Stream<'c>,
+    /// Chunks are copied on this stream, and are unpacked on the caller's.
+    copy_stream: Stream<'c>,
     slots: [Option<Slot<'c>>; SLOTS],
-    turn: usize,
+    next_slot: usize,
 }
 
 struct Slot<'c> {
@@ -42,9 +42,9 @@ impl<'c> Unpacker<'c> {
         Ok(Self {
             context,
             engine,
-            link: Stream::new(context)?,
+            copy_stream: Stream::new(context)?,
             slots: Default::default(),
-            turn: 0,
+            next_slot: 0,
         })
     }
 
@@ -75,8 +75,8 @@ impl<'c> Unpacker<'c> {
         let _entered = self.engine.enter(stream)?;
         // SAFETY: passed on from the caller.
         unsafe {
-            let landed = Event::new(true)?;
-            let mark = || Ok(landed.record(stream).map(|()| packed.keep_until(landed))?);
+            let done = Event::new(true)?;
+            let mark = || Ok(done.record(stream).map(|()| packed.keep_until(done))?);
             self.send(destination, packed, stream, mark)
         }
     }
@@ -93,7 +93,7 @@ impl<'c> Unpacker<'c> {
         self.engine.check_device([(to, packed.size)].into_iter())?;
         // SAFETY: passed on from the caller.
         let sent = unsafe { self.send_parts(to, packed, stream) }.and_then(|()| finish());
-        sent.inspect_err(|_| _ = [self.link.handle(), stream].map(StreamRef::synchronize))
+        sent.inspect_err(|_| _ = [self.copy_stream.handle(), stream].map(StreamRef::synchronize))
     }
 
     unsafe fn send_parts(
@@ -102,7 +102,7 @@ impl<'c> Unpacker<'c> {
         packed: &Packed,
         stream: StreamRef<'_>,
     ) -> Result<()> {
-        let (engine, link) = (self.engine, self.link.handle());
+        let (engine, copy_stream) = (self.engine, self.copy_stream.handle());
         // SAFETY: each destination below has room, and the caller keeps the source alive.
         let copy = |device, from: &[u8], stream| unsafe {
             let (host, len) = (from.as_ptr().cast_mut(), from.len());
@@ -119,14 +119,14 @@ impl<'c> Unpacker<'c> {
                 copy(to, part.stored, stream)?;
                 continue;
             }
-            self.turn = (self.turn + 1) % SLOTS;
-            let slot = match &mut self.slots[self.turn] {
+            self.next_slot = (self.next_slot + 1) % SLOTS;
+            let slot = match &mut self.slots[self.next_slot] {
                 Some(slot) => slot,
                 none => none.insert(Slot::new(self.context)?),
             };
-            link.wait_for(&slot.emptied)?;
-            copy(slot.memory.ptr(), part.stored, link)?;
-            slot.filled.record(link)?;
+            copy_stream.wait_for(&slot.emptied)?;
+            copy(slot.memory.ptr(), part.stored, copy_stream)?;
+            slot.filled.record(copy_stream)?;
             stream.wait_for(&slot.filled)?;
             let (len, width) = (part.unpacked.len() as u32, packed.element.width as u32);
             let chunk = Chunk {

@@ -1,50 +1,52 @@
-//! The link fills the ring; workers follow it.
+//! Device to host (D2H): DMAs fill the ring, and workers copy out each finished part.
 
-use super::{Cargo, Flights, Prefault, link::Link};
-use crate::{
-    Bypass, plan,
-    ring::Ring,
+use busway_host::{
     stores::Stores,
-    workers::{Backoff, Crew},
+    workers::{Backoff, JobQueue},
 };
 
+use super::{
+    copy::StagedCopy, dma_queue::DmaQueue, in_flight::InFlightDmas, prefault::Prefault, ring::Ring,
+};
+use crate::{Bypass, plan};
+
 /// # Safety
-/// The cargo's ranges must be valid, and the ring pinned for it and idle.
+/// The copy's ranges must be valid, and the ring pinned for it and idle.
 pub unsafe fn download(
-    cargo: &impl Cargo,
+    copy: &impl StagedCopy,
     ring: &Ring,
-    mut crew: Crew<'_>,
+    mut jobs: JobQueue<'_>,
     prefault: &mut Prefault<'_>,
 ) -> Result<(), Bypass> {
-    let len = cargo.len();
+    let len = copy.len();
     let piece = plan::piece(len);
-    let mut flights = Flights::default();
-    let mut link = Link::new(cargo, ring, &mut flights);
+    let mut dmas = InFlightDmas::default();
+    let mut queue = DmaQueue::new(copy, ring, &mut dmas);
     let mut backoff = Backoff::default();
     let task_at =
-        |offset| cargo.task(offset, ring.at(offset), piece.min(len - offset), Stores::Streaming);
+        |offset| copy.task(offset, ring.at(offset), piece.min(len - offset), Stores::Streaming);
     loop {
-        let delivered = crew.finished();
+        let delivered = jobs.finished();
         if delivered == len {
             return Ok(());
         }
         let populated = prefault.advance(delivered + plan::PREFAULT_LEAD);
         loop {
-            let chunk = plan::download_chunk(link.sent(), len).min(link.room());
-            if chunk == 0 || link.sent() + chunk > delivered + ring.lap() {
+            let chunk = plan::download_chunk(queue.sent(), len).min(queue.max_send());
+            if chunk == 0 || queue.sent() + chunk > delivered + ring.active_len() {
                 break;
             }
-            // SAFETY: what the ring held a lap before this chunk has been delivered.
-            unsafe { link.send(chunk) }?;
+            // SAFETY: what this part of the ring last held has been delivered.
+            unsafe { queue.send(chunk) }?;
         }
-        let landed = link.landed()?;
-        if delivered == landed
-            && cargo.stall_limit().is_some_and(|limit| backoff.idle_time() >= limit)
+        let completed = queue.completed()?;
+        if delivered == completed
+            && copy.stall_limit().is_some_and(|limit| backoff.idle_time() >= limit)
         {
             return Err(Bypass::StreamStalled);
         }
-        // SAFETY: these pieces have landed, and no DMA returns to them until they are delivered.
-        let released = unsafe { crew.release(landed.min(populated), task_at) };
-        backoff.pause_unless(released || crew.help() || prefault.help());
+        // SAFETY: these pieces have arrived, and no DMA overwrites them until they are delivered.
+        let released = unsafe { jobs.release(completed.min(populated), task_at) };
+        backoff.pause_unless(released || jobs.help() || prefault.help());
     }
 }

@@ -1,18 +1,18 @@
-//! The pipelines between pageable memory, the ring and the GPU.
+//! Staging: copies between pageable memory and the GPU, through a pinned ring buffer.
 //!
-//! The calling thread alone talks to the driver, and puts each DMA on the program's own stream, as
-//! the driver's staging does. Between calls it copies like any worker.
+//! The calling thread alone calls the driver, and puts each DMA on the program's own stream, as the
+//! driver's staging does. Between calls it copies like any worker.
 
-mod cargo;
+mod budget;
+mod copy;
+mod dma_queue;
 mod download;
-mod link;
+mod in_flight;
 mod prefault;
+mod ring;
+mod stager;
 mod upload;
 mod wait;
 
-pub use cargo::Cargo;
-pub use download::download;
-pub use link::Flights;
-pub use prefault::Prefault;
-pub use upload::{Landing, upload};
-pub use wait::wait_for_earlier_work;
+pub use copy::StagedCopy;
+pub use stager::Stager;

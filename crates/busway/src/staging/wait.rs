@@ -6,9 +6,10 @@ use std::{
 };
 
 use busway_cuda::Event;
+use busway_host::workers::Backoff;
 
-use super::Prefault;
-use crate::{Bypass, workers::Backoff};
+use super::prefault::Prefault;
+use crate::Bypass;
 
 /// A pause between two polls is this small a part of the time waited, which bounds what it adds.
 const PAUSES_PER_WAIT: u32 = 256;

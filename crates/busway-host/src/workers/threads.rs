@@ -2,20 +2,19 @@
 
 use std::thread;
 
-use super::Workers;
-use crate::host::{BlockedSignals, Cpus};
+use crate::{BlockedSignals, Cpus};
 
 /// More threads than this only queue for the memory controller.
 const MAX_THREADS: usize = 16;
 
-pub fn spawn(workers: &'static Workers, cpus: Cpus) {
+pub fn spawn(count: usize, cpus: Cpus, work: impl Fn() + Copy + Send + 'static) {
     // New threads inherit the mask, so a worker never takes a signal meant for the program.
     let _blocked = BlockedSignals::on_this_thread();
-    for _ in 1..workers.threads {
+    for _ in 0..count {
         // A thread that cannot start leaves its share to the others.
         let _ = thread::Builder::new().name("busway".to_owned()).spawn(move || {
             cpus.confine_this_thread();
-            workers.work_forever()
+            work();
         });
     }
 }

@@ -1,22 +1,20 @@
-//! Memory of our own for the GPU to read: on huge pages, near it, and kept from forked children.
+//! Anonymous memory for DMA: on huge pages, on the GPU's NUMA node, and not inherited by `fork`.
 
 use std::{ffi::c_void, ops::Range, ptr};
 
-use busway_cuda::{MemoryKind, PointerInfo};
-use rustix::mm::{self, Advice, MapFlags, ProtFlags};
-
 use crate::{
-    Workers,
+    NumaNode,
     pages::{self, HUGE_PAGE, PAGE},
-    workers::Task,
+    workers::ParallelFor,
 };
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 #[derive(Debug)]
 pub struct Mapping(Range<usize>);
 
 impl Mapping {
     /// Zeroed, and not yet backed by pages.
-    pub fn new(len: usize, workers: &Workers) -> Option<Self> {
+    pub fn new(len: usize, node: Option<&NumaNode>) -> Option<Self> {
         let is_huge = len >= HUGE_PAGE;
         let (len, access) =
             (len + if is_huge { HUGE_PAGE } else { PAGE }, ProtFlags::READ | ProtFlags::WRITE);
@@ -29,11 +27,11 @@ impl Mapping {
         }
         // SAFETY: a child never uses it, and `fork` would copy every pinned page.
         let _ = unsafe { mm::madvise(all.start as *mut c_void, len, Advice::LinuxDontFork) };
-        if let Some(node) = workers.node() {
+        if let Some(node) = node {
             node.prefer_for(all.clone());
         }
         let start = if is_huge { all.start.next_multiple_of(HUGE_PAGE) } else { all.start };
-        // Only the alignment's slack goes.
+        // This unmaps the padding before the aligned start.
         drop(Self(all.start..start));
         Some(Self(start..all.end))
     }
@@ -42,16 +40,19 @@ impl Mapping {
         self.0.start
     }
 
-    /// Whether the driver may know of its start.
-    pub fn is_registered(&self) -> bool {
-        !PointerInfo::of(self.0.start as u64).is_ok_and(|info| info.kind == MemoryKind::Pageable)
+    /// In bytes, which may be more than was asked for.
+    pub fn size(&self) -> usize {
+        self.0.len()
     }
 
-    /// Faults in these of its bytes, with every thread.
-    pub fn populate(&self, part: Range<usize>, workers: &Workers) {
+    /// Faults in these of its bytes, with every thread. No two threads clear the same huge page.
+    pub fn populate(&self, part: Range<usize>, pool: &impl ParallelFor) {
         let range = self.0.start + part.start..self.0.start + part.end;
-        // SAFETY: populating touches no contents.
-        unsafe { workers.complete(range.len(), |offset| Task::populate(&range, offset)) };
+        let huge_pages = range.start / HUGE_PAGE..range.end.div_ceil(HUGE_PAGE);
+        pool.for_each(if range.is_empty() { 0 } else { huge_pages.len() }, &|index| {
+            let start = (huge_pages.start + index) * HUGE_PAGE;
+            pages::populate(start.max(range.start)..range.end.min(start + HUGE_PAGE));
+        });
     }
 
     /// Gives back the pages after the first `len` bytes.

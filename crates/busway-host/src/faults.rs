@@ -13,8 +13,10 @@ use rustix::{
     ioctl::{self, Updater, opcode},
 };
 
-use super::maps::{Area, Maps};
-use crate::{Bypass, pages};
+use crate::{
+    maps::{Area, Maps},
+    pages,
+};
 
 /// Reading one byte of the maps' text for this many of a copy costs a quarter of what it can gain.
 const BYTES_COPIED_PER_BYTE_OF_MAPS: usize = 256;
@@ -25,8 +27,19 @@ pub enum Access {
     Write,
 }
 
-/// Checks that workers may touch these ranges, which must not overlap, in the program's stead.
-pub fn check_access<const N: usize>(mut ranges: [(Range<usize>, Access); N]) -> Result<(), Bypass> {
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Refusal {
+    WouldFault,
+    /// Finding out would take longer than the copy can gain.
+    TooCostly,
+    /// The process's mappings cannot be read.
+    Unknown,
+}
+
+/// Checks that workers may touch these ranges, which must not overlap, on the program's behalf.
+pub fn check_access<const N: usize>(
+    mut ranges: [(Range<usize>, Access); N],
+) -> Result<(), Refusal> {
     // With no handler, a fault ends the process on any thread.
     if ![libc::SIGSEGV, libc::SIGBUS].into_iter().any(has_handler) {
         return Ok(());
@@ -34,9 +47,9 @@ pub fn check_access<const N: usize>(mut ranges: [(Range<usize>, Access); N]) -> 
     ranges.sort_unstable_by_key(|(range, _)| range.start);
     match all_accessible(&ranges) {
         Ok(true) => Ok(()),
-        Ok(false) => Err(Bypass::BadRange),
-        Err(Errno::NOBUFS) => Err(Bypass::Small),
-        Err(_) => Err(Bypass::Failure),
+        Ok(false) => Err(Refusal::WouldFault),
+        Err(Errno::NOBUFS) => Err(Refusal::TooCostly),
+        Err(_) => Err(Refusal::Unknown),
     }
 }
 

@@ -1,32 +1,35 @@
-//! What goes through the ring: one copy, or a batch of them laid end to end.
+//! What is staged through a ring: one copy, or a batch of copies that are packed one after another.
 
 use std::time::Duration;
 
 use busway_cuda::{Result, StreamRef};
+use busway_host::{stores::Stores, workers::Task};
 
-use crate::{Direction, Transfer, plan, stores::Stores, workers::Task};
+use crate::{Direction, Transfer, plan};
 
 /// How long a copy that may not block still waits for its last DMA. Even an idle stream's can be
 /// stuck, behind a blocked stream that shares its hardware queue.
-const PATIENCE: Duration = Duration::from_millis(1);
+const SHORTEST_TIMEOUT: Duration = Duration::from_millis(1);
 
-/// In each method, the `len` bytes from `offset` on lie in the ring at `staged`.
-pub trait Cargo {
+/// The defaults are those of a batch. In each method, the `len` bytes from `offset` on are in the ring at `staged`.
+pub trait StagedCopy {
     fn direction(&self) -> Direction;
     fn len(&self) -> usize;
     fn stream(&self) -> StreamRef<'_>;
 
-    /// How long an upload that is all on its stream waits to land, if not for ever.
-    fn patience(&self) -> Option<Duration>;
+    /// How long an upload waits for its last DMA once all are on the stream, if not for ever.
+    fn timeout(&self) -> Option<Duration> {
+        Some(Duration::ZERO)
+    }
 
-    /// How long it waits for the link while some of its bytes are not yet copied, if not for ever.
+    /// How long it waits for a DMA while some of its bytes are not yet copied, if not for ever.
     fn stall_limit(&self) -> Option<Duration> {
         None
     }
 
-    /// Whether it may follow another round the ring, and be followed.
+    /// Whether it may share a ring with the copies before and after it, while their DMAs are in flight.
     fn is_chained(&self) -> bool {
-        false
+        self.direction() == Direction::Upload
     }
 
     /// Moves the bytes between the host and the ring.
@@ -39,7 +42,7 @@ pub trait Cargo {
     unsafe fn enqueue(&self, offset: usize, staged: *mut u8, len: usize) -> Result<()>;
 }
 
-impl Cargo for Transfer<'_> {
+impl StagedCopy for Transfer<'_> {
     fn direction(&self) -> Direction {
         self.direction
     }
@@ -52,12 +55,16 @@ impl Cargo for Transfer<'_> {
         self.stream
     }
 
-    fn patience(&self) -> Option<Duration> {
-        plan::wait_limit(self).map(|limit| limit.max(PATIENCE))
+    fn timeout(&self) -> Option<Duration> {
+        self.wait_limit().map(|limit| limit.max(SHORTEST_TIMEOUT))
+    }
+
+    fn is_chained(&self) -> bool {
+        false
     }
 
     fn stall_limit(&self) -> Option<Duration> {
-        plan::wait_limit(self).map(|limit| limit.max(plan::STALL))
+        self.wait_limit().map(|limit| limit.max(plan::STALL))
     }
 
     fn task(&self, offset: usize, staged: *mut u8, len: usize, stores: Stores) -> Task {

@@ -1,18 +1,17 @@
-//! Lays a batch's parts end to end, and finds them again for each piece and each DMA.
+//! Gives each part of a batch an offset, and finds the parts of each piece and each DMA.
 
-use std::{sync::OnceLock, time::Duration};
+use std::sync::OnceLock;
 
 use busway_cuda::{
     DevicePtr, StreamRef,
     segments::{self, Segment},
 };
-
-use crate::{
-    Direction, Error, Result, Transfer, Waiting, plan,
-    staging::Cargo,
+use busway_host::{
     stores::Stores,
     workers::{Job, Task},
 };
+
+use crate::{Direction, Error, Result, Transfer, Waiting, plan, staging::StagedCopy};
 
 /// Each part starts on a cache line, so that no element lies across two pieces.
 const ALIGNMENT: usize = 64;
@@ -40,16 +39,16 @@ pub trait Part: Sync {
     ) -> Result<()>;
 }
 
-pub struct Manifest<'a, P> {
+pub struct BatchLayout<'a, P> {
     /// Each with its offset. None is empty.
     parts: Vec<(usize, &'a P)>,
     len: usize,
     stream: StreamRef<'a>,
-    /// The first that a worker met.
+    /// The first error that a worker got.
     failure: OnceLock<Error>,
 }
 
-impl<'a, P: Part> Manifest<'a, P> {
+impl<'a, P: Part> BatchLayout<'a, P> {
     pub fn new(parts: impl IntoIterator<Item = &'a P>, stream: StreamRef<'a>) -> Self {
         let mut len = 0usize;
         let place = |part: &'a P| {
@@ -67,7 +66,7 @@ impl<'a, P: Part> Manifest<'a, P> {
 
     /// Whether the ring beats a driver call for each part.
     pub fn gains(&self) -> bool {
-        self.parts.len() >= plan::LEAST_SEGMENTS || self.len >= plan::MIN_LEN
+        self.parts.len() >= plan::MIN_SEGMENTS || self.len >= Transfer::MIN_LEN
     }
 
     pub fn take_failure(&mut self) -> Result<()> {
@@ -85,7 +84,7 @@ impl<'a, P: Part> Manifest<'a, P> {
     }
 }
 
-impl<P: Part> Job for Manifest<'_, P> {
+impl<P: Part> Job for BatchLayout<'_, P> {
     unsafe fn run(&self, offset: usize, staged: *mut u8, len: usize, stores: Stores) {
         for (part, in_part, in_range, len) in self.within(offset, len) {
             let is_long_read = self.len >= plan::LONG_READ && part.is_plain_file();
@@ -100,7 +99,7 @@ impl<P: Part> Job for Manifest<'_, P> {
     }
 }
 
-impl<P: Part> Cargo for Manifest<'_, P> {
+impl<P: Part> StagedCopy for BatchLayout<'_, P> {
     fn direction(&self) -> Direction {
         P::DIRECTION
     }
@@ -111,14 +110,6 @@ impl<P: Part> Cargo for Manifest<'_, P> {
 
     fn stream(&self) -> StreamRef<'_> {
         self.stream
-    }
-
-    fn patience(&self) -> Option<Duration> {
-        Some(Duration::ZERO)
-    }
-
-    fn is_chained(&self) -> bool {
-        P::DIRECTION == Direction::Upload
     }
 
     fn task(&self, offset: usize, staged: *mut u8, len: usize, stores: Stores) -> Task {
@@ -138,11 +129,11 @@ impl<P: Part> Cargo for Manifest<'_, P> {
             len: len as u32,
         });
         let (mut small, large): (Vec<_>, Vec<_>) =
-            segments.partition(|segment| segment.len as usize <= plan::LONGEST_SEGMENT);
+            segments.partition(|segment| segment.len as usize <= plan::MAX_SEGMENT);
         // SAFETY: the caller vouches for the staged range, and each part for itself.
         unsafe {
-            // Without a PTX compiler in the driver, each goes by itself.
-            if small.len() >= plan::LEAST_SEGMENTS
+            // Without a PTX compiler in the driver, each gets a DMA.
+            if small.len() >= plan::MIN_SEGMENTS
                 && segments::enqueue(staged, &small, direction == Direction::Upload, stream).is_ok()
             {
                 small.clear();

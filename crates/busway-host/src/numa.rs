@@ -1,10 +1,14 @@
-//! The NUMA node that a GPU hangs from.
+//! The NUMA node that a GPU is attached to.
 
 use std::{fs, ops::Range, path::Path};
 
-use busway_cuda::Device;
+use crate::Cpus;
 
-use super::Cpus;
+/// A device that is attached to one NUMA node.
+pub trait NumaLocality {
+    /// As sysfs spells it, such as `0000:1b:00.0`.
+    fn sysfs_address(&self) -> Option<String>;
+}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct NumaNode {
@@ -14,8 +18,8 @@ pub struct NumaNode {
 
 impl NumaNode {
     /// The node nearest to a GPU, where the machine tells. Most virtual machines do not.
-    pub fn near(device: Device) -> Option<Self> {
-        Self::of_pci_device(Path::new("/sys"), &device.pci_address().ok()?)
+    pub fn near(device: impl NumaLocality) -> Option<Self> {
+        Self::of_pci_device(Path::new("/sys"), &device.sysfs_address()?)
     }
 
     /// `sysfs` is the folder `/sys`, or a copy of it.

@@ -1,11 +1,4 @@
-//! The threads that copy host memory. They never call CUDA.
-
-mod bulk;
-mod crew;
-mod queue;
-mod sync;
-mod task;
-mod threads;
+//! The pool itself: its queues, and how idle workers sleep and wake.
 
 use std::{
     hint,
@@ -16,45 +9,44 @@ use std::{
     time::{Duration, Instant},
 };
 
-use busway_cuda::Device;
 use rustix::thread::futex;
 
-use crate::host::{self, Cpus, NumaNode};
-pub(crate) use crew::{Backoff, Crew};
-pub(crate) use task::{Job, Task};
+use super::{queue, task::Task, threads};
+use crate::{Cpus, NumaLocality, NumaNode, fair_share, fork};
 
 /// One queue for each job that can run at a time; a download into fresh pages takes two.
-const QUEUES: usize = 12;
+pub const QUEUES: usize = 12;
 
 /// Tasks that can be unfinished in a queue at a time.
-const WINDOW: u64 = 256;
+pub const WINDOW: u64 = 256;
 
-type Queue = queue::Queue<Task, WINDOW>;
+pub type Queue = queue::Queue<Task, WINDOW>;
 
 /// How long an idle worker spins before it sleeps. It never yields: beside a spinning thread, as
 /// OpenMP's are after each parallel loop, that costs a whole time slice, which no wake-up shortens.
-const AWAKE: Duration = Duration::from_micros(5);
+const SPIN: Duration = Duration::from_micros(5);
 
-static MOST_THREADS: AtomicUsize = AtomicUsize::new(0);
+static LARGEST_POOL: AtomicUsize = AtomicUsize::new(0);
 
 /// A pool of copying threads near one NUMA node, which lives as long as the process.
 ///
 /// Handing it work takes no lock and allocates nothing. The calling thread joins in, and finishes
 /// alone if no worker comes, as after a `fork`.
 pub struct Workers {
-    queues: Box<[Queue]>,
-    /// A bit for each queue that a [`Crew`] holds.
-    taken: AtomicU32,
+    pub(super) queues: Box<[Queue]>,
+    /// A bit for each queue that a [`JobQueue`](super::JobQueue) holds.
+    pub(super) taken: AtomicU32,
     /// The futex that idle workers sleep on.
-    bell: AtomicU32,
+    wake_ups: AtomicU32,
     sleepers: AtomicU32,
     threads: usize,
+    spin: Duration,
     node: Option<NumaNode>,
 }
 
 impl Queue {
     /// Runs the oldest unclaimed task, and says whether there was one.
-    fn run_task(&self) -> bool {
+    pub(super) fn run_task(&self) -> bool {
         // SAFETY: the producer keeps a task's memory valid until it has finished.
         self.run_one(|task| unsafe { task.run() })
     }
@@ -62,21 +54,22 @@ impl Queue {
 
 impl Workers {
     /// The pool near a GPU, started on first use.
-    pub fn near(device: Device) -> &'static Self {
+    pub fn near(device: impl NumaLocality) -> &'static Self {
         static POOLS: Mutex<Vec<&'static Workers>> = Mutex::new(Vec::new());
         let node = NumaNode::near(device);
+        fork::watch();
         let mut pools = POOLS.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(pool) = pools.iter().find(|pool| pool.node == node) {
             return pool;
         }
         let (cpus, threads) =
-            threads::placement(Cpus::at_start(), node.map(|node| node.cpus), host::fair_share());
+            threads::placement(Cpus::at_start(), node.map(|node| node.cpus), fair_share());
         let pool = &*Box::leak(Box::new(Self::new(threads, node)));
         pools.push(pool);
-        MOST_THREADS.fetch_max(threads, Relaxed);
+        LARGEST_POOL.fetch_max(threads, Relaxed);
         // Starting a thread can need the loader's lock, whose holder may be waiting for ours.
         drop(pools);
-        threads::spawn(pool, cpus);
+        pool.start_threads(cpus);
         pool
     }
 
@@ -86,19 +79,34 @@ impl Workers {
     }
 
     /// The threads of the largest pool, once one has started.
-    pub(crate) fn most_threads() -> Option<usize> {
-        Some(MOST_THREADS.load(Relaxed)).filter(|&threads| threads > 0)
+    pub fn largest_pool() -> Option<usize> {
+        Some(LARGEST_POOL.load(Relaxed)).filter(|&threads| threads > 0)
     }
 
-    pub(crate) fn node(&self) -> Option<&NumaNode> {
+    pub fn node(&self) -> Option<&NumaNode> {
         self.node.as_ref()
     }
 
-    fn new(threads: usize, node: Option<NumaNode>) -> Self {
+    /// A separate pool on this process's share of the cores. Its idle workers spin for `spin`, which
+    /// suits jobs that are too short to wake them for, and that follow each other closely.
+    pub fn spinning_for(spin: Duration) -> &'static Self {
+        fork::watch();
+        let (cpus, threads) = threads::placement(Cpus::at_start(), None, fair_share());
+        let pool = &*Box::leak(Box::new(Self { spin, ..Self::new(threads, None) }));
+        pool.start_threads(cpus);
+        pool
+    }
+
+    pub(super) fn start_threads(&'static self, cpus: Cpus) {
+        threads::spawn(self.threads - 1, cpus, move || self.work_forever());
+    }
+
+    pub(super) fn new(threads: usize, node: Option<NumaNode>) -> Self {
         Self {
+            spin: SPIN,
             queues: (0..QUEUES).map(|_| Queue::new(Task::Populate { start: 0, len: 0 })).collect(),
             taken: AtomicU32::new(0),
-            bell: AtomicU32::new(0),
+            wake_ups: AtomicU32::new(0),
             sleepers: AtomicU32::new(0),
             threads,
             node,
@@ -106,10 +114,11 @@ impl Workers {
     }
 
     /// Wakes up to `count` sleeping workers.
-    pub(crate) fn wake(&self, count: usize) {
+    pub fn wake(&self, count: usize) {
         if count > 0 && self.sleepers.load(SeqCst) > 0 {
-            self.bell.fetch_add(1, SeqCst);
-            let _ = futex::wake(&self.bell, futex::Flags::PRIVATE, count.min(self.threads) as u32);
+            self.wake_ups.fetch_add(1, SeqCst);
+            let _ =
+                futex::wake(&self.wake_ups, futex::Flags::PRIVATE, count.min(self.threads) as u32);
         }
     }
 
@@ -125,17 +134,17 @@ impl Workers {
     fn work_forever(&self) -> ! {
         loop {
             let mut idle_since = Instant::now();
-            while idle_since.elapsed() < AWAKE {
+            while idle_since.elapsed() < self.spin {
                 if self.taken_queues().any(Queue::run_task) {
                     idle_since = Instant::now();
                 } else {
                     hint::spin_loop();
                 }
             }
-            let bell = self.bell.load(SeqCst);
+            let wake_ups = self.wake_ups.load(SeqCst);
             self.sleepers.fetch_add(1, SeqCst);
             if self.taken_queues().all(|queue| queue.unclaimed() == 0) {
-                let _ = futex::wait(&self.bell, futex::Flags::PRIVATE, bell, None);
+                let _ = futex::wait(&self.wake_ups, futex::Flags::PRIVATE, wake_ups, None);
             }
             self.sleepers.fetch_sub(1, SeqCst);
         }

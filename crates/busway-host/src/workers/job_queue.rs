@@ -1,16 +1,15 @@
 //! One job's use of the pool: a range of bytes, released to the workers piece by piece.
 
-use std::{
-    hint,
-    sync::atomic::Ordering::*,
-    thread,
-    time::{Duration, Instant},
+use std::sync::atomic::Ordering::*;
+
+use super::{
+    backoff::Backoff,
+    pool::{QUEUES, Queue, WINDOW, Workers},
+    task::Task,
 };
 
-use super::{QUEUES, Queue, Task, WINDOW, Workers};
-
 /// Holds a queue. Dropping it waits for every task that was released.
-pub struct Crew<'w> {
+pub struct JobQueue<'w> {
     workers: &'w Workers,
     index: usize,
     next_ticket: u64,
@@ -20,9 +19,9 @@ pub struct Crew<'w> {
     has_panicked: bool,
 }
 
-impl<'w> Crew<'w> {
+impl<'w> JobQueue<'w> {
     /// `None` while every queue is taken.
-    pub fn hire(workers: &'w Workers) -> Option<Self> {
+    pub fn acquire(workers: &'w Workers) -> Option<Self> {
         let first_free = |taken: u32| taken.trailing_ones() as usize;
         let take = |taken| (first_free(taken) < QUEUES).then(|| taken | 1 << first_free(taken));
         let index = first_free(workers.taken.fetch_update(SeqCst, SeqCst, take).ok()?);
@@ -39,7 +38,7 @@ impl<'w> Crew<'w> {
     }
 
     pub fn threads(&self) -> usize {
-        self.workers.threads
+        self.workers.threads()
     }
 
     fn queue(&self) -> &'w Queue {
@@ -50,7 +49,7 @@ impl<'w> Crew<'w> {
     /// the piece that starts at an offset. Says whether it queued any.
     ///
     /// # Safety
-    /// Each task must be safe to run until [`finished`](Self::finished) passes it or the crew drops.
+    /// Each task must be safe to run until [`finished`](Self::finished) passes it or this is dropped.
     pub unsafe fn release(&mut self, limit: usize, task_at: impl Fn(usize) -> Task) -> bool {
         let first_ticket = self.next_ticket;
         while self.released < limit && self.next_ticket - self.oldest_unfinished < WINDOW {
@@ -109,42 +108,12 @@ impl<'w> Crew<'w> {
     }
 }
 
-impl Drop for Crew<'_> {
+impl Drop for JobQueue<'_> {
     fn drop(&mut self) {
         let mut backoff = Backoff::default();
         while self.collect() < self.released {
             backoff.pause_unless(self.help());
         }
         self.workers.taken.fetch_and(!(1 << self.index), SeqCst);
-    }
-}
-
-/// Paces a caller with nothing to do. What it waits for is usually microseconds away, but may be a
-/// worker that needs this very core, or another thread's kernel on the same stream.
-#[derive(Default)]
-pub struct Backoff {
-    idle_since: Option<Instant>,
-}
-
-impl Backoff {
-    const SPIN: Duration = Duration::from_micros(100);
-    const YIELD: Duration = Duration::from_millis(2);
-    const NAP: rustix::thread::Timespec = rustix::thread::Timespec { tv_sec: 0, tv_nsec: 50_000 };
-
-    pub fn idle_time(&self) -> Duration {
-        self.idle_since.map_or(Duration::ZERO, |since| since.elapsed())
-    }
-
-    pub fn pause_unless(&mut self, progressed: bool) {
-        if progressed {
-            self.idle_since = None;
-            return;
-        }
-        match self.idle_since.get_or_insert_with(Instant::now).elapsed() {
-            idle if idle < Self::SPIN => hint::spin_loop(),
-            idle if idle < Self::YIELD => thread::yield_now(),
-            // Not libc's sleep, where a thread can be cancelled.
-            _ => drop(rustix::thread::nanosleep(&Self::NAP)),
-        }
     }
 }

@@ -29,6 +29,7 @@ impl Task {
         Self::Job { job, offset, staged, len, stores }
     }
 
+    #[expect(clippy::len_without_is_empty, reason = "no task is empty")]
     pub fn len(&self) -> usize {
         let (Self::Copy { len, .. }
         | Self::Fill { len, .. }

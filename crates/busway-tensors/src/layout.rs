@@ -1,4 +1,4 @@
-//! Where an array's elements lie.
+//! The dtype, shape and strides of an array.
 
 use std::{cmp::Reverse, ops::Range};
 
@@ -7,10 +7,10 @@ use smallvec::SmallVec;
 use crate::{Dtype, Error, Result};
 
 /// As in NumPy.
-const MOST_AXES: usize = 64;
+const MAX_AXES: usize = 64;
 
 /// A batch has thousands of layouts, which should need no allocations.
-pub(super) type Axes<T> = SmallVec<[T; 4]>;
+pub type Axes<T> = SmallVec<[T; 4]>;
 
 /// An array's type, shape and strides. Strides are in bytes, and may be negative or zero.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -23,9 +23,9 @@ pub struct Layout {
 impl Layout {
     pub fn new(dtype: Dtype, shape: &[usize], strides: &[isize]) -> Result<Self> {
         let refuse = |reason: String| Err(Error::Layout(reason));
-        if shape.len() > MOST_AXES {
+        if shape.len() > MAX_AXES {
             return refuse(format!(
-                "an array has {} axes, and {MOST_AXES} is the most",
+                "an array has {} axes, and {MAX_AXES} is the most",
                 shape.len()
             ));
         }
@@ -84,7 +84,7 @@ impl Layout {
     }
 
     /// The same shape with no gaps, and with its axes in the same order in memory, so that a
-    /// transposed or channels-last array is copied as it lies.
+    /// transposed or channels-last array is copied without reordering.
     pub fn packed(&self, dtype: Dtype) -> Self {
         if dtype == self.dtype && self.is_row_major() {
             return self.clone();
@@ -109,15 +109,15 @@ impl Layout {
             })
     }
 
-    /// The usual case, which is worth a short cut.
-    pub(super) fn is_row_major(&self) -> bool {
+    /// Whether it is C-contiguous, which is the usual case and has a fast path.
+    pub fn is_row_major(&self) -> bool {
         let mut axes = self.shape.iter().zip(&self.strides).rev();
         let grow = |step, (&len, &stride)| (stride == step).then(|| step * len as isize);
         axes.try_fold(self.dtype.size() as isize, grow).is_some_and(|size| size > 0)
     }
 
     /// The axes from the outermost in memory. One with no step of its own keeps its place.
-    pub(super) fn order(&self) -> Axes<usize> {
+    pub fn order(&self) -> Axes<usize> {
         if self.strides.is_sorted_by_key(|stride| Reverse(stride.unsigned_abs())) {
             return (0..self.shape.len()).collect();
         }

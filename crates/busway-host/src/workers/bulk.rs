@@ -1,33 +1,62 @@
-//! `memcpy` and `memset` across the pool. All of it is safe in a signal handler.
+//! `memcpy`, `memset` and loops across the pool. All of it is safe in a signal handler.
 
-use std::ops::Range;
+use std::{ops::Range, ptr};
 
-use super::{Crew, Task, Workers};
+use super::{
+    job_queue::JobQueue,
+    pool::Workers,
+    task::{Job, Task},
+};
 use crate::{
     KIB,
     pages::{self, HUGE_PAGE},
     stores::Stores,
 };
 
-impl Workers {
-    /// Runs a whole job of `len` bytes, alone if the pool is too busy.
+/// A thread pool that runs a loop's iterations.
+pub trait ParallelFor {
+    /// Calls `body` once with each index below `count`, and returns when all calls have.
+    fn for_each(&self, count: usize, body: &(dyn Fn(usize) + Sync));
+
+    /// Runs a job on each `piece` of the `len` bytes at `to`.
     ///
     /// # Safety
-    /// Each task must be safe to run until this returns.
-    pub(crate) unsafe fn complete(&self, len: usize, task_at: impl Fn(usize) -> Task) {
-        if let Some(crew) = Crew::hire(self) {
+    /// The job must be safe to run on each piece of that range.
+    unsafe fn run_pieces(
+        &self,
+        job: &dyn Job,
+        to: *mut u8,
+        len: usize,
+        piece: usize,
+        stores: Stores,
+    ) {
+        let to = to as usize;
+        self.for_each(len.div_ceil(piece), &|index| {
+            let offset = index * piece;
             // SAFETY: passed on from the caller.
-            return unsafe { crew.complete(len, task_at) };
-        }
-        let mut done = 0;
-        while done < len {
-            let task = task_at(done);
-            done += task.len();
-            // SAFETY: passed on from the caller.
-            unsafe { task.run() };
-        }
+            unsafe { job.run(offset, (to + offset) as *mut u8, piece.min(len - offset), stores) }
+        });
     }
+}
 
+impl ParallelFor for Workers {
+    fn for_each(&self, count: usize, body: &(dyn Fn(usize) + Sync)) {
+        struct Loop<'b>(&'b (dyn Fn(usize) + Sync));
+        impl Job for Loop<'_> {
+            unsafe fn run(&self, index: usize, _: *mut u8, _: usize, _: Stores) {
+                self.0(index);
+            }
+        }
+        let Some(jobs) = JobQueue::acquire(self) else { return (0..count).for_each(body) };
+        let job = Loop(body);
+        // SAFETY: the job outlives the call, and uses no staged bytes.
+        unsafe {
+            jobs.complete(count, |index| Task::of(&job, index, ptr::null_mut(), 1, Stores::Cached))
+        };
+    }
+}
+
+impl Workers {
     /// Copies with every thread. Returns false, having done nothing, if the pool is too busy or one
     /// thread would be as fast.
     ///
@@ -36,10 +65,10 @@ impl Workers {
     pub unsafe fn try_copy(&self, to: *mut u8, from: *const u8, len: usize) -> bool {
         let range = to as usize..to as usize + len;
         let is_fresh = pages::is_fresh(range.clone());
-        if self.threads == 1 && !is_fresh {
+        if self.threads() == 1 && !is_fresh {
             return false;
         }
-        let Some(crew) = Crew::hire(self) else { return false };
+        let Some(jobs) = JobQueue::acquire(self) else { return false };
         let (piece, stores) = if is_fresh {
             // SAFETY: the caller vouches for the destination.
             if let Some(mapping) = unsafe { pages::malloc_mapping(range.clone()) } {
@@ -48,7 +77,7 @@ impl Workers {
             // The thread that faults a huge page has its zeros in cache, ready to be overwritten.
             (HUGE_PAGE, Stores::Cached)
         } else {
-            let even_share = (len / (8 * self.threads)).next_power_of_two();
+            let even_share = (len / (8 * self.threads())).next_power_of_two();
             (even_share.clamp(64 * KIB, 512 * KIB), Stores::Streaming)
         };
         let task_at = |offset| Task::Copy {
@@ -58,7 +87,7 @@ impl Workers {
             stores,
         };
         // SAFETY: the pieces tile the caller's ranges.
-        unsafe { crew.complete(len, task_at) };
+        unsafe { jobs.complete(len, task_at) };
         true
     }
 
@@ -74,7 +103,7 @@ impl Workers {
         if !pages::is_fresh(range.clone()) {
             return false;
         }
-        let Some(crew) = Crew::hire(self) else { return false };
+        let Some(jobs) = JobQueue::acquire(self) else { return false };
         pages::advise_huge(mapping);
         let task_at = |offset| Task::Fill {
             to: to.wrapping_add(offset),
@@ -82,7 +111,7 @@ impl Workers {
             byte,
         };
         // SAFETY: the pieces tile the caller's range.
-        unsafe { crew.complete(len, task_at) };
+        unsafe { jobs.complete(len, task_at) };
         true
     }
 }
@@ -105,14 +134,14 @@ fn aligned_piece(range: &Range<usize>, offset: usize, piece: usize) -> usize {
 mod tests {
     use std::thread;
 
-    use super::{super::threads, *};
-    use crate::{MIB, host::Cpus};
+    use super::*;
+    use crate::{Cpus, MIB};
 
     /// More workers than cores and more callers than queues, so that threads are preempted anywhere.
     #[test]
     fn crowded_callers_each_get_their_own_bytes() {
         let workers = &*Box::leak(Box::new(Workers::new(12, None)));
-        threads::spawn(workers, Cpus::at_start());
+        workers.start_threads(Cpus::at_start());
         let source = test_support::noise(1, 40 * MIB);
         let copies = |seed| {
             let mut random = fastrand::Rng::with_seed(seed);
@@ -144,7 +173,7 @@ mod tests {
     #[test]
     fn a_panic_in_a_task_reaches_the_caller_and_the_pool_goes_on() {
         struct Failing;
-        impl super::super::Job for Failing {
+        impl Job for Failing {
             unsafe fn run(&self, offset: usize, _: *mut u8, _: usize, _: Stores) {
                 if offset % 3 == 0 {
                     std::panic::resume_unwind(Box::new(()));
@@ -152,13 +181,13 @@ mod tests {
             }
         }
         let workers = &*Box::leak(Box::new(Workers::new(4, None)));
-        threads::spawn(workers, Cpus::at_start());
+        workers.start_threads(Cpus::at_start());
         let task_at = |offset| Task::of(&Failing, offset, std::ptr::null_mut(), 1, Stores::Cached);
         // Each attempt needs a queue that an earlier one gave back.
-        for _ in 0..2 * super::super::QUEUES {
-            let crew = Crew::hire(workers).unwrap();
+        for _ in 0..2 * super::super::pool::QUEUES {
+            let jobs = JobQueue::acquire(workers).unwrap();
             // SAFETY: the job touches no memory.
-            let attempt = std::panic::AssertUnwindSafe(|| unsafe { crew.complete(1000, task_at) });
+            let attempt = std::panic::AssertUnwindSafe(|| unsafe { jobs.complete(1000, task_at) });
             assert!(std::panic::catch_unwind(attempt).is_err());
         }
         let (from, mut to) = (test_support::noise(2, 8 * MIB), vec![1; 8 * MIB]);

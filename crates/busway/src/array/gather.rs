@@ -5,7 +5,7 @@ use std::{
     ptr,
 };
 
-use super::{Layout, layout::Axes};
+use busway_tensors::{Axes, Layout};
 
 #[derive(Debug, Clone, Copy)]
 struct Axis {
@@ -15,12 +15,12 @@ struct Axis {
 
 /// The fewest axes that visit an array's elements in a wanted order, from the innermost.
 #[derive(Debug)]
-pub struct Walk {
+pub struct Gather {
     axes: Vec<Axis>,
     element: usize,
 }
 
-impl Walk {
+impl Gather {
     /// Visits `from` in the order of `to`. `None` if that is simply upwards.
     pub fn new(from: &Layout, to: &Layout) -> Option<Self> {
         if from.is_row_major() && to.is_row_major() {
@@ -43,7 +43,7 @@ impl Walk {
     ///
     /// # Safety
     /// The array must have those elements, and `to` room for them.
-    pub unsafe fn gather(&self, array: *const u8, first: usize, count: usize, to: *mut u8) {
+    pub unsafe fn run(&self, array: *const u8, first: usize, count: usize, to: *mut u8) {
         // SAFETY: passed on from the caller.
         unsafe {
             match self.element {

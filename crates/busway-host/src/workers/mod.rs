@@ -1,0 +1,16 @@
+//! The thread pool that copies, packs and hashes host memory. Its threads never call CUDA.
+
+mod backoff;
+mod bulk;
+mod job_queue;
+mod pool;
+mod queue;
+mod sync;
+mod task;
+mod threads;
+
+pub use backoff::Backoff;
+pub use bulk::ParallelFor;
+pub use job_queue::JobQueue;
+pub use pool::Workers;
+pub use task::{Job, Task};

@@ -1,0 +1,43 @@
+//! Offers this library's engines to busway's Python module, which would otherwise start its own.
+
+use std::{ffi::c_void, ptr};
+
+use busway::{
+    Bypass, Workers,
+    shared::{Interface, RawBatch, RawCopy, RawLoop},
+};
+use busway_cuda::{Context, Device};
+use busway_host::hook_guard;
+
+use crate::{engines, takeover};
+
+#[cfg_attr(busway_preload, unsafe(export_name = "busway_engine_v1"))]
+static INTERFACE: Interface = Interface { stage, stage_batch, pool, for_each };
+
+unsafe extern "C" fn stage(copy: &RawCopy) -> bool {
+    let stage = || {
+        let copy = copy.transfer().admit()?;
+        // SAFETY: the module vouches for the ranges.
+        unsafe { engines::for_context(copy.context())?.stage(&copy) }.map(drop)
+    };
+    takeover::attempt(stage).is_ok()
+}
+
+unsafe extern "C" fn stage_batch(batch: &RawBatch) -> bool {
+    let stage = || {
+        let context = Context::current()?.ok_or(Bypass::OtherContext)?;
+        // SAFETY: the module vouches for the batch.
+        unsafe { engines::for_context(context)?.stage_for_module(batch) }
+    };
+    takeover::attempt(stage).is_ok()
+}
+
+extern "C" fn pool(gpu: usize) -> *const c_void {
+    let workers = hook_guard(|| Device::get(gpu).ok().map(Workers::near)).flatten();
+    workers.map_or(ptr::null(), ptr::from_ref).cast()
+}
+
+unsafe extern "C" fn for_each(pool: *const c_void, iterations: &RawLoop) -> bool {
+    // SAFETY: the module passes what `pool` gave it, and a pool is never freed.
+    hook_guard(|| iterations.run_on(unsafe { &*pool.cast::<Workers>() })).is_some()
+}

@@ -1,0 +1,175 @@
+//! Finds the tensors in safetensors files, reading only their headers.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    fs::{self, File},
+    io,
+    path::{Component, Path, PathBuf},
+};
+
+use crate::{
+    Error, Layout, Result,
+    safetensors::{self, Header, ReadError, TensorInfo},
+};
+
+const INDEX: &str = ".safetensors.index.json";
+
+/// A model's weights in one safetensors file or several.
+#[derive(Debug)]
+pub struct Checkpoint(Vec<Shard>);
+
+#[derive(Debug)]
+struct Shard {
+    path: PathBuf,
+    file: File,
+    tensors: Vec<(TensorInfo, Layout)>,
+}
+
+/// One tensor of a [`Checkpoint`], and where its bytes are.
+#[derive(Debug, Clone, Copy)]
+pub struct StoredTensor<'a> {
+    pub name: &'a str,
+    pub layout: &'a Layout,
+    pub file: &'a File,
+    pub path: &'a Path,
+    pub offset: u64,
+}
+
+impl Checkpoint {
+    /// Takes a safetensors file, an index of shards, or a folder that holds either.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let mut files = if path.is_dir() { files_in(path)? } else { vec![path.to_owned()] };
+        let mut listed = BTreeMap::new();
+        if let [index] = &files[..]
+            && index.extension().is_some_and(|kind| kind == "json")
+        {
+            listed = read_index(index)?;
+            files = listed.values().collect::<BTreeSet<_>>().into_iter().cloned().collect();
+        }
+        let checkpoint = Self(files.into_iter().map(Shard::open).collect::<Result<_>>()?);
+
+        let mut found_in = HashMap::new();
+        for StoredTensor { name, path: file, .. } in checkpoint.tensors() {
+            if let Some(other) = found_in.insert(name, file) {
+                let reason = format!("{name:?} is in both {other:?} and {file:?}");
+                return Err(corrupt(path, format!("{reason}. Name one file, or an index")));
+            }
+        }
+        if let Some((name, file)) = listed.iter().find(|entry| !found_in.contains_key(&**entry.0)) {
+            return Err(corrupt(
+                file,
+                format!("it lacks {name:?}, which its index lists. Fetch both again"),
+            ));
+        }
+        Ok(checkpoint)
+    }
+
+    /// In the order in which they are stored.
+    pub fn tensors(&self) -> impl Iterator<Item = StoredTensor<'_>> + Clone {
+        self.0.iter().flat_map(|shard| {
+            shard.tensors.iter().map(move |(info, layout)| StoredTensor {
+                name: &info.name,
+                layout,
+                file: &shard.file,
+                path: &shard.path,
+                offset: info.offset,
+            })
+        })
+    }
+}
+
+fn corrupt(path: &Path, reason: impl Into<String>) -> Error {
+    Error::Corrupt { path: path.into(), reason: reason.into() }
+}
+
+fn unreadable(path: &Path) -> impl Fn(io::Error) -> Error {
+    move |source| Error::Io { path: path.into(), source }
+}
+
+/// Opening a pipe could wait for ever.
+fn open_plain(path: &Path) -> Result<(File, u64)> {
+    let found = fs::metadata(path).map_err(unreadable(path))?;
+    if !found.is_file() {
+        return Err(corrupt(path, "it is not a plain file. Save it to one first"));
+    }
+    Ok((File::open(path).map_err(unreadable(path))?, found.len()))
+}
+
+/// The folder's index, or else its safetensors files.
+fn files_in(folder: &Path) -> Result<Vec<PathBuf>> {
+    let names = folder.read_dir().and_then(|all| all.map(|entry| Ok(entry?.file_name())).collect());
+    let names: BTreeSet<_> = names.map_err(unreadable(folder))?;
+    let ending_in = |end: &str| -> Vec<_> {
+        // macOS leaves a `._` file beside each file that it copies.
+        let fits = |name: &[u8]| name.ends_with(end.as_bytes()) && !name.starts_with(b".");
+        names
+            .iter()
+            .filter(|name| fits(name.as_encoded_bytes()))
+            .map(|name| folder.join(name))
+            .collect()
+    };
+    match (ending_in(INDEX), ending_in(".safetensors")) {
+        (indexes, _) if indexes.len() > 1 => {
+            Err(corrupt(folder, format!("it has several indexes. Name one of {indexes:?}")))
+        }
+        (index, _) if index.len() == 1 => Ok(index),
+        (_, files) if files.is_empty() => Err(corrupt(folder, "it holds no .safetensors file")),
+        (_, files) => match files.iter().find_map(|file| missing_shard(file)) {
+            Some(shard) => Err(corrupt(folder, format!("it lacks {shard:?}. Fetch the rest"))),
+            None => Ok(files),
+        },
+    }
+}
+
+/// A neighbour of `model-00002-of-00003.safetensors` that is not there.
+fn missing_shard(file: &Path) -> Option<PathBuf> {
+    let (start, total) = file.file_stem()?.to_str()?.rsplit_once("-of-")?;
+    let (name, digits) = start.rsplit_once('-')?;
+    let (number, width) = (digits.parse::<u32>().ok()?, digits.len());
+    // Some count from zero, and then end one early.
+    let shard =
+        |number| file.with_file_name(format!("{name}-{number:0width$}-of-{total}.safetensors"));
+    let last = total.parse::<u32>().ok()?.checked_sub(shard(0).exists().into())?;
+    let neighbours = [number.saturating_sub(1), number.saturating_add(1)].into_iter();
+    neighbours.filter(|number| (1..=last).contains(number)).map(shard).find(|shard| !shard.exists())
+}
+
+/// Each tensor's file.
+fn read_index(path: &Path) -> Result<BTreeMap<String, PathBuf>> {
+    let locate = |(tensor, shard): (String, String)| {
+        let is_inside = |part| matches!(part, Component::Normal(_) | Component::CurDir);
+        match Path::new(&shard).components().all(is_inside) {
+            true => Ok((tensor, path.with_file_name(shard))),
+            false => Err(corrupt(path, format!("it names {shard:?}, which is outside its folder"))),
+        }
+    };
+    let index = safetensors::read_index(open_plain(path)?.0).map_err(in_file(path))?;
+    index.into_iter().map(locate).collect()
+}
+
+fn in_file(path: &Path) -> impl Fn(ReadError) -> Error {
+    move |error| match error {
+        ReadError::Io(source) => unreadable(path)(source),
+        ReadError::Corrupt(reason) => corrupt(path, reason),
+    }
+}
+
+impl Shard {
+    fn open(path: PathBuf) -> Result<Self> {
+        let (file, len) = open_plain(&path)?;
+        let Header { tensors, file_len } = Header::read(&file).map_err(in_file(&path))?;
+        if file_len != len {
+            let reason = format!("it has {len} bytes, and should have {file_len}. Fetch it again");
+            return Err(corrupt(&path, reason));
+        }
+        let with_layout = |tensor: TensorInfo| match tensor.layout() {
+            Ok(layout) => Ok((tensor, layout)),
+            Err(reason) => {
+                Err(corrupt(&path, format!("{:?} cannot be held: {reason}", tensor.name)))
+            }
+        };
+        let tensors = tensors.into_iter().map(with_layout).collect::<Result<_>>()?;
+        Ok(Self { path, file, tensors })
+    }
+}

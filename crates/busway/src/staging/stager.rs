@@ -1,0 +1,184 @@
+//! A context's rings and workers, and the steps of a staged copy.
+
+use std::{
+    sync::{
+        Mutex, MutexGuard,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
+};
+
+use busway_cuda::{Context, Device, Event, RelaxedCapture};
+use busway_host::{
+    KIB, pages,
+    workers::{JobQueue, Workers},
+};
+
+use super::{
+    budget::RingKind,
+    copy::StagedCopy,
+    download::download,
+    prefault::Prefault,
+    ring::{Ring, Usage},
+    upload::{Progress, upload},
+    wait::wait_for_earlier_work,
+};
+use crate::{Admitted, Bypass, Direction, plan};
+
+/// Copies that can be staged at a time, each through its own ring.
+const RINGS: usize = 4;
+
+/// After this many failures to pin memory, the platform is taken not to allow it.
+const MAX_PIN_FAILURES: usize = 16;
+
+pub struct Stager {
+    context: Context,
+    gpus: usize,
+    /// `None` for a GPU that needs no staging.
+    workers: Option<&'static Workers>,
+    rings: [Mutex<Option<Ring>>; RINGS],
+    pin_failures: AtomicUsize,
+}
+
+impl Stager {
+    pub fn new(context: Context, device: Device) -> busway_cuda::Result<Self> {
+        Ok(Self {
+            context,
+            gpus: Device::count()?,
+            workers: (!device.shares_host_memory()?).then(|| Workers::near(device)),
+            rings: Default::default(),
+            pin_failures: AtomicUsize::new(0),
+        })
+    }
+
+    pub fn pool(&self) -> Option<&'static Workers> {
+        self.workers
+    }
+
+    /// As [`Engine::stage`](crate::Engine::stage).
+    pub unsafe fn stage(&self, copy: &Admitted<'_>) -> Result<Duration, Bypass> {
+        let workers = self.workers()?;
+        if copy.context() != self.context {
+            return Err(Bypass::OtherContext);
+        }
+        let mut started = Instant::now();
+        let is_fresh = copy.direction == Direction::Download && pages::is_fresh(copy.host_range());
+        plan::check_gain(copy.len, workers.threads(), is_fresh)?;
+        let wait_limit = copy.wait_limit();
+        let may_wait = wait_limit != Some(Duration::ZERO);
+        if may_wait {
+            // Workers take longer to wake than the calls below take.
+            workers.wake(copy.len / (256 * KIB));
+        }
+
+        let _relaxed = RelaxedCapture::enter()?;
+        // An event also covers the work on other streams that this one is implicitly ordered after.
+        let sleeps = self.context.sleeps_while_waiting()?;
+        // SAFETY: the program keeps its context alive while it copies.
+        let marker = unsafe { Event::new(sleeps) }?;
+        marker.record(copy.stream)?;
+        let is_busy = !marker.is_complete()?;
+        if is_busy && !may_wait {
+            return Err(Bypass::StreamBusy);
+        }
+        if is_fresh {
+            // SAFETY: the caller vouches for the range.
+            unsafe { pages::prefer_huge(copy.host_range()) };
+        }
+        let mut prefault = Prefault::new(workers, copy.host_range(), is_fresh);
+        if is_busy {
+            wait_for_earlier_work(&marker, &mut prefault, wait_limit, sleeps)?;
+            started = Instant::now();
+        }
+
+        // SAFETY: passed on from the caller.
+        unsafe { self.run_staged(&**copy, workers, marker, prefault) }?;
+        Ok(started.elapsed())
+    }
+
+    /// As [`stage`](Self::stage), for a batch whose ranges have been checked.
+    pub unsafe fn stage_batch(&self, batch: &impl StagedCopy) -> Result<(), Bypass> {
+        let workers = self.workers()?;
+        workers.wake(batch.len() / (256 * KIB));
+        let _relaxed = RelaxedCapture::enter()?;
+        // SAFETY: the context outlives the engine's use.
+        let marker = unsafe { Event::new(self.context.sleeps_while_waiting()?) }?;
+        let can_chain = || {
+            self.rings[0].try_lock().is_ok_and(|mut ring| {
+                ring.as_mut().is_some_and(|ring| !ring.is_idle() && ring.can_chain(batch))
+            })
+        };
+        if !batch.is_chained() || (batch.len() > plan::SMALL_RING && !can_chain()) {
+            // It has to wait anyway, and an earlier batch then lets go of the large ring.
+            marker.record(batch.stream())?;
+            marker.synchronize()?;
+        }
+        // SAFETY: passed on from the caller.
+        unsafe { self.run_staged(batch, workers, marker, Prefault::none(batch.len())) }
+    }
+
+    fn workers(&self) -> Result<&'static Workers, Bypass> {
+        let workers = self.workers.ok_or(Bypass::SharedMemory)?;
+        let may_pin = self.pin_failures.load(Relaxed) < MAX_PIN_FAILURES;
+        may_pin.then_some(workers).ok_or(Bypass::Failure)
+    }
+
+    unsafe fn run_staged(
+        &self,
+        copy: &impl StagedCopy,
+        workers: &Workers,
+        marker: Event,
+        mut prefault: Prefault<'_>,
+    ) -> Result<(), Bypass> {
+        let mut slot = self.free_ring(copy, workers)?;
+        let ring = slot.as_mut().ok_or(Bypass::EngineBusy)?;
+        ring.pin_for(copy, workers).inspect_err(|_| _ = self.pin_failures.fetch_add(1, Relaxed))?;
+        let jobs = JobQueue::acquire(workers).ok_or(Bypass::EngineBusy)?;
+        ring.usage = Usage::Unknown;
+        let mut dmas = ring.pending.take().map(|pending| pending.1).unwrap_or_default();
+        dmas.advance();
+        // SAFETY: the ring is ours, pinned and idle apart from `dmas`; the caller vouches for the ranges.
+        let result = unsafe {
+            match copy.direction() {
+                Direction::Upload => upload(copy, ring, &mut dmas, jobs),
+                Direction::Download => {
+                    download(copy, ring, jobs, &mut prefault).map(|()| Progress::Complete)
+                }
+            }
+        };
+        if result == Ok(Progress::Complete) {
+            ring.usage = Usage::Idle;
+        } else if marker.record(copy.stream()).is_ok() {
+            ring.usage = Usage::Until(marker);
+            let stream = copy.stream().as_raw() as usize;
+            ring.pending = (result.is_ok() && copy.is_chained()).then_some((stream, dmas));
+        }
+        result.map(drop)
+    }
+
+    /// A ring that is in use counts as pinned.
+    pub fn holds_pinned_memory(&self) -> bool {
+        let is_pinned =
+            |ring: MutexGuard<'_, Option<Ring>>| ring.as_ref().is_some_and(Ring::is_pinned);
+        self.rings.iter().any(|slot| slot.try_lock().map_or(true, is_pinned))
+    }
+
+    /// It never waits, because a ring's holder can be stalled by another thread's work on its stream.
+    fn free_ring(
+        &self,
+        copy: &impl StagedCopy,
+        workers: &Workers,
+    ) -> Result<MutexGuard<'_, Option<Ring>>, Bypass> {
+        for (index, slot) in self.rings.iter().enumerate() {
+            let Ok(mut slot) = slot.try_lock() else { continue };
+            if slot.is_none() {
+                let kind = if index == 0 { RingKind::First } else { RingKind::Extra };
+                *slot = Some(Ring::new(self.context, workers, kind, self.gpus)?);
+            }
+            if slot.as_mut().is_some_and(|ring| ring.is_idle() || ring.can_chain(copy)) {
+                return Ok(slot);
+            }
+        }
+        Err(Bypass::EngineBusy)
+    }
+}
