@@ -6,14 +6,14 @@ from ._frameworks.base import Made, Spec, Target
 
 __all__ = [
     "UNPACKING_BYTES",
-    "Arrival",
     "Checkpoint",
     "CudaError",
     "DeviceArray",
-    "Mark",
+    "Event",
     "Narrowing",
     "OutOfMemoryError",
     "Packed",
+    "PendingUpload",
     "Recorder",
     "__version__",
     "allocate",
@@ -79,10 +79,10 @@ class Narrowing:
     def check_applies(self, names: Sequence[str]) -> None: ...
 
 @final
-class Arrival:
+class PendingUpload:
     def __new__(
         cls, packed: Packed, target: Target, number: int, home: int | None, side: int
-    ) -> Arrival: ...
+    ) -> PendingUpload: ...
     @property
     def array(self) -> Any: ...
     @property
@@ -90,8 +90,8 @@ class Arrival:
     def claim(self, stream: int | None) -> None: ...
 
 @final
-class Mark:
-    def __new__(cls, gpu: int, stream: int) -> Mark: ...
+class Event:
+    def __new__(cls, gpu: int, stream: int) -> Event: ...
     def wait(self) -> None: ...
 
 @final

@@ -95,7 +95,7 @@ class _Feeder(threading.Thread):
     def __init__(self, batches: Iterable[Any], send: _Send, depth: int) -> None:
         super().__init__(name="busway-prefetch", daemon=True)
         self.batches, self.is_stopped = batches, False
-        self.permits: SimpleQueue[_native.Mark | None] = SimpleQueue()
+        self.permits: SimpleQueue[_native.Event | None] = SimpleQueue()
         self.ready: SimpleQueue[Delivery | BaseException | None] = SimpleQueue()
         self._advancing, self._is_replaced = threading.Lock(), False
         self._free_permits, self._send = depth + 1, send

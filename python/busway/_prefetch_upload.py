@@ -17,7 +17,7 @@ class Delivery(NamedTuple):
     batch: Any
     sent: Sent | None
     # The stream on which the framework made copies of its own, and their end.
-    own_copies: tuple[int, _native.Mark] | None
+    own_copies: tuple[int, _native.Event] | None
     # For a pinned batch. It is set once the next batch's events have been recorded.
     next_is_ordered: threading.Event | None
 
@@ -42,12 +42,12 @@ class AheadUploader(Uploader):
         super().__init__(is_for_batches=True)
         self._is_filled_by_cpu = _is_filled_by_cpu(batches)
         self._lanes: dict[tuple[Framework, int], Lane] = {}
-        self._earlier_use: _native.Mark | None = None
+        self._earlier_use: _native.Event | None = None
         self._sent: Sent | None = None
         self._own_copies_stream: int | None = None
         self._next_is_ordered: threading.Event | None = None
 
-    def deliver(self, send: Callable[..., Any], earlier_use: _native.Mark | None) -> Delivery:
+    def deliver(self, send: Callable[..., Any], earlier_use: _native.Event | None) -> Delivery:
         """The upload waits for `earlier_use`, the work on a batch whose memory it may take."""
         self._earlier_use, self._own_copies_stream = earlier_use, None
         batch = send(uploader=self)
@@ -55,7 +55,7 @@ class AheadUploader(Uploader):
         if not sent:
             self._release_previous()
         elif stream is not None:
-            own_copies = stream, _native.Mark(sent.lane.gpu, stream)
+            own_copies = stream, _native.Event(sent.lane.gpu, stream)
             return Delivery(batch, sent, own_copies, self._next_is_ordered)
         return Delivery(batch, sent, None, self._next_is_ordered)
 

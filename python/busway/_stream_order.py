@@ -10,7 +10,7 @@ from . import _frameworks, _native
 _LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
 
 
-def pending_work(leaves: list[Any], gpu: int | None) -> list[_native.Mark]:
+def pending_work(leaves: list[Any], gpu: int | None) -> list[_native.Event]:
     """If a leaf is pinned, an event on each framework's current stream.
 
     A NumPy array does not say whose memory it shows, so every framework in use counts. `None`
@@ -30,7 +30,7 @@ def pending_work(leaves: list[Any], gpu: int | None) -> list[_native.Mark]:
             streams.add((number, stream if stream > _PER_THREAD_STREAM else _LEGACY_STREAM))
     if not streams:
         streams.add((_frameworks.DLPACK.current_gpu() if gpu is None else gpu, _LEGACY_STREAM))
-    return [_native.Mark(*stream) for stream in streams]
+    return [_native.Event(*stream) for stream in streams]
 
 
 def wait_for_pending_work(leaves: list[Any], gpu: int | None) -> None:

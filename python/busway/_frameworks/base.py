@@ -136,7 +136,7 @@ class Lane:
 
     def upload(self, exports: list[Any], narrowing: _native.Narrowing) -> tuple[list[Any], bool]:
         arrays, has_gaps = _native.upload(exports, self, self.gpu, self.stream, narrowing)
-        landing = _native.Mark(self.gpu, self.stream)
+        landing = _native.Event(self.gpu, self.stream)
         self.settle()
         self.sent = Sent(self, landing, [array for array in arrays if array is not None])
         return arrays, has_gaps
@@ -149,12 +149,12 @@ class Lane:
     def hand_over(self, arrays: list[Any]) -> None:
         """Keeps their memory from being reused before the current stream is done with it."""
 
-    def mark_use(self) -> _native.Mark | None:
+    def mark_use(self) -> _native.Event | None:
         stream = self.framework.stream(self.gpu)
-        return None if stream is None else _native.Mark(self.gpu, stream)
+        return None if stream is None else _native.Event(self.gpu, stream)
 
 
 class Sent(NamedTuple):
     lane: Lane
-    landing: _native.Mark
+    landing: _native.Event
     arrays: list[Any]

@@ -14,16 +14,16 @@ def _side_stream(gpu: int) -> int:
     return int(torch.cuda.Stream(gpu, priority=-1).cuda_stream)
 
 
-def send(packed: _native.Packed, gpu: int) -> _native.Arrival:
+def send(packed: _native.Packed, gpu: int) -> _native.PendingUpload:
     """Its memory is the current stream's, and is reused once the work that reads it is queued.
 
     The host can then run ahead without taking more memory.
     """
     adapter = _frameworks.named("torch")
-    return _native.Arrival(packed, adapter, gpu, adapter.stream(gpu), _side_stream(gpu))
+    return _native.PendingUpload(packed, adapter, gpu, adapter.stream(gpu), _side_stream(gpu))
 
 
-def claim(arrival: _native.Arrival, gpu: int) -> Any:
+def claim(arrival: _native.PendingUpload, gpu: int) -> Any:
     """The tensor, ready in the order of the current stream."""
     stream = _frameworks.named("torch").stream(gpu)
     arrival.claim(stream)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
-from .._native import Arrival
+from .._native import PendingUpload
 from . import link
 from .weight import Weight
 
@@ -16,7 +16,7 @@ RECENT = 3
 class Window:
     def __init__(self, gpu: int) -> None:
         self._gpu = gpu
-        self._held: dict[Weight, Arrival] = {}
+        self._held: dict[Weight, PendingUpload] = {}
         self.start([], 0)
 
     def start(self, order: Sequence[Weight], size: int) -> None:

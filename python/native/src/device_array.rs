@@ -15,11 +15,7 @@ use pyo3::{
     types::{PyDict, PyTuple},
 };
 
-use crate::{
-    dtypes,
-    errors::exception,
-    gpu::Gpu,
-};
+use crate::{dtypes, errors::exception, gpu::Gpu};
 
 /// Arrays below this size share one allocation, since each costs a call that waits for the GPU.
 const SHARES_BELOW: usize = 256 << 10;

@@ -4,15 +4,15 @@ use std::sync::{Mutex, OnceLock, mpsc::Sender};
 
 use busway::{
     Engine, Unpacker,
-    cuda::{Context, Device, Event, PrimaryContext, RelaxedCapture, Stream, StreamRef},
+    cuda::{self, Context, Device, PrimaryContext, RelaxedCapture, Stream, StreamRef},
     host::fork,
 };
 use pyo3::{exceptions::PyValueError, prelude::*};
 
-use crate::{
-    arrival::Errand,
-    errors::{CudaError, exception},
-};
+use crate::errors::{CudaError, exception};
+
+/// Work for a GPU's upload thread.
+pub type Task = Box<dyn FnOnce() + Send>;
 
 static GPUS: OnceLock<Vec<OnceLock<Gpu>>> = OnceLock::new();
 
@@ -20,7 +20,7 @@ pub struct Gpu {
     pub context: &'static PrimaryContext,
     pub engine: &'static Engine,
     pub unpacker: Mutex<Unpacker<'static>>,
-    pub courier: OnceLock<Sender<Errand>>,
+    pub upload_thread: OnceLock<Sender<Task>>,
     /// For frameworks that do not show their own.
     stream: Stream<'static>,
 }
@@ -55,18 +55,19 @@ impl Gpu {
             let context = &*Box::leak(Box::new(PrimaryContext::retain(Device::get(number)?)?));
             let engine = &*Box::leak(Box::new(Engine::of_process(**context)?));
             let unpacker = Mutex::new(Unpacker::new(context, engine)?);
-            let (courier, stream) = (OnceLock::new(), Stream::new(context)?);
-            Ok(Self { context, engine, unpacker, courier, stream })
+            let (upload_thread, stream) = (OnceLock::new(), Stream::new(context)?);
+            Ok(Self { context, engine, unpacker, upload_thread, stream })
         };
         let started: busway::Result<_> = py.detach(start);
         started.map(|gpu| place.get_or_init(|| gpu)).map_err(exception)
     }
 
     /// Keeps the GIL: this does not wait, and getting the GIL back can take longer than a copy.
-    pub fn mark(&self, stream: usize) -> busway::cuda::Result<Event> {
+    pub fn record_event(&self, stream: usize) -> cuda::Result<cuda::Event> {
         let _current = self.context.enter()?;
         // SAFETY: the adapter vouches for the stream, and the context never ends.
-        let (event, stream) = unsafe { (Event::new(true)?, StreamRef::from_raw(stream as _)) };
+        let (event, stream) =
+            unsafe { (cuda::Event::new(true)?, StreamRef::from_raw(stream as _)) };
         event.record(stream).map(|()| event)
     }
 
@@ -125,10 +126,10 @@ pub fn synchronize(py: Python<'_>, gpu: usize) -> PyResult<()> {
 
 /// The work that a stream holds now, which any thread can wait for.
 #[pyclass(frozen, module = "busway._native")]
-pub struct Mark(&'static Gpu, Event);
+pub struct Event(&'static Gpu, cuda::Event);
 
 #[pymethods]
-impl Mark {
+impl Event {
     #[new]
     fn new(py: Python<'_>, gpu: usize, stream: usize) -> PyResult<Self> {
         let gpu = Gpu::get(py, gpu)?;
@@ -138,7 +139,7 @@ impl Mark {
             // A wait for the event would ruin the capture.
             return Err(exception(busway::Error::Capturing));
         }
-        gpu.mark(stream).map(|event| Self(gpu, event)).map_err(exception)
+        gpu.record_event(stream).map(|event| Self(gpu, event)).map_err(exception)
     }
 
     fn wait(&self, py: Python<'_>) -> PyResult<()> {

@@ -2,12 +2,12 @@
 //!
 //! It trusts the adapters in `python/busway` with addresses and streams. `_native.pyi` has the types.
 
-mod arrival;
 mod device_array;
 mod dtypes;
 mod errors;
 mod gpu;
 mod packed;
+mod pending_upload;
 mod pinned;
 mod recording;
 mod target;
@@ -18,12 +18,12 @@ mod view;
 mod _native {
     #[pymodule_export]
     use crate::{
-        arrival::Arrival,
         device_array::{DeviceArray, allocate},
         dtypes::Narrowing,
         errors::{CudaError, OutOfMemoryError},
-        gpu::{Mark, check_gpu, current_gpu, own_stream, parse_vram, synchronize},
+        gpu::{Event, check_gpu, current_gpu, own_stream, parse_vram, synchronize},
         packed::{Packed, pack},
+        pending_upload::PendingUpload,
         pinned::any_pinned,
         recording::{Recorder, run_summary},
         transfers::{Checkpoint, download, is_packed, upload},

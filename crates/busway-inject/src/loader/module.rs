@@ -125,7 +125,7 @@ impl<'a> Module<'a> {
         let address = self.base.wrapping_add(relocation.r_offset as usize);
         let is_data = self.segment_at(PT_LOAD, address)?.p_flags & (PF_W | PF_X) == PF_W;
         // SAFETY: the word is aligned, and mapped for as long as the module is.
-        (is_data && address % size_of::<usize>() == 0)
+        (is_data && address.is_multiple_of(size_of::<usize>()))
             .then(|| unsafe { AtomicUsize::from_ptr(address as *mut usize) })
     }
 

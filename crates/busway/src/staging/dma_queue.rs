@@ -45,8 +45,8 @@ impl<'a, C: StagedCopy> DmaQueue<'a, C> {
     pub unsafe fn send(&mut self, len: usize) -> Result<()> {
         let (copy, offset, staged) = (self.copy, self.sent, self.places()(self.sent));
         // SAFETY: passed on from the caller.
-        self.dmas
-            .push(copy.stream(), offset + len, || unsafe { copy.enqueue(offset, staged, len) })?;
+        let enqueue = || unsafe { copy.enqueue(offset, staged, len) };
+        self.dmas.push(copy.stream(), offset + len, enqueue)?;
         self.sent += len;
         Ok(())
     }
