@@ -15,7 +15,7 @@ use rustix::{
 
 use crate::{
     maps::{Area, Maps},
-    pages,
+    pages::{self, PAGE},
 };
 
 /// Reading one byte of the maps' text for this many of a copy costs a quarter of what it can gain.
@@ -63,8 +63,12 @@ fn has_handler(signal: c_int) -> bool {
 
 fn all_accessible(ranges: &[(Range<usize>, Access)]) -> io::Result<bool> {
     let len = ranges.iter().map(|(range, _)| range.len()).max().unwrap_or(0);
-    let mut maps = Maps::open(len / BYTES_COPIED_PER_BYTE_OF_MAPS)?;
-    let mut last: Option<Area> = None;
+    let maps = Maps::open(len / BYTES_COPIED_PER_BYTE_OF_MAPS);
+    let can_query = maps.as_ref().is_ok_and(Maps::can_query);
+    if !can_query && ranges.iter().all(|(range, access)| is_one_open_area(range, *access)) {
+        return Ok(true);
+    }
+    let (mut maps, mut last) = (maps?, None::<Area>);
     for (range, access) in ranges {
         let mut start = range.start;
         while start < range.end {
@@ -74,13 +78,12 @@ fn all_accessible(ranges: &[(Range<usize>, Access)]) -> io::Result<bool> {
             let Some(area) = &last else { return Ok(false) };
             let part = start..area.range.end.min(range.end);
             let is_allowed = area.is_readable && (area.is_writable || *access == Access::Read);
-            // Pages past a file's end are the last of their area. Guard pages are never resident.
-            let may_fault = match area.is_file {
-                _ if !is_allowed => true,
-                true => !is_readable(part.end - 1) || has_guard_page(&part),
-                false => !pages::is_resident(part.clone()) && has_guard_page(&part),
+            // Asking which pages of a file are resident is slow, and those past its end come last.
+            let has_bad_page = || match area.is_file {
+                true => !can_access(part.end - 1, Access::Read) || has_guard_page(&part),
+                false => has_bad_page(&part),
             };
-            if may_fault {
+            if !is_allowed || has_bad_page() {
                 return Ok(false);
             }
             start = part.end;
@@ -89,12 +92,46 @@ fn all_accessible(ranges: &[(Range<usize>, Access)]) -> io::Result<bool> {
     Ok(true)
 }
 
-/// Has the kernel read the address, which it reports as an error where we would get a signal.
-fn is_readable(address: usize) -> bool {
-    let (word, compare) = (address & !3, libc::FUTEX_CMP_REQUEUE | libc::FUTEX_PRIVATE_FLAG);
-    // SAFETY: it only compares the word, and wakes and moves no waiter.
-    let result = unsafe { libc::syscall(libc::SYS_futex, word, compare, 0, 0usize, word, 0) };
-    result == 0 || std::io::Error::last_os_error().raw_os_error() != Some(libc::EFAULT)
+/// Settles the usual case without the text of the maps: the first and last pages can be accessed, and
+/// those between them are one area that can too. NumPy, for one, splits the first page off.
+fn is_one_open_area(range: &Range<usize>, access: Access) -> bool {
+    let inner = pages::page_start(range.start) + PAGE..pages::page_start(range.end - 1);
+    let edges = [range.start, inner.end - 1, range.end - 1];
+    if inner.is_empty() || !edges.into_iter().all(|address| can_access(address, access)) {
+        return false;
+    }
+    // SAFETY: it cannot succeed, since the next page is mapped and no move is allowed. The error
+    // tells whether the range is within one area.
+    unsafe { libc::syscall(libc::SYS_mremap, inner.start, inner.len(), inner.len() + PAGE, 0) };
+    last_error() == Some(libc::ENOMEM) && !has_bad_page(&inner)
+}
+
+/// For a range within one area. A protection key applies to all of an area, and `userfaultfd` to all
+/// of its missing pages, so one page stands for the rest. A guard page is never resident.
+fn has_bad_page(range: &Range<usize>) -> bool {
+    let missing = pages::last_missing(range.clone());
+    !can_access(missing.unwrap_or(range.end - 1), Access::Read)
+        || (missing.is_some() && has_guard_page(range))
+}
+
+/// Has the kernel access the address, which gives an error where our access would give a signal.
+fn can_access(address: usize, access: Access) -> bool {
+    let (operation, argument) = match access {
+        Access::Read => (libc::FUTEX_CMP_REQUEUE, 0),
+        // It adds zero atomically.
+        Access::Write => {
+            (libc::FUTEX_WAKE_OP, libc::FUTEX_OP(libc::FUTEX_OP_ADD, 0, libc::FUTEX_OP_CMP_EQ, 0))
+        }
+    };
+    let (word, operation) = (address & !3, operation | libc::FUTEX_PRIVATE_FLAG);
+    // SAFETY: the word keeps its value. At worst a waiter on it wakes early, which futexes allow.
+    let result =
+        unsafe { libc::syscall(libc::SYS_futex, word, operation, 0, 0usize, word, argument) };
+    result >= 0 || last_error() != Some(libc::EFAULT)
+}
+
+fn last_error() -> Option<c_int> {
+    std::io::Error::last_os_error().raw_os_error()
 }
 
 /// Whether `MADV_GUARD_INSTALL` was used in the range. Linux tells from version 6.15.
@@ -120,4 +157,37 @@ fn has_guard_page(range: &Range<usize>) -> bool {
         ioctl::ioctl(file, Updater::<SCAN, _>::new(&mut scan))
     };
     found.end != 0
+}
+
+#[cfg(test)]
+mod tests {
+    use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
+
+    use super::*;
+    use crate::MIB;
+
+    fn mapped(len: usize) -> Range<usize> {
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the mapping is new.
+        let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), len, access, MapFlags::PRIVATE) };
+        start.map(|start| start as usize..start as usize + len).unwrap()
+    }
+
+    #[test]
+    fn without_the_maps_any_protected_page_is_found() {
+        const LEN: usize = 8 * MIB;
+        for offset in [0, PAGE, LEN / 2, LEN - 2 * PAGE, LEN - PAGE] {
+            let range = mapped(LEN);
+            let is_open = |access| is_one_open_area(&(range.start + 9..range.end - 9), access);
+            // SAFETY: nothing uses the page.
+            let protect =
+                |access| unsafe { mm::mprotect((range.start + offset) as _, PAGE, access) };
+            assert!(is_open(Access::Write) && is_open(Access::Read));
+            assert!(pages::is_fresh(range.clone()), "the check touched the interior");
+            protect(MprotectFlags::READ).unwrap();
+            assert!(!is_open(Access::Write), "{offset}");
+            protect(MprotectFlags::empty()).unwrap();
+            assert!(!is_open(Access::Read), "{offset}");
+        }
+    }
 }

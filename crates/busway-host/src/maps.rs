@@ -1,6 +1,10 @@
 //! This process's memory mappings, from `/proc/self/maps`. All of it is safe in a signal handler.
 
-use std::{ops::Range, os::fd::OwnedFd};
+use std::{
+    ops::Range,
+    os::fd::OwnedFd,
+    sync::atomic::{AtomicU8, Ordering::Relaxed},
+};
 
 use linux_raw_sys::general::{PROCFS_IOCTL_MAGIC, procmap_query, procmap_query_flags::*};
 use rustix::{
@@ -25,7 +29,7 @@ pub struct Area {
 pub struct Maps {
     file: OwnedFd,
     /// Whether to try `PROCMAP_QUERY`, which Linux has from 6.11. Before that, the text is read.
-    can_query: bool,
+    tries_query: bool,
     /// Small, since a signal handler's stack may be.
     text: [u8; 1024],
     unread: Range<usize>,
@@ -36,16 +40,25 @@ impl Maps {
     /// The kernel writes about 200 bytes of text a microsecond, and `text_allowed` bounds that work.
     pub fn open(text_allowed: usize) -> io::Result<Self> {
         let file = fs::open(c"/proc/self/maps", OFlags::CLOEXEC, Mode::empty())?;
-        Ok(Self { file, can_query: true, text: [0; 1024], unread: 0..0, text_allowed })
+        Ok(Self { file, tries_query: true, text: [0; 1024], unread: 0..0, text_allowed })
+    }
+
+    /// Whether an area can be found without reading the text.
+    pub fn can_query(&self) -> bool {
+        static ANSWER: AtomicU8 = AtomicU8::new(0);
+        if ANSWER.load(Relaxed) == 0 {
+            ANSWER.store(1 + u8::from(self.query(0) == Err(Errno::NOENT)), Relaxed);
+        }
+        ANSWER.load(Relaxed) == 2
     }
 
     /// The area that holds an address past the last one found. `NOBUFS` means too much text.
     pub fn area_at(&mut self, address: usize) -> io::Result<Option<Area>> {
-        if self.can_query {
+        if self.tries_query {
             match self.query(address) {
                 Ok(area) => return Ok(Some(area)),
                 Err(Errno::NOENT) => return Ok(None),
-                Err(_) => self.can_query = false,
+                Err(_) => self.tries_query = false,
             }
         }
         while let Some(area) = self.read_line()? {
@@ -116,7 +129,7 @@ mod tests {
     use crate::pages::PAGE;
 
     fn as_text(text_allowed: usize) -> Maps {
-        Maps { can_query: false, ..Maps::open(text_allowed).unwrap() }
+        Maps { tries_query: false, ..Maps::open(text_allowed).unwrap() }
     }
 
     #[test]

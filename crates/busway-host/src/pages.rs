@@ -24,27 +24,34 @@ pub fn is_mapped(range: Range<usize>) -> bool {
     is_mapped(range.start) && is_mapped(range.end - 1)
 }
 
-/// Whether no page of the range has been touched, apart from its ends, where allocators write.
+/// Whether no page of the range has been touched, apart from its ends. Allocators write there, and
+/// the check for faults reads there.
 pub fn is_fresh(range: Range<usize>) -> bool {
-    let interior = (range.start + 1).next_multiple_of(HUGE_PAGE)..range.end / HUGE_PAGE * HUGE_PAGE;
-    !interior.is_empty() && has_residency(interior, false)
+    let interior = (range.start + PAGE).next_multiple_of(HUGE_PAGE)
+        ..range.end.saturating_sub(2 * PAGE) / HUGE_PAGE * HUGE_PAGE;
+    !interior.is_empty() && last_page(interior, true).is_none()
 }
 
-/// Whether every page of the range is in memory.
-pub fn is_resident(range: Range<usize>) -> bool {
-    has_residency(page_start(range.start)..range.end, true)
+/// The last page of the range that is not in memory.
+pub fn last_missing(range: Range<usize>) -> Option<usize> {
+    last_page(page_start(range.start)..range.end, false)
 }
 
-/// Whether the residency of every page is as `expected`. The range starts at a page.
-fn has_residency(range: Range<usize>, expected: bool) -> bool {
+/// The last page with this residency, or one that is not mapped. The range starts at a page.
+fn last_page(range: Range<usize>, is_resident: bool) -> Option<usize> {
     let mut resident = [0u8; 1024];
     let window = resident.len() * PAGE;
-    range.clone().step_by(window).all(|start| {
+    range.clone().step_by(window).rev().find_map(|start| {
         let len = window.min(range.end - start);
         // SAFETY: the buffer has a byte for each page.
-        let status = unsafe { libc::mincore(start as *mut c_void, len, resident.as_mut_ptr()) };
-        let differs = |any, page: &u8| any | (page ^ u8::from(expected));
-        status == 0 && resident[..len.div_ceil(PAGE)].iter().fold(0, differs) & 1 == 0
+        if unsafe { libc::mincore(start as *mut c_void, len, resident.as_mut_ptr()) } != 0 {
+            return Some(start);
+        }
+        let (pages, matches) =
+            (&resident[..len.div_ceil(PAGE)], |page: &u8| (page & 1 == 1) == is_resident);
+        // Unlike a search, this loop is vectorised.
+        pages.iter().fold(false, |any, page| any | matches(page)).then_some(())?;
+        Some(start + pages.iter().rposition(matches)? * PAGE)
     })
 }
 

@@ -23,6 +23,7 @@ mod verify;
 /// main thread. The C library is not fully set up yet.
 extern "C" fn at_load() {
     busway::host::Cpus::at_start();
+    loader::fork_gate::register();
     hooks::memory::find_next_functions();
     hooks::dladdr::find_next_functions();
     hooks::relocations::patch_executable();

@@ -142,7 +142,7 @@ fn a_fault_in_a_large_memcpy_reaches_its_handler_on_the_calling_thread() {
     let without = printed(plain(&program).output().unwrap());
     assert_eq!(
         ["Segmentation", "Bus", "no fault"].map(|end| without.matches(end).count()),
-        [6, 2, 2]
+        [6, 3, 2]
     );
     let (output, summary) = run_with_summary(|run| run.arg(program));
     assert_eq!(printed(output), without);

@@ -87,6 +87,14 @@ fn a_call_that_the_loader_would_bind_elsewhere_goes_there() {
         let plugin = library(&workshop, "plugin.so", &flags);
         assert_eq!(same_either_way(&[&host, &plugin]).0, "result: 77\n");
     }
+    let lazy = library(&workshop, "lazy.so", &["-DLAZY", "-Wl,-z,lazy", &driver()]);
+    assert_eq!(same_either_way(&[&host, &lazy, &own]).0, "result: 77\n");
+}
+
+#[test]
+fn a_child_that_is_forked_during_a_look_up_can_use_the_loader() {
+    let workshop = Workshop::new();
+    same_either_way(&[workshop.compile("cc", "forks", SYMBOLS, &["-DFORKS", "-pthread"])]);
 }
 
 #[test]
@@ -95,7 +103,16 @@ fn a_function_has_one_address_which_lies_in_the_driver() {
     let plugin = library(&workshop, "plugin.so", &["-DADDRESSES", &driver()]);
     let host = workshop.compile("cc", "host", SYMBOLS, &["-DHOST"]);
     let linked = workshop.compile("cc", "linked", SYMBOLS, &[name(&plugin), &driver()]);
-    for command in [&[&host, &plugin][..], &[&linked]] {
+    let deep = workshop.compile("cc", "deep", SYMBOLS, &["-DHOST", "-DHOST_FLAGS=RTLD_DEEPBIND"]);
+    let source = format!("{SYMBOLS}\nint main(void) {{ return report(); }}");
+    let fixed = workshop.compile(
+        "cc",
+        "fixed",
+        &source,
+        &["-DADDRESSES", "-fno-pie", "-no-pie", &driver()],
+    );
+    assert!(same_either_way(&[fixed]).0.starts_with("equal: 0 0 1"));
+    for command in [&[&host, &plugin][..], &[&deep, &plugin], &[&linked]] {
         assert_eq!(same_either_way(command).0, "equal: 1 1 1\ndladdr: libcuda.so cuInit\n");
     }
 }

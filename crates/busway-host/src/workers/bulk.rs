@@ -175,7 +175,7 @@ mod tests {
         struct Failing;
         impl Job for Failing {
             unsafe fn run(&self, offset: usize, _: *mut u8, _: usize, _: Stores) {
-                if offset % 3 == 0 {
+                if offset.is_multiple_of(3) {
                     std::panic::resume_unwind(Box::new(()));
                 }
             }
@@ -192,9 +192,8 @@ mod tests {
         }
         let (from, mut to) = (test_support::noise(2, 8 * MIB), vec![1; 8 * MIB]);
         // SAFETY: both vectors hold that many bytes.
-        assert!(
-            unsafe { workers.try_copy(to.as_mut_ptr(), from.as_ptr(), to.len()) } && to == from
-        );
+        let was_copied = unsafe { workers.try_copy(to.as_mut_ptr(), from.as_ptr(), to.len()) };
+        assert!(was_copied && to == from);
     }
 
     #[test]

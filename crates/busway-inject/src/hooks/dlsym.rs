@@ -41,27 +41,29 @@ unsafe extern "C" fn choose(handle: *mut c_void, name: *const c_char, caller: us
     };
     // `RTLD_NEXT` comes from another interposer, which expects the function that follows it.
     let may_replace = handle != libc::RTLD_NEXT && !driver::is_looking_up();
-    let replacement = |hook: &Hook| -> Option<Dlsym> {
-        if !table::attach_to_driver() {
-            return None;
-        }
-        if handle != libc::RTLD_DEFAULT {
-            return Some(search_and_replace);
-        }
+    let Some(hook) = Hook::named(name).filter(|_| may_replace) else { return next_dlsym() };
+    if handle != libc::RTLD_DEFAULT {
+        return search_and_replace;
+    }
+    let finds_driver = || {
+        // An executable that is not position-independent can give a function an address of its own.
+        let is_shadowed = || hook.global_address().is_some_and(|found| found != hook.real());
         // SAFETY: the caller's code is running.
-        hook.is_found_from(&unsafe { Module::holding(caller) }?).then_some(give_hook)
+        let from_caller = || unsafe { Module::holding(caller) };
+        table::attach_to_driver()
+            && !is_shadowed()
+            && from_caller().is_some_and(|module| hook.is_found_from(&module))
     };
-    Hook::named(name)
-        .filter(|_| may_replace)
-        .and_then(|hook| hook_guard(|| replacement(hook))?)
-        .unwrap_or_else(next_dlsym)
+    if hook_guard(finds_driver) == Some(true) { give_hook } else { next_dlsym() }
 }
 
 /// A search in a library's handle gives the same answer whoever asks.
 unsafe extern "C" fn search_and_replace(handle: *mut c_void, name: *const c_char) -> *mut c_void {
     // SAFETY: these are the program's arguments.
     let found = unsafe { next_dlsym()(handle, name) };
-    Hook::replacing(found as usize).map_or(found, |hook| hook.address() as *mut c_void)
+    let has_driver = !found.is_null() && hook_guard(table::attach_to_driver) == Some(true);
+    let hook = Hook::replacing(found as usize).filter(|_| has_driver);
+    hook.map_or(found, |hook| hook.address() as *mut c_void)
 }
 
 unsafe extern "C" fn give_hook(_: *mut c_void, name: *const c_char) -> *mut c_void {

@@ -20,10 +20,15 @@ macro_rules! driver_hooks {
             type Function = unsafe extern "C" fn($($type),*) -> CUresult;
 
             pub static HOOK: Hook =
-                Hook::new(concat!(stringify!($name), "\0"), || hook as Function as usize);
+                Hook::new(concat!(stringify!($name), "\0"), || [hook, lazy].map(|entry: Function| entry as usize));
 
             // This has the compiler check the hook's signature against the driver's.
             const _: fn(&busway_cuda::sys::Api) -> Option<Function> = |api| api.$name;
+
+            unsafe extern "C" fn lazy($($argument: $type),*) -> CUresult {
+                // SAFETY: the target is the hook, or another definition of the same symbol.
+                unsafe { std::mem::transmute::<usize, Function>(HOOK.lazy_target())($($argument),*) }
+            }
 
             unsafe extern "C" fn hook($($argument: $type),*) -> CUresult {
                 // SAFETY: `real` is the driver's function of this name, or zero.

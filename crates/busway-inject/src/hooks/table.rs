@@ -6,16 +6,22 @@ use std::{
 };
 
 use busway_cuda::driver::LIBRARY;
+use busway_host::hook_guard;
 use elf::abi::STT_FUNC;
 
 use super::{batches, contexts, copies, pinning, proc_address, strided};
-use crate::loader::{self, Module};
+use crate::loader::{self, Module, Symbols};
 
 pub struct Hook {
     name: &'static CStr,
-    address: fn() -> usize,
+    /// Gives the hook, and its entry for slots that the loader has yet to bind.
+    addresses: fn() -> [usize; 2],
     /// The driver's function, or zero while the driver is not loaded or lacks it.
     real: AtomicUsize,
+    /// A definition in a library that was loaded after a lazy slot was patched, or zero.
+    later_definition: AtomicUsize,
+    /// Where the lazy slots lead, from their first call on.
+    lazy_target: AtomicUsize,
 }
 
 fn all() -> impl Iterator<Item = &'static Hook> {
@@ -38,10 +44,7 @@ pub fn attach_to_driver() -> bool {
     let attach = |driver: &Module<'_>| {
         let symbols = driver.symbols()?;
         for hook in all() {
-            let function = symbols.definition(hook.name.to_bytes());
-            let function = function.filter(|symbol| symbol.st_symtype() == STT_FUNC);
-            let address = function.map(|symbol| driver.base.wrapping_add(symbol.st_value as usize));
-            hook.real.store(address.unwrap_or(0), Release);
+            hook.real.store(hook.function_in(driver, &symbols).unwrap_or(0), Release);
         }
         Some(())
     };
@@ -50,11 +53,29 @@ pub fn attach_to_driver() -> bool {
         .is_some()
 }
 
+/// Notes which of the driver's functions a newly loaded module defines too.
+pub fn note_definitions(module: &Module<'_>, symbols: &Symbols<'_>) {
+    for hook in all() {
+        if let Some(function) =
+            hook.function_in(module, symbols).filter(|&found| found != hook.real())
+        {
+            hook.later_definition.store(function, Relaxed);
+        }
+    }
+}
+
 impl Hook {
+    fn function_in(&self, module: &Module<'_>, symbols: &Symbols<'_>) -> Option<usize> {
+        let symbol = symbols.definition(self.name.to_bytes())?;
+        (symbol.st_symtype() == STT_FUNC)
+            .then(|| module.base.wrapping_add(symbol.st_value as usize))
+    }
+
     /// `name` ends in a NUL.
-    pub const fn new(name: &'static str, address: fn() -> usize) -> Self {
+    pub const fn new(name: &'static str, addresses: fn() -> [usize; 2]) -> Self {
         let Ok(name) = CStr::from_bytes_with_nul(name.as_bytes()) else { panic!("no C string") };
-        Self { name, address, real: AtomicUsize::new(0) }
+        let [real, later_definition, lazy_target] = [const { AtomicUsize::new(0) }; 3];
+        Self { name, addresses, real, later_definition, lazy_target }
     }
 
     pub fn named(name: &[u8]) -> Option<&'static Self> {
@@ -72,7 +93,27 @@ impl Hook {
     }
 
     pub fn address(&self) -> usize {
-        (self.address)()
+        (self.addresses)()[0]
+    }
+
+    pub fn lazy_entry(&self) -> usize {
+        (self.addresses)()[1]
+    }
+
+    /// The hook, unless a library that defines this name has since been loaded with `RTLD_GLOBAL`.
+    /// The loader decides that at the first call too.
+    #[inline]
+    pub fn lazy_target(&self) -> usize {
+        if self.lazy_target.load(Relaxed) == 0 {
+            let later = self.later_definition.load(Relaxed);
+            let is_global = later != 0 && hook_guard(|| self.global_address()) == Some(Some(later));
+            self.lazy_target.store(if is_global { later } else { self.address() }, Relaxed);
+        }
+        self.lazy_target.load(Relaxed)
+    }
+
+    pub fn global_address(&self) -> Option<usize> {
+        loader::find_global(self.name)
     }
 
     #[inline]
@@ -88,6 +129,6 @@ impl Hook {
         };
         self.real() != 0
             && loader::find_module(other_definition).is_none()
-            && (module.needs(LIBRARY) || loader::find_global(self.name) == Some(self.real()))
+            && (module.needs(LIBRARY) || self.global_address() == Some(self.real()))
     }
 }

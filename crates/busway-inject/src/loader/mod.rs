@@ -3,8 +3,9 @@
 //! This code runs before the C library and any sanitizer have started. It allocates nothing, and it
 //! never calls `dlopen`, which would run other libraries' constructors early.
 
+pub mod fork_gate;
 mod module;
 mod next;
 
-pub use module::{Module, find_module};
+pub use module::{Module, Symbols, find_module};
 pub use next::{Dlsym, NextFunction, find_global, next_definition, next_dlsym};

@@ -19,7 +19,7 @@ use elf::{
 use libc::{Elf64_Phdr, dl_phdr_info};
 use rustix::mm::{self, MprotectFlags};
 
-use super::NextFunction;
+use super::{fork_gate, next::NextFunction};
 
 const PAGE: usize = 4096;
 
@@ -53,7 +53,7 @@ pub fn find_module<T>(mut visit: impl FnMut(&Module<'_>) -> Option<T>) -> Option
     unsafe {
         let iterate: unsafe extern "C" fn(Callback, *mut c_void) -> c_int =
             mem::transmute(ITERATE.glibc_address());
-        iterate(callback, (&raw mut visit).cast());
+        fork_gate::between_forks(|| iterate(callback, (&raw mut visit).cast()));
     }
     answer
 }

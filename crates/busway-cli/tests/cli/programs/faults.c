@@ -1,11 +1,14 @@
 // Recovers from a fault in the middle of each kind of large copy, and says where its handler ran.
 #define _GNU_SOURCE
+#include <linux/userfaultfd.h>
 #include <setjmp.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 int cuInit(unsigned);
@@ -13,7 +16,7 @@ int cuDevicePrimaryCtxRetain(void **, int);
 int cuCtxSetCurrent(void *);
 int cuMemHostAlloc(void **, size_t, unsigned);
 
-enum { SIZE = 64 << 20, HALF = SIZE / 2, PAGE = 4096, GUARD_INSTALL = 102 };
+enum { SIZE = 64 << 20, HALF = SIZE / 2, PAGE = 4096, GUARD_INSTALL = 102, USER_MODE_ONLY = 1 };
 static sigjmp_buf escape;
 static char *pinned;
 
@@ -64,6 +67,15 @@ int main(void) {
     // Only some kernels have guard regions.
     if (madvise((memory = touched()) + HALF, PAGE, GUARD_INSTALL)) mprotect(memory + HALF, PAGE, PROT_NONE);
     ATTEMPT("the source has a guard page", memcpy(pinned, memory, SIZE));
+
+    // Only some sandboxes allow userfaultfd. Elsewhere the same pages are past a file's end.
+    memset(memory = fresh(), 1, HALF);
+    int faults = syscall(SYS_userfaultfd, USER_MODE_ONLY);
+    struct uffdio_api api = {UFFD_API, UFFD_FEATURE_SIGBUS};
+    struct uffdio_register missing = {{(size_t)memory, SIZE}, UFFDIO_REGISTER_MODE_MISSING};
+    if (ioctl(faults, UFFDIO_API, &api) || ioctl(faults, UFFDIO_REGISTER, &missing))
+        mmap(memory + HALF, HALF, PROT_READ, MAP_SHARED | MAP_FIXED, file, HALF);
+    ATTEMPT("the source has pages that must be supplied", memcpy(pinned, memory, SIZE));
 
     memory = touched();
     ATTEMPT("nothing is wrong", memcpy(pinned, memory, SIZE));

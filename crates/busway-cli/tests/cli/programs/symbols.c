@@ -1,9 +1,16 @@
 // Reports what a program can see of the driver's symbols. The macros choose which part is built.
 #define _GNU_SOURCE
 #include <dlfcn.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#ifndef HOST_FLAGS
+#define HOST_FLAGS 0
+#endif
 
 typedef int Upload(unsigned long long, const void *, size_t);
 
@@ -69,7 +76,7 @@ static Upload *volatile in_data = cuMemcpyHtoD_v2;
 int report(void) {
     void *driver = dlopen("libcuda.so.1", RTLD_NOW), *found = dlsym(driver, "cuMemcpyHtoD_v2");
     printf("equal: %d %d %d\n", found == cuMemcpyHtoD_v2, found == in_data,
-           found == dlsym(RTLD_DEFAULT, "cuMemcpyHtoD_v2"));
+           cuMemcpyHtoD_v2 == dlsym(RTLD_DEFAULT, "cuMemcpyHtoD_v2"));
     Dl_info info;
     dladdr(dlsym(driver, "cuInit"), &info);
     printf("dladdr: %.10s %s\n", basename(info.dli_fname), info.dli_sname);
@@ -89,9 +96,31 @@ int main(int argc, char **argv) {
     }
 }
 
+#elif defined FORKS
+
+static void *look_up_for_ever(void *handle) {
+    for (;;) dlsym(handle, "cuInit");
+}
+
+int main(void) {
+    pthread_t thread;
+    pthread_create(&thread, NULL, look_up_for_ever, RTLD_DEFAULT);
+    pthread_create(&thread, NULL, look_up_for_ever, dlopen("libcuda.so.1", RTLD_NOW));
+    for (int status, child = 0; child < 100; child++) {
+        if (!fork()) alarm(20), _exit(!dlopen("libm.so.6", RTLD_NOW));
+        if (wait(&status) < 0 || status) _exit(1);
+    }
+    _exit(0);
+}
+
 #elif defined HOST
 
-int main(int argc, char **argv) { return ((int (*)(void))dlsym(dlopen(argv[1], RTLD_LAZY), "report"))(); }
+// A second argument is a library to load globally, once the plugin has been loaded.
+int main(int argc, char **argv) {
+    void *plugin = dlopen(argv[1], RTLD_LAZY | HOST_FLAGS);
+    if (argc > 2) dlopen(argv[2], RTLD_NOW | RTLD_GLOBAL);
+    return ((int (*)(void))dlsym(plugin, "report"))();
+}
 
 #else
 
