@@ -13,6 +13,9 @@ const LIBRARIES: [(&str, &str); 2] = [("preload", "busway-inject"), ("recorder",
 const BENEATH: [&str; 5] =
     ["busway", "busway-cuda", "busway-data", "busway-host", "busway-tensors"];
 
+/// Set this to get the release build's libraries in a debug build too.
+const AS_SHIPPED: &str = "BUSWAY_TEST_RELEASE_LIBRARIES";
+
 /// The unwinder is linked in: needing the system's `libgcc_s` would load it ahead of a newer one
 /// that the program brings, as conda's do.
 const SOURCE: &str = r#"
@@ -71,6 +74,11 @@ fn main() {
         "--cfg=busway_preload\x1f-Clink-arg=-Wl,-z,initfirst,-z,nodelete",
     );
     cargo.env("CARGO_PROFILE_RELEASE_PANIC", "unwind").env_remove("RUSTC_WORKSPACE_WRAPPER");
+    // Link-time optimisation would take most of a test build's time.
+    println!("cargo::rerun-if-env-changed={AS_SHIPPED}");
+    if variable("PROFILE") == "debug" && env::var_os(AS_SHIPPED).is_none() {
+        cargo.envs([("CARGO_PROFILE_RELEASE_LTO", "off"), ("CARGO_PROFILE_RELEASE_OPT_LEVEL", "1")]);
+    }
     // A shared build folder would be locked by the outer build.
     cargo.env("CARGO_BUILD_BUILD_DIR", workspace.join("target"));
     let status = cargo.current_dir(&workspace).status().expect("cargo starts");

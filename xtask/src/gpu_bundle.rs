@@ -78,7 +78,6 @@ fn build(root: &Path) -> anyhow::Result<Vec<(String, PathBuf)>> {
     let output = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()))
         .args(["build", "--release", "--message-format=json-render-diagnostics"])
         .args(["-p", "busway", "-p", "busway-cli", "-p", "busway-py", "-p", "native-benchmarks"])
-        .env("PYO3_BUILD_EXTENSION_MODULE", "1")
         .args([
             "--lib",
             "--bins",
