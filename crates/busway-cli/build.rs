@@ -26,6 +26,13 @@ unsafe extern "C" {}
 "#;
 
 fn main() {
+    // Cargo.toml decides on which targets the GPU crates are dependencies.
+    println!("cargo::rustc-check-cfg=cfg(gpu)\ncargo::rerun-if-changed=build.rs");
+    if env::var_os("DEP_BUSWAY_INJECT_DIR").is_none() {
+        return;
+    }
+    println!("cargo::rustc-cfg=gpu");
+
     let variable = |name: &str| env::var(name).unwrap_or_else(|_| panic!("cargo sets {name}"));
     let out = PathBuf::from(variable("OUT_DIR"));
     let target = variable("TARGET");
@@ -77,7 +84,8 @@ fn main() {
     // Link-time optimisation would take most of a test build's time.
     println!("cargo::rerun-if-env-changed={AS_SHIPPED}");
     if variable("PROFILE") == "debug" && env::var_os(AS_SHIPPED).is_none() {
-        cargo.envs([("CARGO_PROFILE_RELEASE_LTO", "off"), ("CARGO_PROFILE_RELEASE_OPT_LEVEL", "1")]);
+        cargo
+            .envs([("CARGO_PROFILE_RELEASE_LTO", "off"), ("CARGO_PROFILE_RELEASE_OPT_LEVEL", "1")]);
     }
     // A shared build folder would be locked by the outer build.
     cargo.env("CARGO_BUILD_BUILD_DIR", workspace.join("target"));

@@ -1,13 +1,21 @@
-"""Moves arrays between the host and a CUDA GPU at the speed of the link, and hides the copies."""
+"""Fast host-to-device (H2D) and device-to-host (D2H) copies of arrays, overlapped with compute."""
 
-from ._load import load
-from ._native import CudaError, DeviceArray, OutOfMemoryError, Packed, __version__
-from ._offload import offload
-from ._pack import pack
-from ._prefetch import prefetch
-from ._reports import Recording, Stats, record, stats
-from ._to_device import to_device
-from ._to_host import to_host
+from typing import TYPE_CHECKING
+
+from . import _native
+from ._native import __version__
+
+if TYPE_CHECKING or not hasattr(_native, "unsupported_reason"):
+    from ._load import load
+    from ._native import CudaError, DeviceArray, OutOfMemoryError, Packed
+    from ._offload import offload
+    from ._pack import pack
+    from ._prefetch import prefetch
+    from ._reports import Recording, Stats, record, stats
+    from ._to_device import to_device
+    from ._to_host import to_host
+else:
+    from ._unsupported import __getattr__ as __getattr__
 
 __all__ = [
     "CudaError",

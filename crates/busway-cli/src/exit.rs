@@ -7,6 +7,5 @@ pub const BAD_INPUT: u8 = 2;
 pub const NO_GPU: u8 = 3;
 
 pub fn status_for(error: &anyhow::Error) -> ExitCode {
-    let is_gpu = error.is::<busway_cuda::Error>() || error.is::<busway_probe::Error>();
-    ExitCode::from(if is_gpu { NO_GPU } else { BAD_INPUT })
+    ExitCode::from(if error.is::<busway_probe::Error>() { NO_GPU } else { BAD_INPUT })
 }

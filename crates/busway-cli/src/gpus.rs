@@ -1,9 +1,6 @@
 //! `--gpu`, and whether there is any.
 
-use std::path::Path;
-
 use anyhow::{Context, bail};
-use busway_cuda::Device;
 use busway_data::{
     experiments::Experiments,
     machine::{Machine, pci_address},
@@ -20,8 +17,8 @@ pub struct Gpus {
 impl Gpus {
     /// The numbers of the chosen GPUs of this machine.
     pub fn here(&self) -> anyhow::Result<Vec<usize>> {
-        let gpu = |index| Ok((index, Some(Device::get(index)?.pci_address()?)));
-        self.among(&(0..Device::count()?).map(gpu).collect::<busway_cuda::Result<Vec<_>>>()?)
+        let addresses = busway_probe::gpu_addresses()?.into_iter().map(Some);
+        self.among(&Vec::from_iter(addresses.enumerate()))
     }
 
     pub fn keep_in(&self, machine: &mut Machine) -> anyhow::Result<()> {
@@ -69,8 +66,9 @@ impl Gpus {
 
 /// Starting the driver takes longer than busway may add, so device nodes are taken at their word. If
 /// CUDA then fails in the command, the summary says why.
+#[cfg(gpu)]
 pub fn missing_gpu() -> Option<busway_cuda::Error> {
     let has_device_node =
-        ["/dev/nvidiactl", "/dev/dxg"].iter().any(|node| Path::new(node).exists());
-    if has_device_node { None } else { Device::get(0).err() }
+        ["/dev/nvidiactl", "/dev/dxg"].iter().any(|node| std::path::Path::new(node).exists());
+    if has_device_node { None } else { busway_cuda::Device::get(0).err() }
 }

@@ -1,12 +1,14 @@
 //! The `busway` command: arguments and wiring.
 
+#[cfg(gpu)]
 mod child;
 mod commands;
 mod exit;
-mod explain;
 mod gpus;
 mod output;
+#[cfg(gpu)]
 mod preload;
+mod report_output;
 mod source;
 
 use std::process::ExitCode;
@@ -17,14 +19,18 @@ use clap::{CommandFactory, Parser};
 #[derive(Parser)]
 #[command(name = "busway", version)]
 enum Command {
+    /// Speed up a program's host-to-device (H2D) and device-to-host (D2H) copies, without changing it
     Run(commands::run::Run),
+    /// Print the LD_PRELOAD setting that does what `run` does, for a container, a service or a notebook
     Env(commands::env::Env),
+    /// Profile a CUDA program, and explain where it waits, down to the source line
     Record(commands::record::Record),
     Check(commands::check::Check),
     Bench(commands::bench::Bench),
     Fit(commands::fit::Fit),
     Report(commands::report::Report),
     Compare(commands::compare::Compare),
+    /// Show each GPU's PCIe throughput, H2D and D2H, in one line for each interval
     Watch(commands::watch::Watch),
     Demo(commands::demo::Demo),
     Completions(commands::completions::Completions),

@@ -1,16 +1,15 @@
 //! `--format`, `-o` and `--force`, and messages on stderr.
 
 use std::{
-    ffi::OsString,
+    fmt::Display,
     io::{self, Write},
     marker::PhantomData,
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, bail};
-use busway_explain::files::{self, Inputs, OutputPath, Product};
-pub use busway_explain::notice;
-use busway_render::{Render, to_html, to_text, versioned};
+use busway_files::{Inputs, OutputKind, OutputPath};
+use busway_render::{Render, printable, to_html, to_text, versioned};
 use clap::{
     Args, ValueEnum,
     builder::{PossibleValuesParser, TypedValueParser},
@@ -83,42 +82,19 @@ impl<F: Formats> Output<F> {
     }
 
     /// The path of `-o`, or of the command's `--save`, under this command's `--force`.
-    pub fn path<'a>(&self, path: &'a Path, product: Product) -> OutputPath<'a> {
-        OutputPath { path, product, force: self.force }
+    pub fn path<'a>(&self, path: &'a Path, kind: OutputKind) -> OutputPath<'a> {
+        OutputPath { path, kind, force: self.force }
     }
 
     pub fn result_path(&self) -> Option<OutputPath<'_>> {
-        self.file().map(|path| self.path(path, Product::Result))
-    }
-
-    /// For a command whose result goes to stderr by default.
-    pub fn goes_to_stderr(&self) -> bool {
-        self.result_path().is_none_or(|path| path.is_stderr())
-    }
-
-    /// For such a command: false if a program may be reading the result there.
-    pub fn leaves_stderr_to_people(&self) -> bool {
-        self.format() == Format::Text || !self.goes_to_stderr()
+        self.file().map(|path| self.path(path, OutputKind::Result))
     }
 
     /// Fails now, before any long work, if the result or what is `saved` could not be written, or
     /// would replace a file that it must not.
     pub fn check(&self, inputs: &Inputs, saved: Option<OutputPath<'_>>) -> anyhow::Result<()> {
         self.check_format()?;
-        files::check(&Vec::from_iter(saved.into_iter().chain(self.result_path())), inputs)
-    }
-
-    /// As [`check`](Self::check), for a command that runs another.
-    pub fn check_against(
-        &self,
-        command: &[OsString],
-        saved: Option<OutputPath<'_>>,
-    ) -> anyhow::Result<()> {
-        // Looking up every argument would delay a command that has no output.
-        if self.file().is_none() && saved.is_none() {
-            return Ok(());
-        }
-        self.check(&Inputs::of_command(command), saved)
+        busway_files::check(&Vec::from_iter(saved.into_iter().chain(self.result_path())), inputs)
     }
 
     fn check_format(&self) -> anyhow::Result<()> {
@@ -157,6 +133,33 @@ impl<F: Formats> Output<F> {
     }
 }
 
+/// For the commands that run another program.
+#[cfg(gpu)]
+impl<F: Formats> Output<F> {
+    /// For a command whose result goes to stderr by default.
+    pub fn goes_to_stderr(&self) -> bool {
+        self.result_path().is_none_or(|path| path.is_stderr())
+    }
+
+    /// For such a command: false if a program may be reading the result there.
+    pub fn leaves_stderr_to_people(&self) -> bool {
+        self.format() == Format::Text || !self.goes_to_stderr()
+    }
+
+    /// As [`check`](Self::check), for a command that runs another.
+    pub fn check_against(
+        &self,
+        command: &[std::ffi::OsString],
+        saved: Option<OutputPath<'_>>,
+    ) -> anyhow::Result<()> {
+        // Looking up every argument would delay a command that has no output.
+        if self.file().is_none() && saved.is_none() {
+            return Ok(());
+        }
+        self.check(&Inputs::of_command(command), saved)
+    }
+}
+
 /// A result as text, or as a page with this title.
 pub fn drawn(result: &impl Render, format: Format, title: &str) -> String {
     if format == Format::Html {
@@ -172,4 +175,9 @@ pub fn write_to(mut stream: impl Write, content: &str) -> anyhow::Result<bool> {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
         result => result.map(|()| true).context("cannot write the result"),
     }
+}
+
+/// Prints a message on stderr. Unlike `eprintln!`, it does not panic if stderr is closed.
+pub fn notice(message: impl Display) {
+    let _ = writeln!(io::stderr(), "busway: {}", printable(&message.to_string()));
 }

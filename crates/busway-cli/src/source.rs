@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::Context;
 use busway_data::machine::Machine;
-use busway_explain::files::{Inputs, OutputPath, Product, STANDARD_STREAM};
+use busway_files::{Inputs, OutputKind, OutputPath, STANDARD_STREAM};
 use busway_probe::{Plan, Probe, Progress, probe};
 use clap::Args;
 use indicatif::{ProgressBar, ProgressStyle};
@@ -16,7 +16,6 @@ use indicatif::{ProgressBar, ProgressStyle};
 use crate::{
     gpus::Gpus,
     output::{Formats, Output},
-    preload,
 };
 
 #[derive(Args)]
@@ -41,7 +40,7 @@ impl Source {
     }
 
     fn saved(&self, output: &Output<impl Formats>) -> Option<OutputPath<'_>> {
-        self.save.as_ref().map(|path| output.path(path, Product::Machine))
+        self.save.as_ref().map(|path| output.path(path, OutputKind::Machine))
     }
 
     /// Reads the machine, or else measures this one, and saves it if asked to.
@@ -56,7 +55,11 @@ impl Source {
                 self.gpus.keep_in(&mut machine)?;
                 machine
             }
-            None => preload::escape().and_then(|()| with_progress_bar(measure))?,
+            None => {
+                #[cfg(gpu)]
+                crate::preload::restart_without_preload()?;
+                with_progress_bar(measure)?
+            }
         };
         if let Some(save) = self.saved(output) {
             save.write(&(serde_json::to_string_pretty(&machine.saved())? + "\n"))?;

@@ -1,35 +1,40 @@
-//! Measures the machine: its topology, its links and what crosses them.
+//! Measures the machine: its topology, its PCIe links and the traffic on them. It also creates and
+//! completes recordings, which hold such a measurement.
+//!
+//! Only [`describe_by_nvml`] works on every platform. The rest needs CUDA on x86-64 Linux.
 
-mod bench;
-mod experiments;
-mod glance;
-mod host;
-mod machine;
-mod nvml;
+mod error;
+mod nvml_machine;
 mod plan;
-mod round_trip;
-mod sysfs;
-mod watch;
 
-pub use experiments::{Experiment, Experimenting, experiment};
-pub use glance::glance;
-pub use machine::{Probe, Progress, probe};
-pub use plan::{Plan, Sizes};
-pub use round_trip::round_trip;
-pub use watch::Watch;
+pub use error::Error;
+pub use nvml_machine::describe_by_nvml;
+pub use plan::{Experiment, Experimenting, Plan, Probe, Progress, Sizes};
 
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error(transparent)]
-    Cuda(#[from] busway::cuda::Error),
-    #[error(
-        "the bytes of the {route} copy came back changed. If the plain copy does this too, check the \
-         card's seating and riser; if only busway's does, please report it"
-    )]
-    Corrupted { route: &'static str },
-    #[error(
-        "NVML, the library behind nvidia-smi, is not usable ({0}). In a container, add `utility` to \
-         NVIDIA_DRIVER_CAPABILITIES"
-    )]
-    NoNvml(String),
+cfg_if::cfg_if! {
+    if #[cfg(all(target_os = "linux", target_arch = "x86_64", target_env = "gnu"))] {
+        mod bench;
+        mod card;
+        mod experiments;
+        mod host;
+        mod machine;
+        mod nvml;
+        mod recording;
+        mod round_trip;
+        mod sysfs;
+        mod watch;
+
+        pub use experiments::experiment;
+        pub use machine::{gpu_addresses, gpu_count, probe};
+        pub use recording::{Recording, Saved};
+        pub use round_trip::round_trip;
+        pub use watch::Watch;
+    } else {
+        #[allow(dead_code, reason = "most of NVML's readings serve the benchmarks")]
+        mod nvml;
+        mod unsupported;
+
+        use unsupported::host;
+        pub use unsupported::{experiment, gpu_addresses, gpu_count, probe, round_trip};
+    }
 }

@@ -5,7 +5,6 @@ use std::{
     time::{Duration, Instant},
 };
 
-use busway::cuda::Device;
 use busway_data::{
     Bytes, Link, MemoryBus, Rate, Transfers,
     machine::{DriverView, Gpu, Load, pci_address},
@@ -27,9 +26,9 @@ pub struct Sensors<'n>(nvml_wrapper::Device<'n>);
 
 impl<'n> Sensors<'n> {
     /// NVML numbers GPUs differently from CUDA. A MIG slice has its own UUID, but its card's address.
-    pub fn of(nvml: &'n Nvml, device: Device) -> Option<Self> {
-        let by_uuid = nvml.device_by_uuid(format!("GPU-{}", device.uuid().ok()?)).ok();
-        by_uuid.or_else(|| nvml.device_by_pci_bus_id(device.pci_address().ok()?).ok()).map(Self)
+    pub fn find(nvml: &'n Nvml, uuid: &str, address: Option<String>) -> Option<Self> {
+        let by_uuid = nvml.device_by_uuid(format!("GPU-{uuid}")).ok();
+        by_uuid.or_else(|| nvml.device_by_pci_bus_id(address?).ok()).map(Self)
     }
 
     pub fn at(nvml: &'n Nvml, index: u32) -> Option<Self> {
@@ -40,7 +39,7 @@ impl<'n> Sensors<'n> {
         self.0.uuid().unwrap_or_default()
     }
 
-    pub fn glance(&self) -> Gpu {
+    pub fn describe(&self) -> Gpu {
         let (memory, clock) =
             (self.0.memory_info().ok(), self.0.max_clock_info(Clock::Memory).ok());
         let bus = |(megahertz, bits): (u32, u32)| MemoryBus {

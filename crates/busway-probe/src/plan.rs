@@ -1,6 +1,36 @@
-//! Which cases to run, and at what sizes.
+//! What to measure: the GPUs, the cases, their sizes and the experiments.
+
+use std::path::Path;
 
 use busway_data::{Bytes, cases};
+
+/// Told of each case as it starts: how many are done, of how many, and its name.
+pub type Progress<'a> = &'a dyn Fn(usize, usize, &str);
+
+pub struct Probe<'a> {
+    pub gpus: &'a [usize],
+    pub plan: Plan,
+    /// Whether to load a GPU that another program is using.
+    pub loads_busy: bool,
+    /// `/`, or a copy of its `proc` and `sys`.
+    pub root: &'a Path,
+    pub progress: Progress<'a>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Experiment {
+    Matmul,
+    Overlap,
+    Jitter,
+}
+
+pub struct Experimenting<'a> {
+    pub chosen: &'a [Experiment],
+    /// Of the matrices. Each is a multiple of 8, up to 16,384.
+    pub sizes: &'a [usize],
+    pub loads_busy: bool,
+    pub progress: Progress<'a>,
+}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Sizes {

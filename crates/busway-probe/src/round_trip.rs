@@ -12,12 +12,13 @@ use busway_data::{
     stats::Timing,
 };
 
-use crate::Error;
+use crate::error::Error;
 
 const SIZE: usize = 256 << 20;
 const TRIPS: usize = 5;
 
-pub fn round_trip(device: Device) -> Result<RoundTrip, Error> {
+pub fn round_trip(gpu: usize) -> Result<RoundTrip, Error> {
+    let device = Device::get(gpu)?;
     let context = PrimaryContext::retain(device)?;
     let len = SIZE.min(context.free_memory()? / 2);
     let engine = Engine::new(*context)?;

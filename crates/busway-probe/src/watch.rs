@@ -9,7 +9,7 @@ use busway::cuda::Device;
 use busway_data::{Link, Rate, traffic::Traffic};
 use nvml_wrapper::Nvml;
 
-use crate::{Error, nvml::Sensors};
+use crate::{card::find_in_nvml, error::Error, nvml::Sensors};
 
 const POLL: Duration = Duration::from_millis(10);
 
@@ -33,7 +33,7 @@ impl Watch {
     pub fn next(&self, interval: Duration) -> Result<Vec<Traffic>, Error> {
         let end = Instant::now() + interval;
         let watch = |&(index, device): &(usize, Device)| {
-            let sensors = Sensors::of(&self.nvml, device)
+            let sensors = find_in_nvml(&self.nvml, device)
                 .ok_or_else(|| Error::NoNvml(format!("it does not list GPU {index}")))?;
             let replays_before = sensors.replays();
             let counted = counted(&sensors, end);

@@ -16,6 +16,7 @@ pub mod report;
 mod round_trip;
 mod run_summary;
 mod text;
+pub mod trace_report;
 pub mod traffic;
 
 pub use crate::csv::{figures_to_csv, to_csv};

@@ -1,38 +1,23 @@
-//! `busway._native`: turns Python's arrays into the `busway` crate's, and releases the GIL.
+//! `busway._native`: converts Python's arrays for the `busway` crate, and releases the GIL.
 //!
-//! It trusts the adapters in `python/busway` with addresses and streams. `_native.pyi` has the types.
+//! It trusts the addresses and streams that the adapters in `python/busway` give it.
 
-mod device_array;
-mod dtypes;
-mod errors;
-mod gpu;
-mod packed;
-mod pending_upload;
-mod pinned;
-mod recording;
-mod target;
-mod transfers;
-mod view;
-
-#[pyo3::pymodule]
-mod _native {
-    #[pymodule_export]
-    use crate::{
-        device_array::{DeviceArray, allocate},
-        dtypes::Narrowing,
-        errors::{CudaError, OutOfMemoryError},
-        gpu::{Event, check_gpu, current_gpu, own_stream, parse_vram, synchronize},
-        packed::{Packed, pack},
-        pending_upload::PendingUpload,
-        pinned::any_pinned,
-        recording::{Recorder, run_summary},
-        transfers::{Checkpoint, download, is_packed, upload},
-    };
-
-    #[pymodule_export]
-    const UNPACKING_BYTES: usize = busway::Unpacker::MEMORY;
-
-    #[pymodule_export]
-    #[expect(non_upper_case_globals)]
-    const __version__: &str = env!("CARGO_PKG_VERSION");
+cfg_if::cfg_if! {
+    if #[cfg(all(target_os = "linux", target_arch = "x86_64", target_env = "gnu"))] {
+        mod device_array;
+        mod dtypes;
+        mod errors;
+        mod gpu;
+        mod module;
+        mod pack;
+        mod packed;
+        mod pending_upload;
+        mod pinned;
+        mod recording;
+        mod target;
+        mod transfers;
+        mod view;
+    } else {
+        mod unsupported;
+    }
 }

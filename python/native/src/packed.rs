@@ -5,7 +5,7 @@ use std::{
     sync::{Arc, PoisonError},
 };
 
-use busway::{Layout, RawDeviceMemory, Source};
+use busway::{Layout, RawDeviceMemory};
 use pyo3::{
     exceptions::{PyTypeError, PyValueError},
     prelude::*,
@@ -14,10 +14,8 @@ use pyo3::{
 
 use crate::{
     dtypes::Narrowing,
-    errors::exception,
     gpu::{self, Gpu},
     target::Target,
-    view,
 };
 
 /// An array in a lossless form that crosses the link in fewer bytes. `busway.pack` makes one.
@@ -31,30 +29,11 @@ pub struct Packed {
     framework: String,
 }
 
-/// Gives `None` for an export that is not a plain array on the host.
-#[pyfunction]
-pub fn pack(
-    export: Bound<'_, PyAny>,
-    framework: String,
-    keeps_order: bool,
-    gpu: usize,
-    narrowing: &Narrowing,
-) -> PyResult<Option<Packed>> {
-    let (py, found) = (export.py(), view::of_all(slice::from_ref(&export))?.remove(0));
-    let Some(view) = found.filter(|view| view.gpu.is_none()) else { return Ok(None) };
-    let (dtype, gpu) = (narrowing.0.of(view.layout.dtype()), Gpu::get(py, gpu)?);
-    let layout =
-        if keeps_order { view.layout.packed(dtype) } else { view.layout.packed_row_major(dtype) };
-    // SAFETY: the export keeps its memory alive until we return, and there is no stream.
-    let bytes = unsafe {
-        let source =
-            Source::from_raw(view.address as _, &view.layout, &layout).map_err(exception)?;
-        gpu.run(py, None, |_| busway::Packed::new(gpu.engine, &source, dtype))?
-    };
-    Ok(Some(Packed { bytes: Some(Arc::new(bytes)), layout, framework }))
-}
-
 impl Packed {
+    pub fn new(bytes: busway::Packed, layout: Layout, framework: String) -> Self {
+        Self { bytes: Some(Arc::new(bytes)), layout, framework }
+    }
+
     pub fn bytes(&self) -> &Arc<busway::Packed> {
         self.bytes.as_ref().expect("it has not been dropped")
     }

@@ -7,9 +7,13 @@ use std::{
 };
 
 use busway::cuda::{Device, PrimaryContext};
-use busway_explain::{Question, Recording, Saved};
+use busway_probe::{Recording, Saved};
 use busway_record::{Extras, Settings};
-use busway_render::{Render, to_html, to_text, versioned};
+use busway_render::{
+    Render, to_html, to_text,
+    trace_report::{ReportOptions, TraceReport},
+    versioned,
+};
 use pyo3::{
     exceptions::{PyOSError, PyRuntimeError},
     prelude::*,
@@ -31,6 +35,11 @@ unsafe extern "C" fn initialize_nvtx(
 
 fn failed(error: anyhow::Error) -> PyErr {
     PyOSError::new_err(format!("{error:#}"))
+}
+
+/// Even where warnings are errors, the recording must still be saved.
+fn warn(message: String) {
+    let _ = Python::attach(|py| py.import("warnings")?.call_method1("warn", (message,)).map(drop));
 }
 
 /// Records this process from its making until `stop`.
@@ -74,7 +83,7 @@ impl Recorder {
             };
             let waited = Device::count().and_then(|count| (0..count).try_for_each(wait));
             busway_record::stop();
-            let found = recording.complete(false).map_err(failed)?;
+            let found = recording.complete(false, warn).map_err(failed)?;
             if !matches!(recording.save(&found).map_err(failed)?, Saved::InFile(_)) {
                 let _ = self.unsaved.set(explain(&recording.path).map_err(failed)?);
             }
@@ -90,10 +99,12 @@ impl Recorder {
 }
 
 fn explain(path: &Path) -> anyhow::Result<Rendered> {
-    let (question, files) = (Question::default(), [path.to_owned()]);
-    let mut answer = question.answer(&files)?;
-    let (trace, json) = (answer.take_trace()?, serde_json::to_string(&versioned(&answer.report))?);
-    Ok((answer.text(), answer.html(trace.as_ref()), json))
+    let (options, files) = (ReportOptions::default(), [path.to_owned()]);
+    let mut analysed = TraceReport::new(&files, busway_import::trace::read, &options)
+        .map_err(anyhow::Error::msg)?;
+    let trace = analysed.take_trace().map_err(anyhow::Error::msg)?;
+    let json = serde_json::to_string(&versioned(&analysed.report))?;
+    Ok((analysed.text(), analysed.html(trace.as_ref()), json))
 }
 
 /// `None` unless `busway run`'s library is in this process.

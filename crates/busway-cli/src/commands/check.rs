@@ -166,7 +166,7 @@ impl Check {
 
     /// A collector would go on serving the last metrics of a machine that has lost its GPUs.
     fn publish_loss(&self, error: &anyhow::Error) {
-        if self.output.format() == Format::Prometheus && error.is::<busway_cuda::Error>() {
+        if self.output.format() == Format::Prometheus && error.is::<busway_probe::Error>() {
             let nothing = check(&Machine::default(), None);
             let _ = self.output.write(&nothing, |_| to_prometheus(&nothing), io::stdout());
         }

@@ -14,14 +14,15 @@ use busway_analysis::{
     report::BeforeAfter,
 };
 use busway_data::machine::Machine;
-use busway_explain::{Question, files::Inputs};
+use busway_files::Inputs;
 use busway_import::{Head, trace};
-use busway_render::Render;
+use busway_render::{Render, trace_report::ReportOptions};
 use clap::Args;
 use serde::Serialize;
 
 use crate::{
-    output::{Format, Formats, Output, drawn, notice},
+    output::{Format, Formats, Output, drawn},
+    report_output::analyse,
     source,
 };
 
@@ -52,11 +53,8 @@ impl Compare {
         };
         match &files[..] {
             [before, after] if is_trace(before) || is_trace(after) => {
-                let explain = |file| {
-                    let report = Question::default().answer(slice::from_ref(file))?.report;
-                    report.warnings.iter().for_each(notice);
-                    anyhow::Ok(report)
-                };
+                let options = ReportOptions::default();
+                let explain = |file| anyhow::Ok(analyse(slice::from_ref(file), &options)?.report);
                 self.write(&BeforeAfter::new(explain(before)?, explain(after)?))
             }
             [] => bail!(TOO_FEW),

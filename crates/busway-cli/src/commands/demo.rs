@@ -8,17 +8,13 @@ use busway_analysis::{
     figure::{Figure, Memory},
     report::{Report, report},
 };
-use busway_cuda::Device;
 use busway_data::{Rate, round_trip::RoundTrip};
-use busway_explain::files::Inputs;
+use busway_files::Inputs;
 use busway_render::{Document, Render, to_text};
 use clap::Args;
 use serde::Serialize;
 
-use crate::{
-    output::{Output, notice},
-    preload,
-};
+use crate::output::{Output, notice};
 
 /// Uploads from pinned memory, as measured on the recorded machine.
 const RECORDED_RATE: Rate = Rate(51.9);
@@ -61,9 +57,10 @@ fn recorded(no_gpu: String) -> anyhow::Result<Outcome> {
 
 impl Demo {
     pub fn execute(self) -> anyhow::Result<ExitCode> {
-        preload::escape()?;
+        #[cfg(gpu)]
+        crate::preload::restart_without_preload()?;
         self.output.check(&Inputs::default(), None)?;
-        let outcome = match Device::count() {
+        let outcome = match busway_probe::gpu_count() {
             Err(error) if self.gpu.is_none() => recorded(error.to_string())?,
             count => {
                 let (count, index) = (count?, self.gpu.unwrap_or(0));
@@ -72,7 +69,7 @@ impl Demo {
                     "there is no GPU {index}. Give --gpu a number below {count}"
                 );
                 notice("timing round trips; this takes a few seconds");
-                Outcome::RoundTrip(busway_probe::round_trip(Device::get(index)?)?)
+                Outcome::RoundTrip(busway_probe::round_trip(index)?)
             }
         };
         self.output.write(&outcome, |_| to_text(&outcome.document()), io::stdout())?;

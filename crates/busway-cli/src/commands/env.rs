@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, io, os::unix::fs::MetadataExt, path::PathBuf, process::ExitCode};
 
 use anyhow::anyhow;
-use busway_explain::files::Inputs;
+use busway_files::Inputs;
 use clap::{Args, ValueEnum};
 use serde::Serialize;
 
@@ -12,7 +12,6 @@ use crate::{
     preload::{ASAN_OPTION, Preload},
 };
 
-/// Print the variables that do what `run` does, for a container, a service or a notebook kernel
 #[derive(Args)]
 pub struct Env {
     /// Where the lines will be pasted

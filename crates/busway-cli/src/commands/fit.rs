@@ -14,7 +14,7 @@ use busway_data::{
     parse_speed, parse_tokens, parse_vram,
     platforms::{self, Platform},
 };
-use busway_explain::files::Inputs;
+use busway_files::Inputs;
 use busway_llm::models;
 use clap::{
     Args,
@@ -267,7 +267,7 @@ impl Hardware {
             Some(path) => source::read_named(path)?,
             // Another card's rates would not be this one's.
             None if self.vram.is_some() && self.vram_rate.is_some() => Machine::default(),
-            None => busway_probe::glance(),
+            None => busway_probe::describe_by_nvml(),
         };
         if !machine.gpus.is_empty() {
             self.gpus.keep_in(&mut machine)?;

@@ -14,17 +14,19 @@ use std::{
 
 use anyhow::{Context, ensure};
 use busway_data::Nanos;
-use busway_explain::{Question, Recording, Saved, files::Product};
+use busway_files::OutputKind;
+use busway_probe::{Recording, Saved};
 use busway_record::{Extras, Settings, now};
+use busway_render::trace_report::ReportOptions;
 use clap::Args;
 
 use super::report::parse_offset;
 use crate::{
     child::{Relay, cannot_start},
-    explain::{ReportFormats, write_answer},
     gpus::missing_gpu,
     output::{Output, notice},
     preload::Preload,
+    report_output::{ReportFormats, write_report},
 };
 
 /// CUDA and NVTX each load the library that one of these names.
@@ -32,7 +34,6 @@ const INJECTION_VARIABLES: [&str; 2] = ["CUDA_INJECTION64_PATH", "NVTX_INJECTION
 /// After the window, for every process's last flush.
 const GRACE: Duration = Duration::from_secs(1);
 
-/// Record a CUDA program, and explain where it waits, down to the line
 #[derive(Args)]
 #[command(override_usage = "busway record [OPTIONS] -- COMMAND...")]
 pub struct Record {
@@ -85,7 +86,7 @@ impl Record {
             !(self.contents && self.accelerate),
             "--accelerate hides the program's buffers from --contents. Record once with each"
         );
-        let saved = self.save.as_ref().map(|path| self.output.path(path, Product::Recording));
+        let saved = self.save.as_ref().map(|path| self.output.path(path, OutputKind::Recording));
         self.output.check_against(&self.command, saved)?;
         let mut relay = Relay::new();
         let mut command = Command::new(&self.command[0]);
@@ -165,14 +166,19 @@ impl Record {
         lacks_gpu: bool,
     ) -> anyhow::Result<()> {
         let contents = recording
-            .complete(has_ended)
+            .complete(has_ended, notice)
             .with_context(|| format!("cannot read {:?}", recording.path))?;
         let saved = recording.save(&contents)?;
         let path = if let Saved::InFile(path) = &saved { path } else { &recording.path };
         let is_for_a_program =
             self.output.file().is_some() || !self.output.leaves_stderr_to_people();
         let written = (is_for_a_program || contents.has_work && !self.quiet).then(|| {
-            write_answer(&Question::default(), slice::from_ref(path), &self.output, io::stderr())
+            write_report(
+                &ReportOptions::default(),
+                slice::from_ref(path),
+                &self.output,
+                io::stderr(),
+            )
         });
         if has_ended {
             recording.remove_temporary();

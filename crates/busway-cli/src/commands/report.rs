@@ -5,14 +5,15 @@ use std::{io, path::PathBuf, process::ExitCode};
 use anyhow::{Context, ensure};
 use busway_analysis::report::{self, Selection};
 use busway_data::{Link, Nanos, ParseError, Rate, parse_percent};
-use busway_explain::{Question, files::Inputs};
+use busway_files::Inputs;
 use busway_import::trace;
+use busway_render::trace_report::ReportOptions;
 use clap::Args;
 
 use crate::{
     exit,
-    explain::{ReportFormats, write_answer},
     output::{Output, notice},
+    report_output::{ReportFormats, write_report},
     source,
 };
 
@@ -61,12 +62,12 @@ impl Report {
             self.end.is_none_or(|end| self.start < Some(end)),
             "--end must be later than --start"
         );
-        let question = Question {
+        let options = ReportOptions {
             selection: Selection { start: self.start, end: self.end, range: self.range.clone() },
             rate: self.rate()?,
             links: &self.link,
         };
-        let result = write_answer(&question, &files, &self.output, io::stdout())?;
+        let result = write_report(&options, &files, &self.output, io::stdout())?;
 
         let failure = self.fail_above.and_then(|limit| result.gate_failure(limit));
         failure.iter().for_each(notice);

@@ -19,7 +19,6 @@ use crate::{
     preload::Preload,
 };
 
-/// Make a program's copies to and from the GPU fast, without changing it
 #[derive(Args)]
 #[command(override_usage = "busway run [OPTIONS] -- COMMAND...")]
 pub struct Run {

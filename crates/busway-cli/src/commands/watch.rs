@@ -4,7 +4,7 @@ use std::{fs::File, io, process::ExitCode, time::Duration};
 
 use anyhow::ensure;
 use busway_data::Nanos;
-use busway_explain::files::Inputs;
+use busway_files::Inputs;
 use busway_render::traffic;
 use clap::Args;
 
@@ -16,7 +16,6 @@ use crate::{
 /// NVML's own samples take 20 ms each way.
 const SHORTEST: Duration = Duration::from_millis(50);
 
-/// Show what crosses each GPU's link, a line for each interval
 #[derive(Args)]
 pub struct Watch {
     /// The time that each line covers

@@ -119,7 +119,7 @@ fn other_preloads() -> OsString {
 
 /// Starts this command afresh if busway's own library is preloaded into it, since its plain copies
 /// would not be plain.
-pub fn escape() -> anyhow::Result<()> {
+pub fn restart_without_preload() -> anyhow::Result<()> {
     if preloads().iter().any(|entry| is_ours(entry)) {
         let mut again = Command::new(env::current_exe()?);
         let error = again.args(env::args_os().skip(1)).env("LD_PRELOAD", other_preloads()).exec();

@@ -1,7 +1,7 @@
 //! The time that a kernel waits for one read, found by following a chain of addresses.
 
 use super::{
-    log::{Outcome, ensure_right},
+    error::{Outcome, ensure_right},
     memory::{Reach, Span},
     rig::{Move, Mover, Rig},
     sampling::Times,

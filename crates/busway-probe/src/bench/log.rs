@@ -5,42 +5,14 @@ use std::cell::{Cell, RefCell};
 use busway_data::{
     Bytes, cases,
     machine::Machine,
-    measurement::{Cause, Failure, Key, Measurement},
+    measurement::{Failure, Key, Measurement},
 };
 
-use super::sampling::Times;
-use crate::Probe;
-
-#[derive(Debug, Clone)]
-pub struct Problem {
-    pub cause: Cause,
-    pub reason: String,
-}
-
-pub type Outcome<T = ()> = Result<T, Problem>;
-
-impl From<busway::cuda::Error> for Problem {
-    fn from(error: busway::cuda::Error) -> Self {
-        Self { cause: Cause::DriverError, reason: error.to_string() }
-    }
-}
-
-impl From<busway::Error> for Problem {
-    fn from(error: busway::Error) -> Self {
-        Self { cause: Cause::DriverError, reason: error.to_string() }
-    }
-}
-
-pub fn cannot<T>(reason: &str) -> Outcome<T> {
-    Err(Problem { cause: Cause::CannotRun, reason: reason.to_owned() })
-}
-
-pub fn ensure_right(is_right: bool) -> Outcome {
-    is_right.then_some(()).ok_or_else(|| Problem {
-        cause: Cause::WrongBytes,
-        reason: "the bytes came out wrong".to_owned(),
-    })
-}
+use super::{
+    error::{Outcome, Problem, cannot},
+    sampling::Times,
+};
+use crate::plan::Probe;
 
 pub struct Log<'a> {
     pub probe: &'a Probe<'a>,

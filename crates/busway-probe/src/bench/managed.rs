@@ -6,7 +6,8 @@ use busway::cuda::{call, sys::CUdevice_attribute};
 use busway_data::{cases::*, measurement::Key};
 
 use super::{
-    log::{Log, Outcome, cannot, ensure_right},
+    error::{Outcome, cannot, ensure_right},
+    log::Log,
     memory::{HostMemory, Span},
     rig::{Move, Mover, Rig},
     sampling::{self, Times, timed},

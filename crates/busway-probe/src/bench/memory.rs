@@ -13,7 +13,7 @@ use busway::{
 };
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
-use super::log::{Outcome, cannot};
+use super::error::{Outcome, cannot};
 
 const HUGE_PAGE: usize = 2 << 20;
 

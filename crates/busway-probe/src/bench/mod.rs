@@ -3,8 +3,9 @@
 //! Buffers are handled as raw [`Span`](memory::Span)s. Each outlives the case that uses it, and every
 //! case waits for its stream before it returns: the `unsafe` blocks here rest on that.
 
+pub mod error;
 mod latency;
-pub mod log;
+mod log;
 mod managed;
 pub mod memory;
 mod peers;
@@ -16,7 +17,7 @@ mod solo;
 use busway::{cuda::PrimaryContext, host::Cpus};
 use busway_data::machine::{Load, Machine};
 
-use crate::{Probe, host, machine::Card};
+use crate::{card::Card, host, plan::Probe};
 use log::Log;
 use rig::Rig;
 
@@ -26,7 +27,7 @@ pub fn run(probe: &Probe<'_>, cards: &mut [Card<'_>], machine: &mut Machine) {
         let context = match card.gpu.load == Load::Idle || probe.loads_busy {
             true => PrimaryContext::retain(card.device).map_err(Into::into),
             false => {
-                log::cannot("another program is using the GPU; add --load-busy to measure anyway")
+                error::cannot("another program is using the GPU; add --load-busy to measure anyway")
             }
         };
         log.unless_gpu_fails(card.gpu.index, context)

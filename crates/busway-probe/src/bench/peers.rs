@@ -10,8 +10,9 @@ use busway_data::{
 };
 
 use super::{
+    error::{Outcome, Problem, cannot},
     latency,
-    log::{Log, Outcome, Problem, cannot},
+    log::Log,
     rig::{Move, Mover, Rig, beside_all},
 };
 

@@ -20,11 +20,12 @@ use busway::{
 use busway_data::cases::{DOWN_PINNED, UP_PINNED};
 
 use super::{
-    log::{Log, Outcome, ensure_right},
+    error::{Outcome, ensure_right},
+    log::Log,
     memory::{HostMemory, Reach, Span},
     sampling::{Stopwatch, Times, timed},
 };
-use crate::Sizes;
+use crate::plan::Sizes;
 
 const MIB: usize = 1 << 20;
 const LARGEST: usize = 1 << 30;
@@ -102,7 +103,7 @@ impl<'c> Rig<'c> {
             buffers: [buffer()?, buffer()?],
             engine: Engine::new(**context)?,
             mailbox: HostMemory::pinned(4096, 0)?,
-            pinned: super::log::cannot("not yet allocated"),
+            pinned: super::error::cannot("not yet allocated"),
         };
         let largest = fitted(
             if sizes == Sizes::Quick { rig.quick_size()? } else { largest },

@@ -8,7 +8,7 @@ use std::{
 use busway::cuda::{Event, StreamRef, call};
 use busway_data::{Nanos, stats::Timing};
 
-use super::log::Outcome;
+use super::error::Outcome;
 
 const QUIET_SPREAD: f64 = 0.01;
 const LEAST_TIME: Duration = Duration::from_millis(4);

@@ -9,7 +9,8 @@ use busway::cuda::{
 use busway_data::{cases::*, measurement::Key};
 
 use super::{
-    log::{Log, Outcome, cannot},
+    error::{Outcome, cannot},
+    log::Log,
     memory::Span,
     rig::{Move, Mover, Rig},
 };

@@ -11,15 +11,16 @@ use busway::{
 use busway_data::{cases::*, measurement::Key};
 
 use super::{
+    error::{Outcome, cannot, ensure_right},
     latency,
-    log::{Log, Outcome, cannot, ensure_right},
+    log::Log,
     managed,
     memory::{HostMemory, Reach, Span},
     rig::{Move, Mover, Rig, pin},
     sampling::{self, Times, timed},
     small,
 };
-use crate::machine::Card;
+use crate::card::Card;
 
 /// Its direction is set for each move.
 const ENGINE: Mover = Mover::Engine(Upload);

@@ -16,11 +16,11 @@ use busway_data::{
 };
 
 use super::{
-    Lab,
+    lab::Lab,
     matrices::{Matrices, Operation},
 };
 use crate::bench::{
-    log::{Outcome, cannot, ensure_right},
+    error::{Outcome, cannot, ensure_right},
     memory::HostMemory,
 };
 

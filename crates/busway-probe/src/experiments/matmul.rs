@@ -13,12 +13,11 @@ use busway_data::{
 };
 
 use super::{
-    Lab,
+    lab::{Lab, sample},
     matrices::{Matrices, Operation},
-    sample,
     strategies::{Tools, Trip},
 };
-use crate::bench::log::{Outcome, cannot, ensure_right};
+use crate::bench::error::{Outcome, cannot, ensure_right};
 
 /// A way that would take longer for one product is left out.
 const LONGEST: Duration = Duration::from_secs(2);

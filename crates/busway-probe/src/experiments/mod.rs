@@ -3,54 +3,22 @@
 //! Every step waits for its streams before its buffers go: the `unsafe` blocks here rest on that.
 
 mod jitter;
+mod lab;
 mod matmul;
 mod matrices;
 mod overlap;
 mod strategies;
 
-use std::{
-    cell::RefCell,
-    path::Path,
-    time::{Duration, Instant},
-};
+use std::{cell::RefCell, path::Path};
 
-use busway::cuda::{Device, PrimaryContext, Stream, StreamRef, call};
-use busway_data::{
-    machine::{Load, Machine},
-    measurement::{Failure, Key},
-    stats::Timing,
-};
+use busway::cuda::{Device, PrimaryContext, Stream};
+use busway_data::machine::{Load, Machine};
 
 use crate::{
-    Progress,
-    bench::log::{Outcome, Problem, cannot},
+    bench::error::{Outcome, cannot},
+    plan::{Experiment, Experimenting},
 };
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Experiment {
-    Matmul,
-    Overlap,
-    Jitter,
-}
-
-pub struct Experimenting<'a> {
-    pub chosen: &'a [Experiment],
-    /// Of the matrices. Each is a multiple of 8, up to 16,384.
-    pub sizes: &'a [usize],
-    pub loads_busy: bool,
-    pub progress: Progress<'a>,
-}
-
-/// One GPU, with its context current.
-struct Lab<'a> {
-    gpu: usize,
-    context: &'a PrimaryContext,
-    streams: [StreamRef<'a>; 2],
-    /// Bytes.
-    host_memory: usize,
-    progress: Progress<'a>,
-    failures: RefCell<Vec<Failure>>,
-}
+use lab::{Lab, failure};
 
 impl Experiment {
     fn id(self) -> &'static str {
@@ -95,53 +63,4 @@ pub fn experiment(plan: &Experimenting<'_>, machine: &mut Machine) {
             .failures
             .extend(plan.chosen.iter().map(|chosen| failure(chosen.id(), gpu, problem.clone())));
     }
-}
-
-fn failure(case: &str, gpu: usize, Problem { cause, reason }: Problem) -> Failure {
-    Failure { key: Key::new(case, Some(gpu)), cause, reason }
-}
-
-impl Lab<'_> {
-    /// Lists the case if it fails.
-    fn attempt<T>(&self, case: &str, work: impl FnOnce() -> Outcome<T>) -> Option<T> {
-        work()
-            .map_err(|problem| self.failures.borrow_mut().push(failure(case, self.gpu, problem)))
-            .ok()
-    }
-
-    /// Between any two kinds of memory.
-    unsafe fn copy(&self, to: u64, from: u64, len: usize, stream: usize) -> Outcome {
-        // SAFETY: passed on from the caller.
-        Ok(unsafe { call!(cuMemcpyAsync(to, from, len, self.streams[stream].as_raw())) }?)
-    }
-
-    /// Until both streams are idle, which they are after an error too.
-    fn time(&self, work: impl FnOnce() -> Outcome) -> Outcome<Duration> {
-        let started = Instant::now();
-        let (worked, waited) = (work(), self.streams.map(StreamRef::synchronize));
-        let time = started.elapsed();
-        worked?;
-        waited.into_iter().try_for_each(|waited| Ok(waited?)).map(|()| time)
-    }
-}
-
-/// After a warm-up, from three samples to thirty, as fit in a fifth of a second.
-fn sample<const N: usize>(
-    mut take: impl FnMut() -> Outcome<[Duration; N]>,
-) -> Outcome<[Timing; N]> {
-    take()?;
-    let (started, mut samples) = (Instant::now(), Vec::new());
-    while samples.len() < 3
-        || (samples.len() < 30 && started.elapsed() < Duration::from_millis(200))
-    {
-        samples.push(take()?);
-    }
-    Ok(summarise(&samples))
-}
-
-fn summarise<const N: usize>(samples: &[[Duration; N]]) -> [Timing; N] {
-    std::array::from_fn(|part| {
-        let times: Vec<_> = samples.iter().map(|sample| sample[part].into()).collect();
-        Timing::of(&times).expect("there are samples")
-    })
 }

@@ -9,9 +9,9 @@ use std::{
 use busway::cuda::{DeviceBuffer, Event, kernels::Kernels};
 use busway_data::experiments::Balance;
 
-use super::{Lab, sample, summarise};
+use super::lab::{Lab, sample, summarise};
 use crate::bench::{
-    log::{Outcome, ensure_right},
+    error::{Outcome, ensure_right},
     memory::HostMemory,
 };
 

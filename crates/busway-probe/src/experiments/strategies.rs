@@ -13,12 +13,11 @@ use busway::{
 use busway_data::{experiments::Strategy, stats::Timing};
 
 use super::{
-    Lab,
+    lab::{Lab, sample},
     matrices::{Matrices, Operation},
-    sample,
 };
 use crate::bench::{
-    log::{Outcome, cannot, ensure_right},
+    error::{Outcome, cannot, ensure_right},
     memory::HostMemory,
 };
 

@@ -13,7 +13,7 @@ use std::{
 
 use glob::Pattern;
 
-use super::Inputs;
+use crate::inputs::Inputs;
 
 /// What stands around a path in options, lists, shell commands and inline code.
 const PUNCTUATION: &[u8] = b"=,:;|&<>()[]{}@'\"`\n";
@@ -87,7 +87,7 @@ fn expanded(word: &[u8]) -> Option<Vec<u8>> {
 
 /// The word at `path` as an absolute pattern. Expanding it could take minutes on a data set.
 fn wildcard(word: &Path, path: &Path) -> Option<Pattern> {
-    // A lone star is more often a product than a wildcard.
+    // A lone star is more often a multiplication than a wildcard.
     word.to_str().filter(|word| word.contains(['*', '?']) && word.contains(['.', '/']))?;
     let here = Pattern::escape(env::current_dir().ok()?.to_str()?);
     Pattern::new(PathBuf::from_iter(Path::new(&here).join(path).components()).to_str()?).ok()

@@ -8,7 +8,7 @@ use nvml_wrapper::Nvml;
 use crate::{host, nvml::Sensors};
 
 /// It has no GPUs if NVML is missing. They are numbered by their place on the bus.
-pub fn glance() -> Machine {
+pub fn describe_by_nvml() -> Machine {
     let gpus = |nvml: Nvml| {
         let all: Vec<_> = (0..nvml.device_count().unwrap_or(0))
             .filter_map(|index| Sensors::at(&nvml, index))
@@ -18,7 +18,7 @@ pub fn glance() -> Machine {
         visible
             .into_iter()
             .enumerate()
-            .map(|(index, place)| Gpu { index, ..all[place].glance() })
+            .map(|(index, place)| Gpu { index, ..all[place].describe() })
             .collect()
     };
     Machine {

@@ -1,16 +1,14 @@
 //! Replaces a plain file so that a reader never sees half of it, and a failure leaves the old one.
 
 use std::{
-    fs::{self, File, Permissions},
+    fs::{self, File},
     io::{self, ErrorKind, Read, Seek, SeekFrom},
-    os::unix::fs::{MetadataExt, PermissionsExt, fchown},
     path::Path,
 };
 
-use rustix::{fs::FallocateFlags, io::Errno};
 use tempfile::{Builder, NamedTempFile};
 
-use super::folder_of;
+use crate::{identity::folder_of, os};
 
 /// Leaves no file behind, and changes none.
 pub fn check_writable(path: &Path) -> io::Result<()> {
@@ -24,11 +22,8 @@ pub fn check_writable(path: &Path) -> io::Result<()> {
 
 /// Gives the new file, positioned at its end.
 pub fn with_content(path: &Path, mut content: impl Read + Seek) -> io::Result<File> {
-    let mut builder = Builder::new();
-    // The umask applies, as it does to any new file.
-    let draft = builder.permissions(Permissions::from_mode(0o666)).tempfile_in(folder_of(path));
-    let renamed = draft.and_then(|mut draft| {
-        copy_access(path, draft.as_file());
+    let renamed = os::new_draft(folder_of(path)).and_then(|mut draft| {
+        os::copy_access(path, draft.as_file());
         io::copy(&mut content, draft.as_file_mut())?;
         rename(draft, path)
     });
@@ -42,7 +37,7 @@ pub fn with_content(path: &Path, mut content: impl Read + Seek) -> io::Result<Fi
 pub fn with_hard_link(path: &Path, finished: &Path) -> io::Result<()> {
     let link = |name: &Path| fs::hard_link(finished, name).and_then(|()| File::open(name));
     let draft = Builder::new().make_in(folder_of(path), link)?;
-    copy_access(path, draft.as_file());
+    os::copy_access(path, draft.as_file());
     rename(draft, path).map(drop)
 }
 
@@ -50,15 +45,6 @@ fn rename(draft: NamedTempFile, path: &Path) -> io::Result<File> {
     // Some file systems report a full disk only now.
     draft.as_file().sync_all()?;
     Ok(draft.persist(path)?)
-}
-
-/// Only root may give a file away, and some file systems keep neither owners nor modes.
-fn copy_access(old: &Path, new: &File) {
-    if let Ok(old) = old.metadata() {
-        let _ = fchown(new, Some(old.uid()), Some(old.gid()))
-            .or_else(|_| fchown(new, None, Some(old.gid())));
-        let _ = new.set_permissions(old.permissions());
-    }
 }
 
 /// The folder is not ours to change, or the file is a mount point.
@@ -71,10 +57,26 @@ fn forbids_renaming(error: &io::Error) -> bool {
 fn overwrite(path: &Path, mut content: impl Read + Seek) -> io::Result<File> {
     let mut file = File::options().write(true).open(path)?;
     let len = content.seek(SeekFrom::End(0))?;
-    match rustix::fs::fallocate(&file, FallocateFlags::KEEP_SIZE, 0, len.max(1)) {
-        Ok(()) | Err(Errno::OPNOTSUPP | Errno::NOSYS) => content.rewind()?,
-        Err(error) => return Err(error.into()),
-    }
+    reserve(&file, len)?;
+    content.rewind()?;
+    file.rewind()?;
     io::copy(&mut content, &mut file)?;
     file.set_len(len).map(|()| file)
+}
+
+#[cfg(target_os = "linux")]
+fn reserve(file: &File, len: u64) -> io::Result<()> {
+    use rustix::{fs::FallocateFlags, io::Errno};
+    match rustix::fs::fallocate(file, FallocateFlags::KEEP_SIZE, 0, len.max(1)) {
+        Err(Errno::OPNOTSUPP | Errno::NOSYS) => Ok(()),
+        result => Ok(result?),
+    }
+}
+
+/// Without `fallocate`, the file is padded to its new length, and cut back if that fails.
+#[cfg(not(target_os = "linux"))]
+fn reserve(mut file: &File, len: u64) -> io::Result<()> {
+    let old_len = file.seek(SeekFrom::End(0))?;
+    let padded = io::copy(&mut io::repeat(0).take(len.saturating_sub(old_len)), &mut file);
+    padded.map(drop).inspect_err(|_| drop(file.set_len(old_len)))
 }

@@ -8,22 +8,23 @@ use std::{
 use anyhow::Context;
 use glob::{MatchOptions, Pattern};
 
-use super::{
-    Contents, Destination, STANDARD_STREAM,
+use crate::{
+    contents::Contents,
+    destination::{Destination, STANDARD_STREAM},
     identity::{Identity, link_chain},
 };
 
 #[derive(Default)]
 pub struct Inputs {
     /// What busway itself reads.
-    pub(super) files: Vec<PathBuf>,
+    pub(crate) files: Vec<PathBuf>,
     /// What a child's command line names, whether it exists yet or not.
-    pub(super) arguments: Vec<PathBuf>,
+    pub(crate) arguments: Vec<PathBuf>,
     /// The wildcards in that command line.
-    pub(super) wildcards: Vec<Pattern>,
+    pub(crate) wildcards: Vec<Pattern>,
     /// Any file beneath these may be read, apart from busway's own outputs.
-    pub(super) folders: Vec<PathBuf>,
-    pub(super) reads_stdin: bool,
+    pub(crate) folders: Vec<PathBuf>,
+    pub(crate) reads_stdin: bool,
 }
 
 impl Inputs {
@@ -66,7 +67,7 @@ impl Inputs {
     }
 
     /// Describes the input that a write to `path` would harm.
-    pub(super) fn harmed_by(&self, path: &Path, destination: &Destination) -> Option<String> {
+    pub(crate) fn overwritten_by(&self, path: &Path, destination: &Destination) -> Option<String> {
         let identity = destination.identity().ok()?;
         // Even appending spoils a file that busway reads. A terminal can serve as both.
         if let Some(file) = self.files.iter().find(|file| file.is_file() && identity.is_at(file)) {

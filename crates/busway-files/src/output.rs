@@ -1,32 +1,24 @@
-//! The rule for every path that a user gives busway to write.
-//!
-//! An output never replaces an input or another output. It replaces what would be costly to make
-//! again only with `--force`. A stream is written to, and a file is replaced once the new one is whole.
-
-mod command_line;
-mod contents;
-mod destination;
-mod identity;
-mod inputs;
-mod replace;
+//! Checks a command's outputs before its work starts, and writes them afterwards.
 
 use std::{
     fs::File,
     io::{self, Cursor},
-    path::Path,
+    path::{self, Path},
 };
 
 use anyhow::{Context, bail, ensure};
 
-pub(crate) use contents::Contents;
-pub(crate) use destination::Destination;
-use identity::Identity;
-pub(crate) use identity::folder_of;
-pub use inputs::Inputs;
+use crate::{
+    contents::Contents,
+    destination::{Destination, STANDARD_STREAM},
+    identity::Identity,
+    inputs::Inputs,
+    os,
+};
 
 /// What an output holds, which decides its flag and what it may replace.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Product {
+pub enum OutputKind {
     Result,
     Machine,
     Recording,
@@ -36,7 +28,7 @@ pub enum Product {
 #[derive(Clone, Copy)]
 pub struct OutputPath<'a> {
     pub path: &'a Path,
-    pub product: Product,
+    pub kind: OutputKind,
     pub force: bool,
 }
 
@@ -46,7 +38,7 @@ pub fn check(outputs: &[OutputPath<'_>], inputs: &Inputs) -> anyhow::Result<()> 
     let mut taken: Vec<(&str, Identity)> = Vec::new();
     for output in outputs {
         let (path, flag, destination) = (output.path, output.flag(), output.destination()?);
-        if let Some(input) = inputs.harmed_by(path, &destination) {
+        if let Some(input) = inputs.overwritten_by(path, &destination) {
             bail!("{flag} would overwrite {input}. Give it another file");
         }
         if let Destination::File(file) = &destination {
@@ -84,10 +76,10 @@ impl OutputPath<'_> {
         self.destination().is_ok_and(|destination| destination.is_stderr())
     }
 
-    pub(crate) fn destination(&self) -> anyhow::Result<Destination> {
+    pub fn destination(&self) -> anyhow::Result<Destination> {
         let (path, flag) = (self.path, self.flag());
-        let is_folder = path.as_os_str().as_encoded_bytes().ends_with(b"/")
-            || (path != Path::new(STANDARD_STREAM) && path.is_dir());
+        let is_folder = path.to_string_lossy().ends_with(path::is_separator)
+            || (path != Path::new(STANDARD_STREAM) && !os::is_device_name(path) && path.is_dir());
         ensure!(!is_folder, "{path:?} is a folder. Give {flag} the name of a file");
         Destination::of(path).with_context(|| cannot_write(path))
     }
@@ -95,8 +87,8 @@ impl OutputPath<'_> {
     fn check_replaceable(&self, destination: &Destination) -> anyhow::Result<()> {
         let Destination::File(file) = destination else { return Ok(()) };
         let (path, flag) = (self.path, self.flag());
-        let state = match (self.product, Contents::of(file)) {
-            (_, Contents::Absent) | (Product::Machine, Contents::SavedMachine) => return Ok(()),
+        let state = match (self.kind, Contents::of(file)) {
+            (_, Contents::Absent) | (OutputKind::Machine, Contents::SavedMachine) => return Ok(()),
             _ if self.force => return Ok(()),
             (_, Contents::Recording) => "holds a recording",
             (_, Contents::Trace) => "holds a trace",
@@ -104,7 +96,7 @@ impl OutputPath<'_> {
             (_, Contents::Dump) => "holds a machine's dump",
             (_, Contents::Binary) => "holds weights or other binary data",
             (_, Contents::Unreadable) => "exists, and busway cannot read what it holds",
-            (Product::Recording, _) => "exists",
+            (OutputKind::Recording, _) => "exists",
             (_, Contents::Empty | Contents::Result | Contents::Text | Contents::Source) => {
                 return Ok(());
             }
@@ -113,13 +105,10 @@ impl OutputPath<'_> {
     }
 
     fn flag(&self) -> &'static str {
-        if self.product == Product::Result { "-o" } else { "--save" }
+        if self.kind == OutputKind::Result { "-o" } else { "--save" }
     }
 }
 
-/// The name of stdin as an input, and of stdout as an output.
-pub const STANDARD_STREAM: &str = "-";
-
-pub(crate) fn cannot_write(path: &Path) -> String {
+pub fn cannot_write(path: &Path) -> String {
     format!("cannot write {path:?}. Name a file in a writable folder")
 }

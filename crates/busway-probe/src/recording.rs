@@ -10,18 +10,20 @@ use std::{
 };
 
 use anyhow::Context;
-use busway_cuda::Device;
+use busway::cuda::Device;
 use busway_data::{
     cases,
     recording::{self, Chunk, Record},
 };
+use busway_files::{
+    Contents, Destination, Inputs, OutputKind, OutputPath, cannot_write, folder_of,
+};
 use busway_import::trace::recording::{Survey, survey};
-use busway_probe::{Plan, Probe, Sizes, probe};
 use busway_record::unique;
 
 use crate::{
-    files::{self, Contents, Destination, Inputs, OutputPath, Product, cannot_write, folder_of},
-    notice,
+    machine::probe,
+    plan::{Plan, Probe, Sizes},
 };
 
 /// Stands for the command, among the processes that write to the file.
@@ -37,7 +39,7 @@ pub struct Recording {
 }
 
 impl Recording {
-    /// The output must have passed [`files::check`]. A new file is written where it belongs, so that
+    /// The output must have passed [`busway_files::check`]. A new file is written where it belongs, so that
     /// it survives a kill. Anything else waits for [`save`](Self::save).
     pub fn create(output: OutputPath<'_>) -> anyhow::Result<Self> {
         let path = output.path;
@@ -53,11 +55,11 @@ impl Recording {
 
     /// Of this process, whose own arguments may well name the recording that it is to replace.
     pub fn of_this_process(path: &Path) -> anyhow::Result<Self> {
-        let output = OutputPath { path, product: Product::Recording, force: true };
+        let output = OutputPath { path, kind: OutputKind::Recording, force: true };
         let is_other_file =
             path.is_file() && !matches!(Contents::of(path), Contents::Recording | Contents::Empty);
         let command: Vec<_> = env::args_os().filter(|_| is_other_file).collect();
-        files::check(&[output], &Inputs::of_command(&command))?;
+        busway_files::check(&[output], &Inputs::of_command(&command))?;
         Self::create(output)
     }
 
@@ -96,7 +98,11 @@ impl Recording {
     }
 
     /// Adds the lines of native stacks and the GPUs' links, which are measured if `may_load`.
-    pub fn complete(&mut self, may_load: bool) -> anyhow::Result<Survey> {
+    pub fn complete(
+        &mut self,
+        may_load: bool,
+        warn: impl FnOnce(String),
+    ) -> anyhow::Result<Survey> {
         let found = survey(File::open(&self.path)?, &env::current_dir().unwrap_or_default())?;
         let machine = (!found.gpus.is_empty())
             .then(|| machine(|address| found.gpus.contains(address), may_load));
@@ -105,10 +111,7 @@ impl Recording {
         if let Err(error) =
             self.file.write_all(&[&found.names[..], &machine.unwrap_or_default()].concat())
         {
-            notice(format_args!(
-                "cannot add the link and native lines to {:?}: {error}.",
-                self.path
-            ));
+            warn(format!("cannot add the link and native lines to {:?}: {error}.", self.path));
         }
         Ok(found)
     }

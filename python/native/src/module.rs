@@ -1,0 +1,25 @@
+//! The names that Python sees. `_native.pyi` has their types.
+
+#[pyo3::pymodule]
+mod _native {
+    #[pymodule_export]
+    use crate::{
+        device_array::{DeviceArray, allocate},
+        dtypes::Narrowing,
+        errors::{CudaError, OutOfMemoryError},
+        gpu::{Event, check_gpu, current_gpu, own_stream, parse_vram, synchronize},
+        pack::pack,
+        packed::Packed,
+        pending_upload::PendingUpload,
+        pinned::any_pinned,
+        recording::{Recorder, run_summary},
+        transfers::{Checkpoint, download, is_packed, upload},
+    };
+
+    #[pymodule_export]
+    const UNPACKING_BYTES: usize = busway::Unpacker::MEMORY;
+
+    #[pymodule_export]
+    #[expect(non_upper_case_globals)]
+    const __version__: &str = env!("CARGO_PKG_VERSION");
+}
