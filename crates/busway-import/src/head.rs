@@ -9,8 +9,9 @@ use std::{
 
 use flate2::bufread::MultiGzDecoder;
 
-use crate::{GZIP, dump, saved};
+use crate::{dump, saved};
 
+pub const GZIP: &[u8] = &[0x1f, 0x8b];
 /// A trace of a large job lists its process groups before its events.
 const LEN: u64 = 1 << 20;
 

@@ -3,7 +3,7 @@
 use busway_data::machine::{KIND, Machine, SCHEMA};
 use serde::Deserialize;
 
-use crate::Error;
+use crate::error::Error;
 
 const KIND_KEYS: [&str; 2] = [r#""kind": "machine""#, r#""kind":"machine""#];
 /// What a piece of a saved machine would still hold, if it has lost its `kind`.

@@ -15,10 +15,11 @@ use busway_data::{
 use serde_json::Value;
 
 use crate::{
-    Error, Generation, Result, Server,
+    error::{Error, Result},
     http::Client,
     llama_server::LlamaServer,
     ollama::{self, Ollama},
+    server::{Generation, Server},
 };
 
 const LLAMA_SERVER_PORT: u16 = 8080;

@@ -10,7 +10,7 @@ use ureq::{
     tls::{RootCerts, TlsConfig},
 };
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// Ollama's description of a model can hold its vocabulary.
 const LONGEST_ANSWER: u64 = 128 << 20;

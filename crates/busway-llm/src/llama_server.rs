@@ -4,7 +4,11 @@ use busway_data::Nanos;
 use serde::Deserialize;
 use serde_json::json;
 
-use crate::{Error, Generation, Result, Server, http::Client};
+use crate::{
+    error::{Error, Result},
+    http::Client,
+    server::{Generation, Server},
+};
 
 pub struct LlamaServer {
     client: Client,

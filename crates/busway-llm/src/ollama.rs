@@ -9,7 +9,11 @@ use busway_data::Nanos;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
-use crate::{Error, Generation, Result, Server, http::Client};
+use crate::{
+    error::{Error, Result},
+    http::Client,
+    server::{Generation, Server},
+};
 
 pub const PORT: u16 = 11434;
 /// It answers a request to unload before it has done so.

@@ -8,8 +8,8 @@ use serde::Deserialize;
 use serde_json::{Value, value::RawValue};
 
 use super::{
-    Error,
     builder::{Builder, Scope},
+    error::Error,
     parallel::leading_events,
     splitter::{Splitter, repaired},
 };

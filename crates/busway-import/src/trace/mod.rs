@@ -3,6 +3,7 @@
 mod builder;
 mod chrome;
 mod cupti;
+mod error;
 mod nsight;
 mod parallel;
 pub mod recording;
@@ -10,47 +11,20 @@ mod splitter;
 
 use std::{
     fs::File,
-    io::{self, BufRead, BufReader},
+    io::{BufRead, BufReader},
     path::{Path, PathBuf},
 };
 
-use busway_data::{
-    recording::{MAGIC, ReadError},
-    trace::Trace,
-};
+use busway_data::{recording::MAGIC, trace::Trace};
 use flate2::bufread::MultiGzDecoder;
 
-use crate::{GZIP, Head};
-pub use splitter::{MAX_DEPTH, MAX_VALUE};
+use crate::head::{GZIP, Head};
+pub use error::{Error, MAX_DEPTH, MAX_VALUE};
 
 /// Short of what a transfer as text would change.
 const RECORDING: &[u8] = MAGIC.split_at(7).0;
 const SQLITE: &[u8] = b"SQLite format 3\0";
 const NSYS_REPORT: &[u8] = b"NVIDIA Tegra Profiler Report";
-
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("{0}")]
-    Read(#[from] io::Error),
-    #[error(
-        "it is {0}, not a GPU trace. Give a recording, or a trace from torch.profiler, JAX or Nsight Systems"
-    )]
-    WrongKind(&'static str),
-    #[error("it has a JSON value of over {} MiB or {MAX_DEPTH} levels, which no profiler writes", MAX_VALUE >> 20)]
-    PastLimits,
-    #[error("it is a damaged SQLite file ({0}). Export it again with `nsys export --type sqlite`")]
-    Sqlite(#[from] rusqlite::Error),
-    #[error(
-        "it is an Nsight Systems report, and nsys is not on PATH. Export it with `nsys export --type sqlite FILE`, and give busway the result"
-    )]
-    NoNsys,
-    #[error(
-        "nsys could not export it ({0}). Check that the file is whole, and that this nsys is no older than the one that recorded it"
-    )]
-    Export(String),
-    #[error("{0}")]
-    Recording(#[from] ReadError),
-}
 
 /// Reads an Nsight Systems export or report, or what [`read_stream`] does.
 pub fn read(path: &Path) -> Result<Vec<Trace>, Error> {

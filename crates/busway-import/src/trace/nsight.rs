@@ -6,9 +6,9 @@ use busway_data::trace::{CallKind, Source, Trace, Work};
 use rusqlite::{Connection, OpenFlags, Row};
 
 use super::{
-    Error,
     builder::{Builder, Scope},
     cupti,
+    error::Error,
 };
 
 pub fn export_and_read(report: &Path) -> Result<Trace, Error> {

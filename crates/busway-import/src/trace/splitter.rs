@@ -3,10 +3,7 @@
 
 use std::{io, sync::mpsc::Receiver};
 
-use super::Error;
-
-pub const MAX_VALUE: usize = 64 << 20;
-pub const MAX_DEPTH: usize = 128;
+use super::error::{Error, MAX_DEPTH, MAX_VALUE};
 
 pub struct Splitter {
     blocks: Receiver<io::Result<Vec<u8>>>,

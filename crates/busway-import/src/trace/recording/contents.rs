@@ -5,8 +5,7 @@ use std::collections::VecDeque;
 use busway_data::{Intervals, recording::Hashed, trace::Work};
 use foldhash::HashMap;
 
-use super::process::span;
-use crate::trace::builder::Builder;
+use crate::trace::builder::{Builder, span};
 
 /// Gives the time that the hashing took.
 pub fn attach(builder: &mut Builder, hashes: &[(i64, Hashed)]) -> Intervals {

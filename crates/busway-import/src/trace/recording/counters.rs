@@ -7,8 +7,7 @@ use busway_data::{
 };
 use foldhash::HashMap;
 
-use super::process::span;
-use crate::trace::builder::Builder;
+use crate::trace::builder::{Builder, span};
 
 /// The stream of kernels that only their counters tell of.
 const UNTRACED: u64 = u64::MAX - 1;

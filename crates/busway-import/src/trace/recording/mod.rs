@@ -15,7 +15,7 @@ use busway_data::{
     trace::{Source, Trace},
 };
 
-use super::Error;
+use super::error::Error;
 use process::Process;
 pub use symbols::{Survey, survey};
 

@@ -12,7 +12,7 @@ use foldhash::HashMap;
 
 use super::{contents, counters, launches, overhead};
 use crate::trace::{
-    builder::{Builder, Scope},
+    builder::{Builder, Scope, span},
     cupti,
 };
 
@@ -38,10 +38,6 @@ pub struct Process {
     last_time: i64,
     dropped: u64,
     has_ended: bool,
-}
-
-pub fn span(start: i64, duration: u64) -> [i64; 2] {
-    [start, start.saturating_add_unsigned(duration)]
 }
 
 fn text(texts: &HashMap<Id, String>, id: Id) -> &str {

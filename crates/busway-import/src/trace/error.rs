@@ -1,0 +1,33 @@
+//! Why a file could not be read as a trace.
+
+use std::io;
+
+use busway_data::recording::ReadError;
+
+/// The limits on one JSON value, in bytes and in levels of nesting.
+pub const MAX_VALUE: usize = 64 << 20;
+pub const MAX_DEPTH: usize = 128;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{0}")]
+    Read(#[from] io::Error),
+    #[error(
+        "it is {0}, not a GPU trace. Give a recording, or a trace from torch.profiler, JAX or Nsight Systems"
+    )]
+    WrongKind(&'static str),
+    #[error("it has a JSON value of over {} MiB or {MAX_DEPTH} levels, which no profiler writes", MAX_VALUE >> 20)]
+    PastLimits,
+    #[error("it is a damaged SQLite file ({0}). Export it again with `nsys export --type sqlite`")]
+    Sqlite(#[from] rusqlite::Error),
+    #[error(
+        "it is an Nsight Systems report, and nsys is not on PATH. Export it with `nsys export --type sqlite FILE`, and give busway the result"
+    )]
+    NoNsys,
+    #[error(
+        "nsys could not export it ({0}). Check that the file is whole, and that this nsys is no older than the one that recorded it"
+    )]
+    Export(String),
+    #[error("{0}")]
+    Recording(#[from] ReadError),
+}
