@@ -83,7 +83,7 @@ fn damage_to_a_header_never_panics() {
 
 #[test]
 fn ollama_lists_and_describes_its_models_and_its_runs_calibrate() {
-    let Some(server) = Server::ollama() else { return };
+    let server = Server::ollama();
     let asking = |words: &str| fit(&format!("--server {} {words}", server.2));
     assert_is_tiny(&json(&mut asking("tiny")));
     let listed = &json(&mut asking(""))["models"];

@@ -4,7 +4,7 @@ use std::{fs, path::PathBuf};
 
 use crate::{
     common::{busway, plain, printed, run_with_summary, text},
-    workshop::{Workshop, has},
+    workshop::Workshop,
 };
 
 const LOADER: &str = include_str!("programs/loader.c");
@@ -42,9 +42,10 @@ fn openmp_pinning_the_main_thread_does_not_pin_the_workers() {
 
 #[test]
 fn address_sanitizer_runs_and_still_checks_memcpy() {
-    if !has("cc", &["-fsanitize=address", "-shared", "-xc", "-", "-o", "/dev/null"]) {
-        return;
-    }
+    test_support::needs_tool(
+        "cc",
+        &["-fsanitize=address", "-shared", "-xc", "-", "-o", "/dev/null"],
+    );
     let workshop = Workshop::new();
     let program = workshop.with_driver(&["-fsanitize=address"]);
     // CUDA needs the address range that the sanitizer would protect.
@@ -55,18 +56,23 @@ fn address_sanitizer_runs_and_still_checks_memcpy() {
     assert!(text(&output.stderr).contains("heap-buffer-overflow"), "{output:?}");
 }
 
-#[test]
-fn musl_and_static_programs_run_even_as_grandchildren() {
+fn assert_runs_as_grandchild(compiler: &str, flags: &[&str]) {
     let workshop = Workshop::new();
     let source = "#include <stdio.h>\nint main(void) { return puts(\"ran\") < 0; }";
-    let mut programs = vec![workshop.compile("cc", "static", source, &["-static"])];
-    if has("musl-gcc", &["--version"]) {
-        programs.push(workshop.compile("musl-gcc", "musl", source, &[]));
-    }
-    for program in programs {
-        let output = busway().args(["run", "-q", "env"]).arg(program).output().unwrap();
-        assert_eq!((text(&output.stderr), printed(output)), (String::new(), "ran\n".to_owned()));
-    }
+    let program = workshop.compile(compiler, "program", source, flags);
+    let output = busway().args(["run", "-q", "env"]).arg(program).output().unwrap();
+    assert_eq!((text(&output.stderr), printed(output)), (String::new(), "ran\n".to_owned()));
+}
+
+#[test]
+fn a_static_program_runs_even_as_a_grandchild() {
+    assert_runs_as_grandchild("cc", &["-static"]);
+}
+
+#[test]
+fn a_musl_program_runs_even_as_a_grandchild() {
+    test_support::needs_tool("musl-gcc", &["--version"]);
+    assert_runs_as_grandchild("musl-gcc", &[]);
 }
 
 #[test]
@@ -184,8 +190,8 @@ fn the_loader_behaves_as_without_busway() {
 }
 
 #[test]
-#[ignore = "needs a GPU and PyTorch"]
 fn pytorch_training_gives_identical_losses() {
+    test_support::needs_gpu();
     let workshop = Workshop::new();
     let script = workshop.0.path().join("training.py");
     fs::write(&script, TRAINING).unwrap();

@@ -11,7 +11,6 @@ use crate::{
     common::{busway_with, json, printed},
     report::refusal,
     servers::{Server, listen, made_up},
-    workshop::has,
 };
 
 fn bench(address: &str, words: &str) -> Command {
@@ -32,7 +31,7 @@ fn assert_measured(llm: &Value) {
 
 #[test]
 fn ollama_is_timed_swept_and_left_unloaded() {
-    let Some(server) = Server::ollama() else { return };
+    let server = Server::ollama();
     let result =
         json(busway_with("bench llm --model Tiny --gpu-layers 3,0").env("OLLAMA_HOST", &server.2));
     let llm = &result["llm"];
@@ -52,9 +51,7 @@ fn ollama_is_timed_swept_and_left_unloaded() {
 
 #[test]
 fn llama_server_is_timed_and_its_run_is_saved() {
-    if !has("llama-server", &["--version"]) {
-        return;
-    }
+    test_support::needs_tool("llama-server", &["--version"]);
     let mut serve = Command::new("llama-server");
     serve.args(["--model", "tiny.gguf", "--threads", "1", "--ctx-size", "8192"]);
     let server = Server::start(serve, |serve, address| {

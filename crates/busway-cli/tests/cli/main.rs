@@ -1,5 +1,8 @@
 //! The command as a user meets it.
 
+#[macro_use]
+extern crate test_macros;
+
 mod bench;
 mod check;
 #[path = "../common/mod.rs"]
@@ -34,3 +37,7 @@ mod symbols;
 mod tiny_model;
 mod watch;
 mod workshop;
+
+fn main() {
+    test_support::harness::run()
+}

@@ -228,11 +228,10 @@ fn a_failure_of_ours_is_explained_and_the_program_runs_on() {
 
 #[test]
 fn cupti_is_found_in_the_python_environment_or_else_its_install_line_is_given() {
-    if test_support::on_gpu()
-        || ["/usr/local/cuda", "/opt/cuda"].map(Path::new).iter().any(|dir| dir.exists())
-    {
-        return;
-    }
+    test_support::needs_test_driver();
+    let has_toolkit =
+        ["/usr/local/cuda", "/opt/cuda"].map(Path::new).iter().any(|dir| dir.exists());
+    test_support::skip_unless(!has_toolkit, "the CUDA toolkit here has a CUPTI to find");
     let studio = Studio::new();
     let link = |name: &str| {
         fs::create_dir_all(studio.path(name).parent().unwrap()).unwrap();
@@ -259,8 +258,8 @@ fn cupti_is_found_in_the_python_environment_or_else_its_install_line_is_given() 
 }
 
 #[test]
-#[ignore = "needs a GPU and PyTorch"]
 fn pytorch_training_gives_identical_losses() {
+    test_support::needs_gpu();
     let studio = Studio::new();
     fs::write(studio.path("training.py"), TRAINING).unwrap();
     let cache = ("TORCHINDUCTOR_CACHE_DIR", studio.path(""));

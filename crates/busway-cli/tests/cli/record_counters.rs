@@ -79,12 +79,11 @@ fn nothing_is_counted_while_work_waits_for_the_program() {
 
 #[test]
 fn a_kernel_that_waits_for_the_program_holds_it_up_only_once() {
-    if !on_gpu() {
-        let report = scene(&stage(), "--counters", "spinning within");
-        assert_eq!(coverage(&report), [1, 2 * ROUNDS as u64]);
-        assert_bytes(&report, [0, 0, SIZE, SIZE]);
-        assert!(report["warnings"][0].as_str().unwrap().contains("spin ran for over"), "{report}");
-    }
+    test_support::needs_test_driver();
+    let report = scene(&stage(), "--counters", "spinning within");
+    assert_eq!(coverage(&report), [1, 2 * ROUNDS as u64]);
+    assert_bytes(&report, [0, 0, SIZE, SIZE]);
+    assert!(report["warnings"][0].as_str().unwrap().contains("spin ran for over"), "{report}");
 }
 
 #[test]
@@ -114,9 +113,7 @@ fn a_window_knows_the_work_from_before_it_and_counts_none_after_it() {
 
 #[test]
 fn without_the_rights_the_fix_is_printed_and_the_rest_recorded() {
-    if on_gpu() {
-        return;
-    }
+    test_support::needs_test_driver();
     let (report, stderr) = scene_with(&stage(), "--counters", "across same", |command| {
         command.env("TEST_DRIVER_PROFILER_FAILS", "1").env("TEST_DRIVER_PROFILER_ERROR", "35")
     });
@@ -129,9 +126,7 @@ fn without_the_rights_the_fix_is_printed_and_the_rest_recorded() {
 
 #[test]
 fn any_call_of_the_profiler_may_fail() {
-    if on_gpu() {
-        return;
-    }
+    test_support::needs_test_driver();
     let (studio, mut failures) = (stage(), 0);
     // Choosing the metrics takes the calls in between, which are all alike.
     for call in (0..12).chain(70..110) {
@@ -146,9 +141,7 @@ fn any_call_of_the_profiler_may_fail() {
 
 #[test]
 fn a_cupti_without_the_profiler_still_records() {
-    if on_gpu() {
-        return;
-    }
+    test_support::needs_test_driver();
     let (studio, name) = (stage(), b"cuptiRangeProfilerEnable\0");
     let mut library = fs::read(test_support::driver_dir().join("libcuda.so.1")).unwrap();
     let found = library.windows(name.len()).position(|bytes| bytes == name).unwrap();

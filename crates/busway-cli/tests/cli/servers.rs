@@ -12,7 +12,7 @@ use std::{
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::{common::printed, tiny_model, workshop::has};
+use crate::{common::printed, tiny_model};
 
 pub fn listen() -> (TcpListener, String) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
@@ -41,16 +41,16 @@ impl Server {
         server
     }
 
-    /// With the model as `tiny`, if Ollama is installed.
-    pub fn ollama() -> Option<Self> {
-        has("ollama", &["--help"]).then_some(())?;
+    /// Serves the model as `tiny`. Skips the test if Ollama is not installed.
+    pub fn ollama() -> Self {
+        test_support::needs_tool("ollama", &["--help"]);
         let mut serve = Command::new("ollama");
         serve.arg("serve").env("OLLAMA_NO_CLOUD", "1").env_remove("OLLAMA_MODELS");
         let server = Self::start(serve, |serve, address| _ = serve.env("OLLAMA_HOST", address));
         fs::write(server.1.path().join("Modelfile"), "FROM ./tiny.gguf\nPARAMETER num_thread 1\n")
             .unwrap();
         server.tell_ollama(&["create", "tiny"]);
-        Some(server)
+        server
     }
 
     pub fn tell_ollama(&self, words: &[&str]) -> String {

@@ -1,10 +1,6 @@
 //! Builds C programs in a temporary folder.
 
-use std::{
-    env, fs,
-    path::PathBuf,
-    process::{Command, Stdio},
-};
+use std::{fs, path::PathBuf, process::Command};
 
 use tempfile::TempDir;
 
@@ -49,12 +45,4 @@ impl Workshop {
         let driver = test_support::driver_dir().join("libcuda.so.1");
         self.compile("cc", "direct", DIRECT, &[&[driver.to_str().unwrap()], flags].concat())
     }
-}
-
-/// Whether an optional tool works. CI has them all, so there a missing one fails the test.
-pub fn has(tool: &str, arguments: &[&str]) -> bool {
-    let status = Command::new(tool).args(arguments).stdin(Stdio::null()).output();
-    let works = status.is_ok_and(|output| output.status.success());
-    assert!(works || env::var_os("CI").is_none(), "CI lacks {tool} {arguments:?}");
-    works
 }

@@ -78,9 +78,7 @@ fn every_part_of_any_batch_arrives_and_nothing_else_changes() {
 
 #[test]
 fn a_failure_at_any_call_gives_the_right_bytes_or_an_error() {
-    if on_gpu() {
-        return;
-    }
+    test_support::needs_test_driver();
     let (_turn, context) = take_turn();
     let (engine, bytes) = (Engine::new(*context).unwrap(), noise(2, 13 * MIB));
     let calls =
@@ -98,9 +96,7 @@ fn a_failure_at_any_call_gives_the_right_bytes_or_an_error() {
 
 #[test]
 fn small_parts_share_a_kernel_and_do_not_wait_for_the_stream() {
-    if on_gpu() {
-        return;
-    }
+    test_support::needs_test_driver();
     let (_turn, context) = take_turn();
     let (engine, stream) = (Engine::new(*context).unwrap(), Stream::new(&context).unwrap());
     let mut buffers: Vec<_> = (0..100).map(|_| DeviceBuffer::new(&context, 64).unwrap()).collect();

@@ -101,9 +101,7 @@ fn threads_share_an_engine() {
 
 #[test]
 fn a_failure_at_any_call_falls_back_or_is_reported() {
-    if on_gpu() {
-        return;
-    }
+    test_support::needs_test_driver();
     let (_turn, context) = take_turn();
     let (engine, bytes) = (Engine::new(*context).unwrap(), noise(3, MAX_LEN));
     let calls = prop::sample::select(vec![

@@ -1,5 +1,8 @@
 //! The library's public API. The test driver's faults are process-wide, so the tests take turns.
 
+#[macro_use]
+extern crate test_macros;
+
 mod batches;
 mod capture;
 mod checkpoints;
@@ -47,4 +50,8 @@ fn reset_device() {
         call!(cuDevicePrimaryCtxRetain(&mut std::ptr::null_mut(), 0)).unwrap();
         call!(cuDevicePrimaryCtxRelease_v2(0)).unwrap();
     }
+}
+
+fn main() {
+    test_support::harness::run()
 }

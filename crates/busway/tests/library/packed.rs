@@ -185,9 +185,7 @@ fn a_source_is_gathered_and_narrowed_first() {
 
 #[test]
 fn a_failure_of_any_call_is_reported_and_leaks_nothing() {
-    if on_gpu() {
-        return;
-    }
+    test_support::needs_test_driver();
     let (_turn, context) = take_turn();
     let (engine, bytes) = (Engine::new(*context).unwrap(), mixture(Dtype::Bf16, MIB, 9));
     let mut buffer = DeviceBuffer::new(&context, bytes.len()).unwrap();
