@@ -23,3 +23,7 @@ pub enum Error {
 }
 
 pub type Result<T> = std::result::Result<T, Error>;
+
+pub fn bad(source: impl std::fmt::Debug, reason: impl std::fmt::Display) -> Error {
+    Error::Unfit(format!("cannot read {source:?}: {reason}"))
+}

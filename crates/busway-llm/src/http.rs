@@ -12,6 +12,8 @@ use ureq::{
 
 use crate::error::{Error, Result};
 
+/// The time limit of a request for a model's headers.
+pub const METADATA_TIMEOUT: Duration = Duration::from_secs(30);
 /// Ollama's description of a model can hold its vocabulary.
 const LONGEST_ANSWER: u64 = 128 << 20;
 const LONGEST_MESSAGE: usize = 300;

@@ -12,4 +12,3 @@ mod server;
 
 pub use bench::{Question, bench};
 pub use error::Error;
-use error::Result;

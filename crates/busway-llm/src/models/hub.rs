@@ -14,11 +14,13 @@ use ureq::Agent;
 use url::Url;
 
 use super::{
-    PATIENCE, bad,
     describe::{Geometry, Header, Tensor},
     gguf, local, safetensors,
 };
-use crate::{Result, http};
+use crate::{
+    error::{Result, bad},
+    http,
+};
 
 pub const PREFIXES: [&str; 5] =
     ["https://huggingface.co/", "https://hf.co/", "huggingface.co/", "hf.co/", "hf://"];
@@ -67,7 +69,7 @@ pub fn read(name: &str) -> Result<Header> {
 /// The saved token is huggingface.co's. One in the environment goes with the endpoint that is set there.
 fn token(is_the_hub: bool) -> Option<String> {
     let path = |name: &str| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    let cache = || path("XDG_CACHE_HOME").or_else(|| Some(path("HOME")?.join(".cache")));
+    let cache = || path("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
     let file = || {
         path("HF_TOKEN_PATH").or_else(|| {
             Some(path("HF_HOME").or_else(|| Some(cache()?.join("huggingface")))?.join("token"))
@@ -86,7 +88,7 @@ impl Repo {
             .filter(|hub| ["http", "https"].contains(&hub.scheme()));
         let hub = hub.ok_or("HF_ENDPOINT is no URL. Start it with https://")?;
         Ok(Self {
-            agent: http::agent(hub.host_str().unwrap_or_default(), PATIENCE),
+            agent: http::agent(hub.host_str().unwrap_or_default(), http::METADATA_TIMEOUT),
             token: token(hub.origin().ascii_serialization() == HUB),
             hub,
             name: [owner, repo].map(str::to_owned),

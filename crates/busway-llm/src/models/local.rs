@@ -10,11 +10,10 @@ use std::{
 use busway_tensors::checkpoint::Checkpoint;
 
 use super::{
-    bad,
     describe::{Geometry, Header},
     gguf, safetensors,
 };
-use crate::{Error, Result};
+use crate::error::{Error, Result, bad};
 
 const LONGEST_CONFIG: u64 = 16 << 20;
 

@@ -6,17 +6,19 @@ mod hub;
 mod local;
 mod safetensors;
 
-use std::{collections::HashMap, path::Path, time::Duration};
+use std::{collections::HashMap, path::Path};
 
 use busway_data::llm::Llm;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::{Error, Result, http::Client, ollama};
+use crate::{
+    error::{Result, bad},
+    http::{Client, METADATA_TIMEOUT},
+    ollama,
+};
 use describe::{Header, Tensor};
 pub use local::paths_of;
-
-const PATIENCE: Duration = Duration::from_secs(30);
 
 /// `server` is Ollama's address, if not the usual one.
 pub fn read(name: &str, server: Option<&str>) -> Result<Llm> {
@@ -34,28 +36,24 @@ pub fn read(name: &str, server: Option<&str>) -> Result<Llm> {
         // Ollama's names can have an owner too.
         let is_url = name.contains("://");
         let in_ollama = (!is_url)
-            .then(|| in_ollama(&ollama::client(server, PATIENCE).ok()?, name).ok())
+            .then(|| in_ollama(&ollama::client(server, METADATA_TIMEOUT).ok()?, name).ok())
             .flatten();
         in_ollama.map_or_else(|| hub::read(name), Ok)?
     } else {
-        in_ollama(&ollama::client(server, PATIENCE)?, name)?
+        in_ollama(&ollama::client(server, METADATA_TIMEOUT)?, name)?
     };
     described(name, &header)
 }
 
 /// Each of Ollama's models, or why it cannot be sized.
 pub fn in_ollama_all(server: Option<&str>) -> Result<Vec<(String, Result<Llm>)>> {
-    let client = ollama::client(server, PATIENCE)?;
+    let client = ollama::client(server, METADATA_TIMEOUT)?;
     let read = |name: &str| described(name, &in_ollama(&client, name)?);
     Ok(ollama::names(&client)?.into_iter().map(|name| (name.clone(), read(&name))).collect())
 }
 
 fn described(name: &str, header: &Header) -> Result<Llm> {
     header.describe(name).map_err(|reason| bad(name, reason))
-}
-
-fn bad(source: impl std::fmt::Debug, reason: impl std::fmt::Display) -> Error {
-    Error::Unfit(format!("cannot read {source:?}: {reason}"))
 }
 
 fn in_ollama(client: &Client, name: &str) -> Result<Header> {
