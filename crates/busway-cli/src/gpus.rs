@@ -1,4 +1,4 @@
-//! `--gpu`, and whether there is any.
+//! The `--gpu` option, and a quick check for a missing GPU.
 
 use anyhow::{Context, bail};
 use busway_data::{
@@ -15,7 +15,7 @@ pub struct Gpus {
 }
 
 impl Gpus {
-    /// The numbers of the chosen GPUs of this machine.
+    /// Returns the indices of the chosen GPUs on this machine.
     pub fn here(&self) -> anyhow::Result<Vec<usize>> {
         let addresses = busway_probe::gpu_addresses()?.into_iter().map(Some);
         self.among(&Vec::from_iter(addresses.enumerate()))
@@ -64,8 +64,8 @@ impl Gpus {
     }
 }
 
-/// Starting the driver takes longer than busway may add, so device nodes are taken at their word. If
-/// CUDA then fails in the command, the summary says why.
+/// Initialising the driver would delay the command too much, so a device node is taken as proof of
+/// a GPU. If CUDA then fails in the command, the summary says why.
 #[cfg(gpu)]
 pub fn missing_gpu() -> Option<busway_cuda::Error> {
     let has_device_node =

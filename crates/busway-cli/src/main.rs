@@ -15,7 +15,8 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
 
-/// Finds out why a GPU waits for data, and makes it stop.
+/// Speeds up and explains CUDA copies between host and GPU: host-to-device (H2D) and device-to-host
+/// (D2H).
 #[derive(Parser)]
 #[command(name = "busway", version)]
 enum Command {

@@ -81,7 +81,7 @@ impl<F: Formats> Output<F> {
         self.format.or(implied).unwrap_or(Format::Text)
     }
 
-    /// The path of `-o`, or of the command's `--save`, under this command's `--force`.
+    /// Combines the path of `-o` or `--save` with this command's `--force`.
     pub fn path<'a>(&self, path: &'a Path, kind: OutputKind) -> OutputPath<'a> {
         OutputPath { path, kind, force: self.force }
     }
@@ -136,13 +136,13 @@ impl<F: Formats> Output<F> {
 /// For the commands that run another program.
 #[cfg(gpu)]
 impl<F: Formats> Output<F> {
-    /// For a command whose result goes to stderr by default.
+    /// Whether the result goes to stderr, as it does by default.
     pub fn goes_to_stderr(&self) -> bool {
         self.result_path().is_none_or(|path| path.is_stderr())
     }
 
-    /// For such a command: false if a program may be reading the result there.
-    pub fn leaves_stderr_to_people(&self) -> bool {
+    /// Returns false if a program may be parsing the result from stderr.
+    pub fn can_print_notices(&self) -> bool {
         self.format() == Format::Text || !self.goes_to_stderr()
     }
 
@@ -160,8 +160,8 @@ impl<F: Formats> Output<F> {
     }
 }
 
-/// A result as text, or as a page with this title.
-pub fn drawn(result: &impl Render, format: Format, title: &str) -> String {
+/// Renders a result as text, or as an HTML page with this title.
+pub fn render_as(result: &impl Render, format: Format, title: &str) -> String {
     if format == Format::Html {
         to_html(title, &result.document())
     } else {

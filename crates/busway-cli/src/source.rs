@@ -19,7 +19,7 @@ use crate::{
 };
 
 #[derive(Args)]
-pub struct Source {
+pub struct MachineSource {
     /// Read a saved machine, `lspci -vv`, `nvidia-smi -q` or nvidia-bug-report.log.gz; - is stdin
     #[arg(long, value_name = "FILE", conflicts_with = "load_busy")]
     pub machine: Option<PathBuf>,
@@ -28,12 +28,12 @@ pub struct Source {
     save: Option<PathBuf>,
     #[command(flatten)]
     gpus: Gpus,
-    /// Load a GPU even if another program is using it
+    /// Benchmark a GPU even if another program is using it
     #[arg(long)]
     pub load_busy: bool,
 }
 
-impl Source {
+impl MachineSource {
     /// Checks the command's outputs against this input and each other.
     pub fn check(&self, output: &Output<impl Formats>) -> anyhow::Result<()> {
         output.check(&Inputs::of(&self.machine), self.saved(output))

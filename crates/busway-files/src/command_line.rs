@@ -1,7 +1,7 @@
 //! The files that a child's command line names.
 //!
-//! busway cannot know a program's syntax, so it takes every part of every argument for a path. A
-//! wrong guess costs the user another name for the output, and a missed one costs a file.
+//! busway cannot know a program's syntax, so it treats every part of every argument as a path. A
+//! false match only makes the user pick another output name, while a miss could destroy a file.
 
 use std::{
     collections::BTreeSet,
@@ -15,18 +15,18 @@ use glob::Pattern;
 
 use crate::inputs::Inputs;
 
-/// What stands around a path in options, lists, shell commands and inline code.
+/// The characters that can delimit a path in options, lists, shell commands and inline code.
 const PUNCTUATION: &[u8] = b"=,:;|&<>()[]{}@'\"`\n";
 /// How deeply shell commands may nest, as in `sudo sh -c "bash -c '...'"`.
-const MOST_NESTING: usize = 4;
+const MAX_NESTING: usize = 4;
 /// Each folder multiplies the work, and the one after `cd` or `-C` comes early.
-const MOST_WORKING_FOLDERS: usize = 8;
+const MAX_WORKING_FOLDERS: usize = 8;
 
 impl Inputs {
     /// What a child may read or write, as far as its command line tells. It inherits stdin.
     pub fn of_command(command: &[OsString]) -> Self {
         let mut words = Vec::new();
-        command.iter().for_each(|word| add_parts(word.as_bytes(), MOST_NESTING, &mut words));
+        command.iter().for_each(|word| add_parts(word.as_bytes(), MAX_NESTING, &mut words));
         let mut seen = BTreeSet::new();
         words.retain(|word| seen.insert(word.clone()));
 
@@ -34,7 +34,7 @@ impl Inputs {
         let is_folder = |path: &&PathBuf| path.parent().is_some() && path.is_dir();
         let folders: Vec<_> = words.iter().filter(is_folder).cloned().collect();
         let mut working_folders = vec![PathBuf::new()];
-        working_folders.extend(folders.iter().take(MOST_WORKING_FOLDERS).cloned());
+        working_folders.extend(folders.iter().take(MAX_WORKING_FOLDERS).cloned());
         let module_folders = [&working_folders[..], &search_path("PYTHONPATH")].concat();
         let program_folders = search_path("PATH");
 
@@ -74,7 +74,7 @@ fn add_parts(word: &[u8], nesting: usize, parts: &mut Vec<PathBuf>) {
     by_shell.filter(|inner| inner != word).for_each(|inner| add_parts(&inner, nesting, parts));
 }
 
-/// With `~` and variables replaced, as a shell in the child would.
+/// Expands `~` and variables, as a shell in the child would.
 fn expanded(word: &[u8]) -> Option<Vec<u8>> {
     let variable = |name: &str| env::var(name).ok();
     let text = str::from_utf8(word).ok()?;
@@ -85,7 +85,8 @@ fn expanded(word: &[u8]) -> Option<Vec<u8>> {
     )
 }
 
-/// The word at `path` as an absolute pattern. Expanding it could take minutes on a data set.
+/// Returns the word at `path` as an absolute pattern. It is matched rather than expanded, which
+/// could take minutes on a data set.
 fn wildcard(word: &Path, path: &Path) -> Option<Pattern> {
     // A lone star is more often a multiplication than a wildcard.
     word.to_str().filter(|word| word.contains(['*', '?']) && word.contains(['.', '/']))?;

@@ -4,7 +4,7 @@ use std::{io::ErrorKind, path::Path};
 
 use busway_import::{Head, trace};
 
-/// No result is written under these extensions by design, so text in such a file is somebody's work.
+/// A text file with one of these extensions is assumed to be the user's own work.
 const SOURCE_EXTENSIONS: [&str; 13] =
     ["py", "sh", "c", "cc", "cpp", "cu", "h", "rs", "yaml", "yml", "toml", "jinja", "csv"];
 
@@ -28,7 +28,7 @@ pub enum Contents {
 }
 
 impl Contents {
-    /// The path must not lead to a pipe, whose data this would take.
+    /// The path must not lead to a pipe, because reading would consume its data.
     pub fn of(path: &Path) -> Self {
         let head = match Head::of(path) {
             Ok(head) => head,

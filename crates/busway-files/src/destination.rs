@@ -76,7 +76,7 @@ impl Destination {
         }
     }
 
-    /// Gives the file for any further writes.
+    /// Returns the open file, for further writes.
     pub fn write(&self, mut content: impl Read + Seek) -> io::Result<File> {
         let mut stream = match self {
             Self::Descriptor(stream) => stream.try_clone()?,
@@ -86,7 +86,7 @@ impl Destination {
         io::copy(&mut content, &mut stream).map(|_| stream)
     }
 
-    /// Writes a finished file, which keeps its own name too.
+    /// Copies or links a finished file to this destination. The original stays.
     pub fn write_file(&self, finished: &Path) -> io::Result<()> {
         match self {
             Self::File(path) if replace::with_hard_link(path, finished).is_ok() => Ok(()),

@@ -66,10 +66,10 @@ impl Inputs {
         Ok(files)
     }
 
-    /// Describes the input that a write to `path` would harm.
+    /// Describes the input that a write to `path` would overwrite.
     pub(crate) fn overwritten_by(&self, path: &Path, destination: &Destination) -> Option<String> {
         let identity = destination.identity().ok()?;
-        // Even appending spoils a file that busway reads. A terminal can serve as both.
+        // Even appending corrupts an input file. A terminal can be both input and output.
         if let Some(file) = self.files.iter().find(|file| file.is_file() && identity.is_at(file)) {
             return Some(format!("{file:?}, which is an input"));
         }

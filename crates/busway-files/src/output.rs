@@ -57,7 +57,7 @@ pub fn check(outputs: &[OutputPath<'_>], inputs: &Inputs) -> anyhow::Result<()> 
 }
 
 impl OutputPath<'_> {
-    /// Gives the file for any further writes, or `None` if a pipe's reader has gone.
+    /// Returns the open file for further writes, or `None` if a pipe's reader has closed it.
     pub fn write(&self, content: &str) -> anyhow::Result<Option<File>> {
         let destination = self.destination()?;
         // The work, or a child, may have put something there since the check.

@@ -10,7 +10,7 @@ use tempfile::{Builder, NamedTempFile};
 
 use crate::{identity::folder_of, os};
 
-/// Leaves no file behind, and changes none.
+/// The check creates and changes no file.
 pub fn check_writable(path: &Path) -> io::Result<()> {
     match File::options().write(true).open(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => {
@@ -20,7 +20,7 @@ pub fn check_writable(path: &Path) -> io::Result<()> {
     }
 }
 
-/// Gives the new file, positioned at its end.
+/// Returns the new file, positioned at its end.
 pub fn with_content(path: &Path, mut content: impl Read + Seek) -> io::Result<File> {
     let renamed = os::new_draft(folder_of(path)).and_then(|mut draft| {
         os::copy_access(path, draft.as_file());
@@ -33,7 +33,8 @@ pub fn with_content(path: &Path, mut content: impl Read + Seek) -> io::Result<Fi
     }
 }
 
-/// Takes no more room on the disk, and writers that hold the other name still reach the file.
+/// A hard link needs no disk space, and processes that write under the other name still reach the
+/// file.
 pub fn with_hard_link(path: &Path, finished: &Path) -> io::Result<()> {
     let link = |name: &Path| fs::hard_link(finished, name).and_then(|()| File::open(name));
     let draft = Builder::new().make_in(folder_of(path), link)?;
@@ -47,13 +48,13 @@ fn rename(draft: NamedTempFile, path: &Path) -> io::Result<File> {
     Ok(draft.persist(path)?)
 }
 
-/// The folder is not ours to change, or the file is a mount point.
+/// Whether the folder is not writable, or the file is a mount point.
 fn forbids_renaming(error: &io::Error) -> bool {
     use ErrorKind::*;
     matches!(error.kind(), PermissionDenied | ReadOnlyFilesystem | ResourceBusy | CrossesDevices)
 }
 
-/// Reserves the room first, so that a full disk leaves the old content.
+/// Reserves the disk space first, so that a full disk leaves the old content intact.
 fn overwrite(path: &Path, mut content: impl Read + Seek) -> io::Result<File> {
     let mut file = File::options().write(true).open(path)?;
     let len = content.seek(SeekFrom::End(0))?;

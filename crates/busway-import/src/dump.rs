@@ -80,10 +80,10 @@ impl Section {
         let cpu = self.pci.cpu.clone();
         let mut machines = self.pci.into_machines(is_whole_report);
         let mut unpaired = Vec::new();
-        // Either tool's dumps come in the same order of machines.
+        // Both tools' dumps are assumed to list the machines in the same order.
         for (place, by_driver) in self.smi.into_machines(is_whole_report).into_iter().enumerate() {
             match machines.get_mut(place) {
-                Some(machine) if is_whole_report || could_be_one(machine, &by_driver) => {
+                Some(machine) if is_whole_report || could_be_same_machine(machine, &by_driver) => {
                     merge(machine, by_driver);
                 }
                 _ => unpaired.push(by_driver),
@@ -113,16 +113,16 @@ fn by_address(gpus: &[Gpu]) -> BTreeMap<&Option<String>, &Gpu> {
 }
 
 /// Whether nothing that lspci shows contradicts nvidia-smi.
-fn could_be_one(by_pci: &Machine, by_driver: &Machine) -> bool {
+fn could_be_same_machine(by_pci: &Machine, by_driver: &Machine) -> bool {
     let listed = by_address(&by_pci.gpus);
     let overlaps = by_driver.gpus.iter().any(|gpu| listed.contains_key(&gpu.address));
     let is_partial = listed.is_empty() || (overlaps && by_pci.omissions().next().is_some());
     by_driver.gpus.iter().all(|gpu| {
-        listed.get(&gpu.address).map_or(is_partial, |listed| could_be_one_gpu(listed, gpu))
+        listed.get(&gpu.address).map_or(is_partial, |listed| could_be_same_gpu(listed, gpu))
     })
 }
 
-fn could_be_one_gpu(by_pci: &Gpu, by_driver: &Gpu) -> bool {
+fn could_be_same_gpu(by_pci: &Gpu, by_driver: &Gpu) -> bool {
     let Some(port) = by_pci.path.last() else { return true };
     // The two tools word a model differently, but agree on its number.
     let model = by_pci.name.as_deref().and_then(|name| Some(name.split_once('[')?.1));

@@ -16,7 +16,7 @@ pub const GZIP: &[u8] = &[0x1f, 0x8b];
 const LEN: u64 = 1 << 20;
 
 pub struct Head {
-    /// Unpacked, if the file is gzipped.
+    /// The bytes are decompressed if the file is gzipped.
     pub(crate) bytes: Vec<u8>,
     is_gzipped: bool,
 }

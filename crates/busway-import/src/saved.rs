@@ -49,7 +49,7 @@ pub fn split(text: &str) -> Result<Vec<Part<'_>>, Error> {
                 at += json.len();
                 continue;
             }
-            // Going on from the error's line keeps the time linear.
+            // Resuming at the error's line keeps the parsing time linear.
             Some(Err(error)) => {
                 let lines = error.line().saturating_sub(1).max(1);
                 first_error.get_or_insert(error);

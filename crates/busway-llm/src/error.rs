@@ -8,22 +8,22 @@ pub enum Error {
     #[error("{0:?} is no server's address. Write it as localhost:11434, or as a URL")]
     Address(String),
     #[error("nothing answers at {0} ({1}). Start `ollama serve` or llama-server, or give --server")]
-    Absent(String, String),
+    Unreachable(String, String),
     #[error("{0} gave no answer in {1}. Raise --timeout, or try a smaller model")]
-    Slow(String, Nanos),
+    Timeout(String, Nanos),
     #[error("{address} answered with status {status}: {message}")]
     Refused { address: String, status: u16, message: String },
     #[error("{0} broke off ({1}). See the server's log")]
-    Broken(String, String),
+    Disconnected(String, String),
     #[error("{0} does not answer as Ollama or llama-server would ({1}). Check --server")]
-    Strange(String, String),
+    UnexpectedResponse(String, String),
     /// The model or an option does not suit the server or the file.
     #[error("{0}")]
-    Unfit(String),
+    InvalidRequest(String),
 }
 
 pub type Result<T> = std::result::Result<T, Error>;
 
-pub fn bad(source: impl std::fmt::Debug, reason: impl std::fmt::Display) -> Error {
-    Error::Unfit(format!("cannot read {source:?}: {reason}"))
+pub fn unreadable_model(source: impl std::fmt::Debug, reason: impl std::fmt::Display) -> Error {
+    Error::InvalidRequest(format!("cannot read {source:?}: {reason}"))
 }

@@ -15,17 +15,17 @@ use crate::error::{Error, Result};
 /// The time limit of a request for a model's headers.
 pub const METADATA_TIMEOUT: Duration = Duration::from_secs(30);
 /// Ollama's description of a model can hold its vocabulary.
-const LONGEST_ANSWER: u64 = 128 << 20;
-const LONGEST_MESSAGE: usize = 300;
+const MAX_ANSWER: u64 = 128 << 20;
+const MAX_MESSAGE: usize = 300;
 
-/// It follows no redirect, and trusts the system's certificates.
-pub fn agent(host: &str, patience: Duration) -> Agent {
+/// The agent follows no redirect, and trusts the system's certificates.
+pub fn agent(host: &str, timeout: Duration) -> Agent {
     let is_local = |ip: IpAddr| ip.is_loopback() || ip.is_unspecified();
     let is_local = host == "localhost" || host.trim_matches(['[', ']']).parse().is_ok_and(is_local);
     #[allow(deprecated, reason = "the other provider needs a far larger C build")]
     let _ = rustls::crypto::ring::default_provider().install_default();
     let config = Agent::config_builder()
-        .timeout_global(Some(patience))
+        .timeout_global(Some(timeout))
         .http_status_as_error(false)
         .max_redirects(0)
         // llama-server closes idle connections without saying so.
@@ -39,14 +39,14 @@ pub fn agent(host: &str, patience: Duration) -> Agent {
 pub struct Client {
     agent: Agent,
     base: String,
-    /// For messages.
+    /// The address without its password, for messages.
     pub address: String,
-    patience: Duration,
+    timeout: Duration,
 }
 
 impl Client {
     /// Reads the address as `OLLAMA_HOST` is read. It may end in the `/v1` or `/api` that clients use.
-    pub fn new(typed: &str, usual_port: u16, patience: Duration) -> Result<Self> {
+    pub fn new(typed: &str, usual_port: u16, timeout: Duration) -> Result<Self> {
         let text = typed.trim().trim_matches(['"', '\'']).trim_end_matches('/');
         let text = text.trim_end_matches("/v1").trim_end_matches("/api");
         let has_scheme = text.contains("://");
@@ -71,11 +71,11 @@ impl Client {
         let end = format!("{port}{}", uri.path().trim_end_matches('/'));
         let (base, address) =
             (format!("{scheme}://{authority}{end}"), format!("{scheme}://{place}{end}"));
-        Ok(Self { agent: agent(authority.host(), patience), base, address, patience })
+        Ok(Self { agent: agent(authority.host(), timeout), base, address, timeout })
     }
 
-    /// A POST if there is a body.
-    pub fn ask<T: DeserializeOwned>(&self, path: &str, body: Option<Value>) -> Result<T> {
+    /// Sends a POST if there is a body, and otherwise a GET.
+    pub fn request<T: DeserializeOwned>(&self, path: &str, body: Option<Value>) -> Result<T> {
         let (url, address) = (format!("{}{path}", self.base), self.address.clone());
         let response = match body {
             Some(body) => {
@@ -86,16 +86,16 @@ impl Client {
         let answer = response.and_then(|mut response| {
             Ok((
                 response.status(),
-                response.body_mut().with_config().limit(LONGEST_ANSWER).read_to_vec()?,
+                response.body_mut().with_config().limit(MAX_ANSWER).read_to_vec()?,
             ))
         });
         match answer {
             Ok((status, body)) if status.is_success() => serde_json::from_slice(&body)
-                .map_err(|error| Error::Strange(address, format!("{path}: {error}"))),
+                .map_err(|error| Error::UnexpectedResponse(address, format!("{path}: {error}"))),
             Ok((status, body)) => {
                 Err(Error::Refused { address, status: status.as_u16(), message: message_in(&body) })
             }
-            Err(ureq::Error::Timeout(_)) => Err(Error::Slow(address, self.patience.into())),
+            Err(ureq::Error::Timeout(_)) => Err(Error::Timeout(address, self.timeout.into())),
             Err(ureq::Error::Io(error))
                 if [
                     ErrorKind::UnexpectedEof,
@@ -104,24 +104,24 @@ impl Client {
                 ]
                 .contains(&error.kind()) =>
             {
-                Err(Error::Broken(address, error.to_string()))
+                Err(Error::Disconnected(address, error.to_string()))
             }
             Err(
                 error @ (ureq::Error::Io(_)
                 | ureq::Error::HostNotFound
                 | ureq::Error::ConnectionFailed),
-            ) => Err(Error::Absent(address, error.to_string())),
-            Err(error) => Err(Error::Strange(address, error.to_string())),
+            ) => Err(Error::Unreachable(address, error.to_string())),
+            Err(error) => Err(Error::UnexpectedResponse(address, error.to_string())),
         }
     }
 }
 
-/// Ollama's error is a text, and llama-server's holds one.
+/// Ollama's `error` is a string, and llama-server's is an object with a `message`.
 fn message_in(body: &[u8]) -> String {
     let json: Value = serde_json::from_slice(body).unwrap_or_default();
     let whole = String::from_utf8_lossy(body);
     let message = json["error"].as_str().or(json["error"]["message"].as_str()).unwrap_or(&whole);
-    message.trim().chars().take(LONGEST_MESSAGE).collect()
+    message.trim().chars().take(MAX_MESSAGE).collect()
 }
 
 #[cfg(test)]

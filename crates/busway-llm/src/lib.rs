@@ -10,5 +10,5 @@ pub mod models;
 mod ollama;
 mod server;
 
-pub use bench::{Question, bench};
+pub use bench::{BenchOptions, bench};
 pub use error::Error;

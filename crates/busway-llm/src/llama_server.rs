@@ -1,4 +1,4 @@
-//! llama-server's API. It is told of its layers when it starts, and does not say where they are.
+//! llama-server's API. Its layer placement is fixed when it starts, and it does not report it.
 
 use busway_data::Nanos;
 use serde::Deserialize;
@@ -41,7 +41,7 @@ struct Timings {
 impl LlamaServer {
     /// `wanted` is the model's name, or a part of it or a path to it.
     pub fn open(client: Client, wanted: &str) -> Result<Self> {
-        let listing: Listing = client.ask("/v1/models", None)?;
+        let listing: Listing = client.request("/v1/models", None)?;
         let names: Vec<_> = listing.data.into_iter().map(|model| model.id).collect();
         let part = wanted.rsplit('/').next().unwrap_or(wanted).to_lowercase();
         let fitting: Vec<_> =
@@ -52,7 +52,7 @@ impl LlamaServer {
             .or(fitting.first().copied().filter(|_| fitting.len() == 1))
         {
             Some(model) => Ok(Self { model: model.clone(), client }),
-            None => Err(Error::Unfit(format!(
+            None => Err(Error::InvalidRequest(format!(
                 "{} serves {names:?}. Give --model one of those",
                 client.address
             ))),
@@ -67,7 +67,7 @@ impl Server for LlamaServer {
 
     fn generate(&self, prompt: &str, tokens: u32, _: Option<u32>) -> Result<Generation> {
         let body = json!({ "model": self.model, "prompt": prompt, "n_predict": tokens, "cache_prompt": false, "ignore_eos": true });
-        let Completion { timings } = self.client.ask("/completion", Some(body))?;
+        let Completion { timings } = self.client.request("/completion", Some(body))?;
         let time = |milliseconds: f64| Nanos((milliseconds * 1e6) as u64);
         Ok(Generation {
             load: None,

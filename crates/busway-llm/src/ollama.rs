@@ -16,8 +16,8 @@ use crate::{
 };
 
 pub const PORT: u16 = 11434;
-/// It answers a request to unload before it has done so.
-const UNLOADING: Duration = Duration::from_secs(30);
+/// Ollama answers a request to unload before it has finished, so this is how long to poll.
+const UNLOAD_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Ollama {
     client: Client,
@@ -53,12 +53,12 @@ pub fn named_address(given: Option<&str>) -> Option<String> {
     given.map(str::to_owned).or(env::var("OLLAMA_HOST").ok().filter(|host| !host.trim().is_empty()))
 }
 
-pub fn client(given: Option<&str>, patience: Duration) -> Result<Client> {
-    Client::new(named_address(given).as_deref().unwrap_or("127.0.0.1"), PORT, patience)
+pub fn client(given: Option<&str>, timeout: Duration) -> Result<Client> {
+    Client::new(named_address(given).as_deref().unwrap_or("127.0.0.1"), PORT, timeout)
 }
 
 pub fn names(client: &Client) -> Result<Vec<String>> {
-    let listing: Listing<Value> = client.ask("/api/tags", None)?;
+    let listing: Listing<Value> = client.request("/api/tags", None)?;
     Ok(listing
         .models
         .iter()
@@ -67,11 +67,13 @@ pub fn names(client: &Client) -> Result<Vec<String>> {
 }
 
 pub fn show<T: DeserializeOwned>(client: &Client, model: &str, is_verbose: bool) -> Result<T> {
-    match client.ask("/api/show", Some(json!({ "model": model, "verbose": is_verbose }))) {
-        Err(Error::Refused { status: 400 | 404, address, .. }) => Err(Error::Unfit(format!(
-            "Ollama at {address} has no {model:?}, only {:?}. Pull it first",
-            names(client)?
-        ))),
+    match client.request("/api/show", Some(json!({ "model": model, "verbose": is_verbose }))) {
+        Err(Error::Refused { status: 400 | 404, address, .. }) => {
+            Err(Error::InvalidRequest(format!(
+                "Ollama at {address} has no {model:?}, only {:?}. Pull it first",
+                names(client)?
+            )))
+        }
         shown => shown,
     }
 }
@@ -80,7 +82,7 @@ impl Ollama {
     pub fn open(client: Client, model: &str) -> Result<Self> {
         let shown: Value = show(&client, model, false)?;
         if shown["remote_host"].is_string() {
-            return Err(Error::Unfit(format!(
+            return Err(Error::InvalidRequest(format!(
                 "{model:?} runs on another host, not on this Ollama. Give a local model"
             )));
         }
@@ -120,7 +122,7 @@ impl Server for Ollama {
             options["num_gpu"] = layers.into();
         }
         let body = json!({ "model": self.model, "prompt": prompt, "raw": true, "stream": false, "options": options });
-        let done: Generated = self.client.ask("/api/generate", Some(body))?;
+        let done: Generated = self.client.request("/api/generate", Some(body))?;
         Ok(Generation {
             load: Some(done.load_duration),
             prompt: (done.prompt_eval_count, done.prompt_eval_duration),
@@ -128,8 +130,8 @@ impl Server for Ollama {
         })
     }
 
-    fn residence(&self) -> Result<Option<[u64; 2]>> {
-        let listing: Listing<Loaded> = self.client.ask("/api/ps", None)?;
+    fn memory_use(&self) -> Result<Option<[u64; 2]>> {
+        let listing: Listing<Loaded> = self.client.request("/api/ps", None)?;
         Ok(listing
             .models
             .iter()
@@ -140,10 +142,10 @@ impl Server for Ollama {
     fn unload(&self) -> Result<bool> {
         let (started, body) =
             (Instant::now(), json!({ "model": self.model, "keep_alive": 0, "stream": false }));
-        self.client.ask::<Value>("/api/generate", Some(body))?;
-        while self.residence()?.is_some() {
-            if started.elapsed() > UNLOADING {
-                return Err(Error::Unfit(format!(
+        self.client.request::<Value>("/api/generate", Some(body))?;
+        while self.memory_use()?.is_some() {
+            if started.elapsed() > UNLOAD_TIMEOUT {
+                return Err(Error::InvalidRequest(format!(
                     "{:?} stays loaded, so someone is using it. Try again when it is idle",
                     self.model
                 )));

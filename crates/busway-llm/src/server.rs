@@ -14,7 +14,7 @@ pub struct Generation {
 pub trait Server: Sync {
     fn name(&self) -> &'static str;
 
-    /// `None` if it cannot move them.
+    /// Returns the model's layer count, or `None` if the server cannot move layers.
     fn layers(&self) -> Option<u32> {
         None
     }
@@ -22,11 +22,11 @@ pub trait Server: Sync {
     fn generate(&self, prompt: &str, tokens: u32, gpu_layers: Option<u32>) -> Result<Generation>;
 
     /// The loaded model's bytes, and how many of them are in VRAM.
-    fn residence(&self) -> Result<Option<[u64; 2]>> {
+    fn memory_use(&self) -> Result<Option<[u64; 2]>> {
         Ok(None)
     }
 
-    /// Says whether it can.
+    /// Unloads the model, and returns whether the server can do so.
     fn unload(&self) -> Result<bool> {
         Ok(false)
     }

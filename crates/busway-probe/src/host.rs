@@ -1,4 +1,4 @@
-//! The system around the GPUs.
+//! Describes the host: its CPU, kernel, memory limits and container.
 
 use std::{env, fs, path::Path};
 

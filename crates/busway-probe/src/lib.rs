@@ -9,12 +9,12 @@ mod plan;
 
 pub use error::Error;
 pub use nvml_machine::describe_by_nvml;
-pub use plan::{Experiment, Experimenting, Plan, Probe, Progress, Sizes};
+pub use plan::{Experiment, ExperimentPlan, Plan, Probe, Progress, Sizes};
 
 cfg_if::cfg_if! {
     if #[cfg(all(target_os = "linux", target_arch = "x86_64", target_env = "gnu"))] {
         mod bench;
-        mod card;
+        mod probed_gpu;
         mod experiments;
         mod host;
         mod machine;

@@ -6,7 +6,7 @@ use busway::{cuda::Device, host::Cpus};
 use busway_data::machine::{Load, Machine};
 use nvml_wrapper::Nvml;
 
-use crate::{bench, card::Card, error::Error, host, plan::Probe};
+use crate::{bench, error::Error, host, plan::Probe, probed_gpu::ProbedGpu};
 
 /// How long the counters of a GPU that works for others are watched.
 const WATCHING_TIME: Duration = Duration::from_secs(1);
@@ -27,21 +27,22 @@ pub fn probe(probe: &Probe<'_>) -> Result<Machine, Error> {
         probe.gpus.iter().map(|&index| Device::get(index)).collect::<Result<Vec<_>, _>>()?;
     let nvml = Nvml::init().ok();
     let sysfs = probe.root.join("sys");
-    let card = |(&index, device)| Card::new(index, device, nvml.as_ref(), &sysfs);
-    let mut cards = probe.gpus.iter().zip(devices).map(card).collect::<Result<Vec<_>, _>>()?;
+    let probed = |(&index, device)| ProbedGpu::new(index, device, nvml.as_ref(), &sysfs);
+    let mut probed_gpus =
+        probe.gpus.iter().zip(devices).map(probed).collect::<Result<Vec<_>, _>>()?;
 
     let mut machine = Machine { host: host::describe(probe.root), ..Machine::default() };
     machine.host.driver = nvml.as_ref().and_then(|nvml| nvml.sys_driver_version().ok());
     if !probe.plan.cases.is_empty() {
-        bench::run(probe, &mut cards, &mut machine);
+        bench::run(probe, &mut probed_gpus, &mut machine);
     }
-    let others_work = cards.iter().filter(|card| card.gpu.load == Load::Working);
+    let others_work = probed_gpus.iter().filter(|probed| probed.gpu.load == Load::Working);
     thread::sleep(
         others_work
-            .map(|card| WATCHING_TIME.saturating_sub(card.read_at.elapsed()))
+            .map(|probed| WATCHING_TIME.saturating_sub(probed.read_at.elapsed()))
             .max()
             .unwrap_or_default(),
     );
-    machine.gpus = cards.into_iter().map(Card::finish).collect();
+    machine.gpus = probed_gpus.into_iter().map(ProbedGpu::finish).collect();
     Ok(machine)
 }

@@ -18,13 +18,13 @@ use nvml_wrapper::{
 };
 
 /// With less device memory in use than this, no program has a context.
-const LEAST_CONTEXT: u64 = 32 << 20;
+const MIN_CONTEXT: u64 = 32 << 20;
 /// NVML's longest sampling period.
 const UTILISATION_PERIOD: Duration = Duration::from_secs(1);
 
-pub struct Sensors<'n>(nvml_wrapper::Device<'n>);
+pub struct NvmlDevice<'n>(nvml_wrapper::Device<'n>);
 
-impl<'n> Sensors<'n> {
+impl<'n> NvmlDevice<'n> {
     /// NVML numbers GPUs differently from CUDA. A MIG slice has its own UUID, but its card's address.
     pub fn find(nvml: &'n Nvml, uuid: &str, address: Option<String>) -> Option<Self> {
         let by_uuid = nvml.device_by_uuid(format!("GPU-{uuid}")).ok();
@@ -74,12 +74,12 @@ impl<'n> Sensors<'n> {
         self.0.utilization_rates().ok().map(|rates| rates.gpu)
     }
 
-    /// Ask before making a context, or busway counts as a user. In a container the list of processes
-    /// can be empty, and only the utilisation shows the others.
+    /// Call this before creating a context, or busway itself counts as a user. In a container the
+    /// list of processes can be empty, and only the utilisation shows the others.
     pub fn load(&self) -> Load {
         use PerformanceState::{One, Two, Zero};
         let has_users = self.0.running_compute_processes().is_ok_and(|users| !users.is_empty());
-        let is_empty = self.0.memory_info().is_ok_and(|memory| memory.used < LEAST_CONTEXT);
+        let is_empty = self.0.memory_info().is_ok_and(|memory| memory.used < MIN_CONTEXT);
         let is_busy = || !is_empty && self.busy_percent() >= Some(Load::WORKING_PERCENT);
         // The utilisation may be that of a program which has just ended.
         let deadline = Instant::now() + UTILISATION_PERIOD;
@@ -97,7 +97,7 @@ impl<'n> Sensors<'n> {
         self.0.pcie_replay_counter().ok().map(u64::from)
     }
 
-    /// Bytes up and down so far. The counters wrap at 32 bits.
+    /// Returns the H2D and D2H bytes so far. The counters wrap at 32 bits.
     pub fn byte_counters(&self) -> Option<[u32; 2]> {
         let fields =
             [NVML_FI_DEV_PCIE_COUNT_RX_BYTES, NVML_FI_DEV_PCIE_COUNT_TX_BYTES].map(FieldId);
@@ -110,7 +110,7 @@ impl<'n> Sensors<'n> {
         Some([next()?, next()?])
     }
 
-    /// The rates up and down, each sampled over 20 ms.
+    /// Returns the H2D and D2H throughput, each sampled over 20 ms.
     pub fn sampled_rates(&self) -> Option<[Rate; 2]> {
         let rate = |counter| {
             self.0.pcie_throughput(counter).ok().map(|kib| Rate(f64::from(kib) * 1024.0 / 1e9))

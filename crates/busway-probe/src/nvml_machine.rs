@@ -1,19 +1,20 @@
-//! A quick look at the GPUs' memory and links, by NVML alone: starting CUDA takes longer, and takes VRAM.
+//! Reads the GPUs' memory and PCIe links from NVML alone. Initialising CUDA is slower, and uses
+//! VRAM.
 
 use std::{env, path::Path};
 
 use busway_data::machine::{Gpu, Machine};
 use nvml_wrapper::Nvml;
 
-use crate::{host, nvml::Sensors};
+use crate::{host, nvml::NvmlDevice};
 
-/// It has no GPUs if NVML is missing. They are numbered by their place on the bus.
+/// The machine has no GPUs if NVML is missing. They are numbered in PCI bus order.
 pub fn describe_by_nvml() -> Machine {
     let gpus = |nvml: Nvml| {
         let all: Vec<_> = (0..nvml.device_count().unwrap_or(0))
-            .filter_map(|index| Sensors::at(&nvml, index))
+            .filter_map(|index| NvmlDevice::at(&nvml, index))
             .collect();
-        let uuids: Vec<_> = all.iter().map(Sensors::uuid).collect();
+        let uuids: Vec<_> = all.iter().map(NvmlDevice::uuid).collect();
         let visible = visible(env::var("CUDA_VISIBLE_DEVICES").ok().as_deref(), &uuids);
         visible
             .into_iter()
@@ -28,7 +29,8 @@ pub fn describe_by_nvml() -> Machine {
     }
 }
 
-/// As CUDA reads its list: numbers or the starts of UUIDs, up to the first that names no GPU.
+/// Parses `CUDA_VISIBLE_DEVICES` as CUDA does: indices or UUID prefixes, up to the first that names
+/// no GPU.
 fn visible(list: Option<&str>, uuids: &[String]) -> Vec<usize> {
     let find = |word: &str| match word.trim() {
         uuid if uuid.starts_with("GPU-") => uuids.iter().position(|own| own.starts_with(uuid)),

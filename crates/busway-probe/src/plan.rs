@@ -4,7 +4,7 @@ use std::path::Path;
 
 use busway_data::{Bytes, cases};
 
-/// Told of each case as it starts: how many are done, of how many, and its name.
+/// Called as each case starts, with the number of cases done, the total, and the case's name.
 pub type Progress<'a> = &'a dyn Fn(usize, usize, &str);
 
 pub struct Probe<'a> {
@@ -24,9 +24,9 @@ pub enum Experiment {
     Jitter,
 }
 
-pub struct Experimenting<'a> {
+pub struct ExperimentPlan<'a> {
     pub chosen: &'a [Experiment],
-    /// Of the matrices. Each is a multiple of 8, up to 16,384.
+    /// The matrices' row counts. Each is a multiple of 8, up to 16,384.
     pub sizes: &'a [usize],
     pub loads_busy: bool,
     pub progress: Progress<'a>,
@@ -34,7 +34,7 @@ pub struct Experimenting<'a> {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Sizes {
-    /// From 4 B to 1 GiB for the cases that draw a curve, and 256 MiB for the rest.
+    /// From 4 B to 1 GiB for the cases that sweep over sizes, and 256 MiB for the rest.
     Sweep,
     One(Bytes),
     /// One size that takes this link a few milliseconds.
@@ -51,7 +51,7 @@ impl Plan {
     /// What `busway check` needs.
     pub fn check() -> Self {
         use cases::*;
-        let solo = [
+        let single = [
             UP_PINNED,
             DOWN_PINNED,
             UP_PAGEABLE,
@@ -62,7 +62,7 @@ impl Plan {
             HOST_COPY,
         ];
         Self {
-            cases: [&solo[..], &[NUMA_UP, NUMA_DOWN, PEER_DIRECT, ALL_UP, ALL_DOWN]].concat(),
+            cases: [&single[..], &[NUMA_UP, NUMA_DOWN, PEER_DIRECT, ALL_UP, ALL_DOWN]].concat(),
             sizes: Sizes::Quick,
         }
     }

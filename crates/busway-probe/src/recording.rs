@@ -1,4 +1,4 @@
-//! The command's side of a `.busway` file: making it, and completing it once the program has ended.
+//! Creates a `.busway` file for the recorder to write, and completes it once the program has ended.
 
 use std::{
     env,
@@ -18,7 +18,7 @@ use busway_data::{
 use busway_files::{
     Contents, Destination, Inputs, OutputKind, OutputPath, cannot_write, folder_of,
 };
-use busway_import::trace::recording::{Survey, survey};
+use busway_import::trace::recording::{RecordingScan, scan};
 use busway_record::unique;
 
 use crate::{
@@ -26,7 +26,7 @@ use crate::{
     plan::{Plan, Probe, Sizes},
 };
 
-/// Stands for the command, among the processes that write to the file.
+/// The process id under which busway itself adds records to the file.
 const COMMAND: u64 = 0;
 
 pub struct Recording {
@@ -53,7 +53,8 @@ impl Recording {
         started.with_context(|| cannot_write(path))
     }
 
-    /// Of this process, whose own arguments may well name the recording that it is to replace.
+    /// Creates a recording of this process. Its own arguments may name the recording that it
+    /// replaces.
     pub fn of_this_process(path: &Path) -> anyhow::Result<Self> {
         let output = OutputPath { path, kind: OutputKind::Recording, force: true };
         let is_other_file =
@@ -63,7 +64,8 @@ impl Recording {
         Self::create(output)
     }
 
-    /// In this folder, named for the command's script or program, and numbered if that is taken.
+    /// Creates a recording in the current folder, named after the command's script or program, and
+    /// numbered if that name is taken.
     pub fn named_for(command: &[OsString]) -> anyhow::Result<Self> {
         let words = command.iter().map(Path::new);
         let script = words.clone().find(|word| word.extension().is_some_and(|kind| kind == "py"));
@@ -90,20 +92,21 @@ impl Recording {
         unreachable!("a folder holds fewer files than there are numbers")
     }
 
-    /// One that another process made for `output`, to complete it.
+    /// Opens a recording that another process created for `output`, in order to complete it.
     pub fn reopen(path: &Path, output: Option<&Path>) -> anyhow::Result<Self> {
         let file = File::options().append(true).open(path).with_context(|| cannot_write(path))?;
         let target = output.filter(|output| output.canonicalize().ok() != path.canonicalize().ok());
         Ok(Self { path: path.to_owned(), token: 0, file, target: target.map(Path::to_owned) })
     }
 
-    /// Adds the lines of native stacks and the GPUs' links, which are measured if `may_load`.
+    /// Adds the source lines of native stacks, and the GPUs' PCIe links. Their bandwidth is
+    /// measured if `may_load`.
     pub fn complete(
         &mut self,
         may_load: bool,
         warn: impl FnOnce(String),
-    ) -> anyhow::Result<Survey> {
-        let found = survey(File::open(&self.path)?, &env::current_dir().unwrap_or_default())?;
+    ) -> anyhow::Result<RecordingScan> {
+        let found = scan(File::open(&self.path)?, &env::current_dir().unwrap_or_default())?;
         let machine = (!found.gpus.is_empty())
             .then(|| machine(|address| found.gpus.contains(address), may_load));
         let machine =
@@ -116,9 +119,9 @@ impl Recording {
         Ok(found)
     }
 
-    /// Puts a completed recording where the user asked for it, unless that would trade a file for a
-    /// recording with no GPU work.
-    pub fn save(&self, found: &Survey) -> anyhow::Result<Saved> {
+    /// Moves a completed recording to where the user asked for it, unless a recording with no GPU
+    /// work would replace a file.
+    pub fn save(&self, found: &RecordingScan) -> anyhow::Result<Saved> {
         let Some(target) = &self.target else { return Ok(Saved::InFile(self.path.clone())) };
         let save = |destination: Destination| match &destination {
             Destination::File(old)
@@ -161,14 +164,14 @@ fn start(path: &Path) -> io::Result<Recording> {
     Ok(Recording { path: path.to_owned(), token, file, target: None })
 }
 
-/// The name is a visible one, since this file holds the recording if busway is killed.
+/// The file is not hidden, since it holds the recording if busway is killed.
 fn start_temporary(folder: &Path, target: &Path) -> io::Result<Recording> {
     let stem = target.file_stem().unwrap_or_default().to_string_lossy();
     let prefix = format!("{stem:.48}.partial-");
     let made = tempfile::Builder::new().prefix(&prefix).suffix(".busway").make_in(folder, start)?;
     let (recording, _) = made.keep()?;
     if let Some(old) = target.metadata().ok().filter(|old| old.is_file()) {
-        // A private recording's successor is private from the start.
+        // The replacement of a private recording must be private from the start.
         let _ = recording
             .file
             .set_permissions(Permissions::from_mode(old.permissions().mode() | 0o600));

@@ -1,4 +1,4 @@
-//! Times a buffer's trip to the GPU and back: plain, through the engine, and pinned.
+//! Times a buffer's H2D and D2H copies: pageable by the driver, pageable by the engine, and pinned.
 
 use std::time::Instant;
 
@@ -34,7 +34,7 @@ pub fn round_trip(gpu: usize) -> Result<RoundTrip, Error> {
             bypass = Some(reason.describe().to_owned());
         }
     };
-    // The routes take turns, so that a change in the machine's load falls on all alike.
+    // The routes alternate, so that a change in the machine's load affects all alike.
     for _ in 0..=TRIPS {
         let mut returned = vec![0; len];
         plain.up(&mut source, |source| buffer.write(source))?;
@@ -81,7 +81,8 @@ impl Samples {
         source: &mut [u8],
         copy: impl FnOnce(&[u8]) -> cuda::Result<()>,
     ) -> Result<(), Error> {
-        // Changed on every page, so that what an earlier trip left on the GPU cannot pass the check.
+        // Every page is changed, so that what an earlier trip left on the GPU cannot pass the
+        // check.
         source.iter_mut().step_by(4096).for_each(|byte| *byte = byte.wrapping_add(1));
         self.up.push(timed(|| copy(source))?);
         Ok(())

@@ -4,7 +4,7 @@ use busway_data::{machine::Machine, round_trip::RoundTrip};
 
 use crate::{
     error::Error,
-    plan::{Experimenting, Probe},
+    plan::{ExperimentPlan, Probe},
 };
 
 pub fn gpu_count() -> Result<usize, Error> {
@@ -24,7 +24,7 @@ pub fn round_trip(_: usize) -> Result<RoundTrip, Error> {
 }
 
 /// Experiments follow a probe, which has already failed here.
-pub fn experiment(_: &Experimenting<'_>, _: &mut Machine) {}
+pub fn experiment(_: &ExperimentPlan<'_>, _: &mut Machine) {}
 
 pub mod host {
     use std::path::Path;

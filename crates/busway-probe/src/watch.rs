@@ -1,4 +1,4 @@
-//! Follows what crosses the links, without touching them.
+//! Monitors PCIe throughput through NVML, without loading the links.
 
 use std::{
     thread,
@@ -9,7 +9,7 @@ use busway::cuda::Device;
 use busway_data::{Link, Rate, traffic::Traffic};
 use nvml_wrapper::Nvml;
 
-use crate::{card::find_in_nvml, error::Error, nvml::Sensors};
+use crate::{error::Error, nvml::NvmlDevice, probed_gpu::find_in_nvml};
 
 const POLL: Duration = Duration::from_millis(10);
 
@@ -33,23 +33,23 @@ impl Watch {
     pub fn next(&self, interval: Duration) -> Result<Vec<Traffic>, Error> {
         let end = Instant::now() + interval;
         let watch = |&(index, device): &(usize, Device)| {
-            let sensors = find_in_nvml(&self.nvml, device)
+            let nvml_device = find_in_nvml(&self.nvml, device)
                 .ok_or_else(|| Error::NoNvml(format!("it does not list GPU {index}")))?;
-            let replays_before = sensors.replays();
-            let counted = counted(&sensors, end);
-            let rates = counted.or_else(|| sampled(&sensors, end));
+            let replays_before = nvml_device.replays();
+            let counted = counted(&nvml_device, end);
+            let rates = counted.or_else(|| sampled(&nvml_device, end));
             thread::sleep(end.saturating_duration_since(Instant::now()));
-            let view = sensors.view();
+            let view = nvml_device.view();
             Ok(Traffic {
                 elapsed: (end - self.started).into(),
                 gpu: index,
                 up: rates.map(|rates| rates[0]),
                 down: rates.map(|rates| rates[1]),
                 is_sampled: counted.is_none(),
-                busy_percent: sensors.busy_percent(),
+                busy_percent: nvml_device.busy_percent(),
                 link: view.state,
                 best_link: view.best,
-                replays: sensors
+                replays: nvml_device
                     .replays()
                     .zip(replays_before)
                     .map(|(after, before)| after.saturating_sub(before)),
@@ -65,22 +65,22 @@ impl Watch {
     }
 }
 
-fn counted(sensors: &Sensors<'_>, end: Instant) -> Option<[Rate; 2]> {
-    let mut meter = Meter::new(sensors.view().best.unwrap_or(Link::FASTEST));
-    let mut last = (sensors.byte_counters()?, Instant::now());
+fn counted(nvml_device: &NvmlDevice<'_>, end: Instant) -> Option<[Rate; 2]> {
+    let mut meter = ThroughputMeter::new(nvml_device.view().best.unwrap_or(Link::FASTEST));
+    let mut last = (nvml_device.byte_counters()?, Instant::now());
     while last.1 < end {
         thread::sleep(POLL.min(end - last.1));
-        let now = (sensors.byte_counters()?, Instant::now());
+        let now = (nvml_device.byte_counters()?, Instant::now());
         meter.add(last.0, now.0, now.1 - last.1);
         last = now;
     }
     meter.rates()
 }
 
-fn sampled(sensors: &Sensors<'_>, end: Instant) -> Option<[Rate; 2]> {
-    let mut samples = vec![sensors.sampled_rates()?];
+fn sampled(nvml_device: &NvmlDevice<'_>, end: Instant) -> Option<[Rate; 2]> {
+    let mut samples = vec![nvml_device.sampled_rates()?];
     while Instant::now() + 4 * POLL < end {
-        samples.push(sensors.sampled_rates()?);
+        samples.push(nvml_device.sampled_rates()?);
         thread::sleep(POLL);
     }
     Some([0, 1].map(|way| {
@@ -89,14 +89,14 @@ fn sampled(sensors: &Sensors<'_>, end: Instant) -> Option<[Rate; 2]> {
 }
 
 /// Adds up counters that a full link wraps many times a second.
-struct Meter {
-    /// Over a longer gap a counter could have gone all the way round, so the gap is left out.
+struct ThroughputMeter {
+    /// In a longer gap a counter could wrap completely, so such a gap is left out.
     longest_gap: Duration,
     bytes: [u64; 2],
     time: Duration,
 }
 
-impl Meter {
+impl ThroughputMeter {
     fn new(link: Link) -> Self {
         let longest_gap = Duration::from_nanos((f64::from(u32::MAX) / link.rate().0) as u64);
         Self { longest_gap, bytes: [0; 2], time: Duration::ZERO }
@@ -122,7 +122,7 @@ mod tests {
 
     #[test]
     fn wraps_are_followed_and_long_gaps_left_out() {
-        let mut meter = Meter::new(Link::new(5, 16).unwrap());
+        let mut meter = ThroughputMeter::new(Link::new(5, 16).unwrap());
         meter.add([0, 0], [7, 7], Duration::from_millis(100));
         assert_eq!(meter.rates(), None);
         meter.add([u32::MAX - 99_999_999, 0], [400_000_000, 10_000_000], Duration::from_millis(10));

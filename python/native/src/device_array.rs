@@ -19,7 +19,7 @@ use crate::{dtypes, errors::exception, gpu::Gpu};
 
 /// Arrays below this size share one allocation, since each costs a call that waits for the GPU.
 const SHARES_BELOW: usize = 256 << 10;
-/// As the driver's own.
+/// This matches the alignment of `cuMemAlloc`.
 const ALIGNMENT: usize = 256;
 
 /// Freeing waits for all of the GPU's streams, so no consumer's work can still be using it.
@@ -36,7 +36,7 @@ impl Drop for Allocation {
 /// An array on the GPU, which PyTorch, CuPy, JAX and others take without a copy, by `from_dlpack`.
 #[pyclass(frozen, module = "busway")]
 pub struct DeviceArray {
-    /// `None` only as it drops.
+    /// It is `None` only during `drop`.
     allocation: Option<Arc<Allocation>>,
     address: u64,
     layout: Layout,

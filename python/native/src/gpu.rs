@@ -21,7 +21,7 @@ pub struct Gpu {
     pub engine: &'static Engine,
     pub unpacker: Mutex<Unpacker<'static>>,
     pub upload_thread: OnceLock<Sender<Task>>,
-    /// For frameworks that do not show their own.
+    /// The stream for frameworks that do not expose their own.
     stream: Stream<'static>,
 }
 
@@ -104,7 +104,7 @@ pub fn parse_vram(text: &str) -> PyResult<u64> {
     busway_data::parse_vram(text).map(|bytes| bytes.0).map_err(refuse)
 }
 
-/// That of this thread's context, or the first.
+/// Returns the GPU of this thread's current context, or GPU 0.
 #[pyfunction]
 pub fn current_gpu(py: Python<'_>) -> PyResult<i32> {
     count(py)?;
@@ -124,7 +124,7 @@ pub fn synchronize(py: Python<'_>, gpu: usize) -> PyResult<()> {
     py.detach(|| context.synchronize()).map_err(exception)
 }
 
-/// The work that a stream holds now, which any thread can wait for.
+/// A CUDA event after the work that is now queued on a stream. Any thread can wait for it.
 #[pyclass(frozen, module = "busway._native")]
 pub struct Event(&'static Gpu, cuda::Event);
 
@@ -136,7 +136,7 @@ impl Event {
         let _current = gpu.context.enter().map_err(exception)?;
         // SAFETY: the adapter vouches for the stream.
         if unsafe { StreamRef::from_raw(stream as _) }.is_capturing().map_err(exception)? {
-            // A wait for the event would ruin the capture.
+            // A wait for the event would invalidate the capture.
             return Err(exception(busway::Error::Capturing));
         }
         gpu.record_event(stream).map(|event| Self(gpu, event)).map_err(exception)

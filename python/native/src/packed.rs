@@ -18,10 +18,11 @@ use crate::{
     target::Target,
 };
 
-/// An array in a lossless form that crosses the link in fewer bytes. `busway.pack` makes one.
+/// A losslessly compressed array, which needs less PCIe bandwidth to upload. `busway.pack` makes
+/// one.
 #[pyclass(frozen, module = "busway")]
 pub struct Packed {
-    /// `None` only as it drops.
+    /// It is `None` only during `drop`.
     bytes: Option<Arc<busway::Packed>>,
     layout: Layout,
     /// The name of the framework whose array it was.
@@ -52,7 +53,7 @@ impl Packed {
         Ok((arrays.remove(0), addresses[0]))
     }
 
-    /// As `transfers::send` does for a plain array.
+    /// Uploads and decompresses the array, as `transfers::send` uploads a plain one.
     pub fn send<'py>(
         &self,
         target: &Target<'_, 'py>,
@@ -92,13 +93,13 @@ impl Packed {
         self.layout.dtype().name()
     }
 
-    /// Once unpacked.
+    /// The size in bytes once decompressed.
     #[getter]
     fn nbytes(&self) -> usize {
         self.layout.size()
     }
 
-    /// What it holds, and what crosses the link.
+    /// The compressed size in bytes, which is what an upload copies.
     #[getter]
     fn packed_nbytes(&self) -> usize {
         self.bytes().packed_size()
@@ -113,9 +114,9 @@ impl Packed {
         )
     }
 
-    /// Into a new array on the host.
+    /// Decompresses into a new array on the host.
     fn _unpack<'py>(&self, target: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-        // A forked child lacks the memory.
+        // This fails in a forked child, which does not inherit the memory.
         gpu::count(target.py())?;
         let (array, address) = self.allocate(&Target::new(target)?, 0)?;
         if self.nbytes() > 0 {

@@ -1,4 +1,4 @@
-//! Uploads of packed arrays that go ahead of their use, and never hold the caller up.
+//! Asynchronous uploads of packed arrays, which prefetch them without blocking the caller.
 
 use std::{
     sync::{
@@ -22,11 +22,11 @@ use crate::{
     target::Target,
 };
 
-/// The upload's end, once it is on its stream.
+/// The event that follows the upload, or the error. It is set once the upload is queued.
 type Completion = OnceLock<Result<Event, String>>;
 
-/// An array on its way. Its memory belongs to the `home` stream, whose later work follows the upload
-/// before that memory can be reused.
+/// An array that is being uploaded. Its memory belongs to the `home` stream, which must wait for
+/// the upload before that memory can be reused.
 #[pyclass(frozen, module = "busway._native")]
 pub struct PendingUpload {
     #[pyo3(get)]
@@ -40,7 +40,7 @@ pub struct PendingUpload {
 
 #[pymethods]
 impl PendingUpload {
-    /// It goes on the `side` stream, after the work that `home` holds now.
+    /// The upload runs on the `side` stream, after the work that is now queued on `home`.
     #[new]
     fn new(
         packed: &Packed,
@@ -50,7 +50,8 @@ impl PendingUpload {
         side: usize,
     ) -> PyResult<Self> {
         let gpu = Gpu::get(target.py(), number)?;
-        // Only staging is worth a thread: the caller's launches would queue behind its calls to the driver.
+        // Only a staged upload needs the thread. A pinned one is queued faster here, where the
+        // caller's launches do not contend with it for the driver.
         let upload_thread =
             (!packed.bytes().is_pinned()).then(|| upload_thread(&gpu.upload_thread)).transpose()?;
         let (array, address) = packed.allocate(&Target::new(target)?, number)?;
@@ -76,7 +77,7 @@ impl PendingUpload {
         Ok(Self { array: array.unbind(), home, gpu, completion, has_home_waited: OnceLock::new() })
     }
 
-    /// Has the stream wait for the array, or without one, this thread.
+    /// Makes the stream wait for the upload. Without a stream, this thread waits.
     fn claim(&self, py: Python<'_>, stream: Option<usize>) -> PyResult<()> {
         if stream == self.home && self.has_home_waited.get().is_some() {
             return Ok(());
@@ -105,7 +106,7 @@ impl Drop for PendingUpload {
     }
 }
 
-/// Nobody waits for ever on a task that panicked or never ran.
+/// Sets an error on drop, so that nobody waits for ever on a task that panicked or never ran.
 struct CompletionGuard(Arc<Completion>);
 
 impl CompletionGuard {

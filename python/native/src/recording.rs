@@ -33,7 +33,7 @@ unsafe extern "C" fn initialize_nvtx(
     unsafe { busway_record::initialize_nvtx(get_table) }
 }
 
-fn failed(error: anyhow::Error) -> PyErr {
+fn os_error(error: anyhow::Error) -> PyErr {
     PyOSError::new_err(format!("{error:#}"))
 }
 
@@ -42,7 +42,7 @@ fn warn(message: String) {
     let _ = Python::attach(|py| py.import("warnings")?.call_method1("warn", (message,)).map(drop));
 }
 
-/// Records this process from its making until `stop`.
+/// Records this process from its construction until `stop`.
 #[pyclass(frozen, module = "busway._native")]
 pub struct Recorder {
     path: PathBuf,
@@ -58,11 +58,11 @@ impl Recorder {
     fn new(py: Python<'_>, path: PathBuf, contents: bool) -> PyResult<Self> {
         gpu::count(py)?;
         let path = path::absolute(path)?;
-        let recording = Recording::of_this_process(&path).map_err(failed)?;
+        let recording = Recording::of_this_process(&path).map_err(os_error)?;
         let (token, extras) = (recording.token, Extras { contents, counters: false });
         let file = recording.path.clone();
         let settings = Settings { file, token, from: 0, until: i64::MAX, extras };
-        // With the GIL, as it registers with Python.
+        // The GIL is held, because the recorder registers with Python.
         if let Err(reason) = busway_record::start(settings) {
             recording.discard();
             return Err(PyRuntimeError::new_err(format!("cannot record this process: {reason}")));
@@ -83,9 +83,9 @@ impl Recorder {
             };
             let waited = Device::count().and_then(|count| (0..count).try_for_each(wait));
             busway_record::stop();
-            let found = recording.complete(false, warn).map_err(failed)?;
-            if !matches!(recording.save(&found).map_err(failed)?, Saved::InFile(_)) {
-                let _ = self.unsaved.set(explain(&recording.path).map_err(failed)?);
+            let found = recording.complete(false, warn).map_err(os_error)?;
+            if !matches!(recording.save(&found).map_err(os_error)?, Saved::InFile(_)) {
+                let _ = self.unsaved.set(explain(&recording.path).map_err(os_error)?);
             }
             recording.remove_temporary();
             waited.map_err(exception)
@@ -93,7 +93,7 @@ impl Recorder {
     }
 
     fn explain(&self, py: Python<'_>) -> PyResult<Rendered> {
-        let of_file = || py.detach(|| explain(&self.path)).map_err(failed);
+        let of_file = || py.detach(|| explain(&self.path)).map_err(os_error);
         self.unsaved.get().cloned().map_or_else(of_file, Ok)
     }
 }
@@ -107,12 +107,13 @@ fn explain(path: &Path) -> anyhow::Result<Rendered> {
     Ok((analysed.text(), analysed.html(trace.as_ref()), json))
 }
 
-/// `None` unless `busway run`'s library is in this process.
+/// Returns `None` unless `busway run`'s library is loaded in this process.
 #[pyfunction]
 pub fn run_summary() -> PyResult<Option<Rendered>> {
     let Some(tally) = busway_inject::tally::of_preloaded() else { return Ok(None) };
     let summary = tally.summary();
-    let json = serde_json::to_string(&versioned(&summary)).map_err(|error| failed(error.into()))?;
+    let json =
+        serde_json::to_string(&versioned(&summary)).map_err(|error| os_error(error.into()))?;
     let document = summary.document();
     Ok(Some((to_text(&document), to_html("busway run", &document), json)))
 }

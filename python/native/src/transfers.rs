@@ -1,4 +1,4 @@
-//! Batches of Python's arrays, up and down.
+//! Batched H2D and D2H copies of Python's arrays.
 
 use std::path::PathBuf;
 
@@ -46,14 +46,17 @@ fn send<'py>(
     Ok(arrays)
 }
 
-/// The exports' views where `is_wanted`, with `None` in place of the others.
+/// Returns the views of the exports that are on `gpu`, with `None` in place of the others.
 fn views(exports: &[Bound<'_, PyAny>], gpu: Option<usize>) -> PyResult<Vec<Option<View>>> {
     let mut views = view::of_all(exports)?;
     views.iter_mut().for_each(|view| drop(view.take_if(|view| view.gpu != gpu)));
     Ok(views)
 }
 
-fn in_places<'py>(views: &[Option<View>], arrays: Objects<'py>) -> Vec<Option<Bound<'py, PyAny>>> {
+fn merge_with_gaps<'py>(
+    views: &[Option<View>],
+    arrays: Objects<'py>,
+) -> Vec<Option<Bound<'py, PyAny>>> {
     let mut arrays = arrays.into_iter();
     views.iter().map(|view| view.as_ref().and_then(|_| arrays.next())).collect()
 }
@@ -77,7 +80,7 @@ pub fn upload<'py>(
     let on = (py, gpu, stream);
     let arrays =
         if layouts.is_empty() { Vec::new() } else { send(&target, on, &layouts, sources)? };
-    let (mut arrays, mut has_gaps) = (in_places(&views, arrays), false);
+    let (mut arrays, mut has_gaps) = (merge_with_gaps(&views, arrays), false);
     for (array, export) in arrays.iter_mut().zip(&exports).filter(|pair| pair.0.is_none()) {
         match export.cast_exact::<Packed>() {
             Ok(packed) => *array = Some(packed.get().send(&target, on, narrowing)?),
@@ -103,7 +106,7 @@ pub fn download<'py>(
     let out_views = outs.as_deref().map(|outs| views(outs, None)).transpose()?;
     let (arrays, addresses) = match outs.zip(out_views.as_deref()) {
         None => target.allocate(gpu, &layouts)?,
-        Some((outs, views)) => (outs, fit(views, &mut layouts)?),
+        Some((outs, views)) => (outs, check_outs(views, &mut layouts)?),
     };
     let places = sources.iter().flatten().zip(addresses.into_iter().zip(&layouts));
     // SAFETY: the exports and the arrays keep their memory alive until we return, and the adapter
@@ -116,18 +119,18 @@ pub fn download<'py>(
             (batch.collect::<busway::Result<Vec<_>>>().map_err(exception)?, Gpu::get(py, gpu)?);
         gpu.run(py, stream, |on| gpu.engine.download_all(&mut batch, on))?;
     }
-    Ok(in_places(&sources, arrays))
+    Ok(merge_with_gaps(&sources, arrays))
 }
 
-/// Checks each of `out=` against what will come down, takes over its strides, and gives its address.
-fn fit(outs: &[Option<View>], layouts: &mut [Layout]) -> PyResult<Vec<u64>> {
+/// Checks each array of `out=` against its download, adopts its strides, and returns its address.
+fn check_outs(outs: &[Option<View>], layouts: &mut [Layout]) -> PyResult<Vec<u64>> {
     if outs.len() != layouts.len() || outs.iter().any(Option::is_none) {
         return Err(PyValueError::new_err(
             "out= takes plain, writable host arrays, for plain GPU arrays. Detach any that need gradients",
         ));
     }
     let describe = |layout: &Layout| format!("{} of shape {:?}", layout.dtype(), layout.shape());
-    let fit_one = |(out, layout): (&View, &mut Layout)| {
+    let check_one = |(out, layout): (&View, &mut Layout)| {
         if (out.layout.dtype(), out.layout.shape()) != (layout.dtype(), layout.shape()) {
             let (found, wanted) = (describe(&out.layout), describe(layout));
             return Err(PyValueError::new_err(format!(
@@ -142,10 +145,10 @@ fn fit(outs: &[Option<View>], layouts: &mut [Layout]) -> PyResult<Vec<u64>> {
         layout.clone_from(&out.layout);
         Ok(out.address)
     };
-    outs.iter().flatten().zip(layouts).map(fit_one).collect()
+    outs.iter().flatten().zip(layouts).map(check_one).collect()
 }
 
-/// False only for a plain array with gaps or repeats. It uses a capsule up.
+/// Returns false only for a plain array with gaps or repeats. It consumes a DLPack capsule.
 #[pyfunction]
 pub fn is_packed(export: Bound<'_, PyAny>) -> PyResult<bool> {
     Ok(view::of_all(&[export])?.iter().flatten().all(|view| view.layout.is_packed()))

@@ -26,12 +26,12 @@ use smallvec::SmallVec;
 
 use crate::{dtypes, errors::exception, packed::Packed};
 
-/// Valid while the exported object lives.
+/// A view is valid while the exported object lives.
 pub struct View {
-    /// Of the first element.
+    /// The address of the first element.
     pub address: u64,
     pub layout: Layout,
-    /// `None` on the host.
+    /// It is `None` for an array on the host.
     pub gpu: Option<usize>,
     _capsule: Option<ImportedDlpack>,
 }
@@ -67,7 +67,7 @@ pub fn of_all<'py>(exports: &[Bound<'py, PyAny>]) -> PyResult<Vec<Option<View>>>
             return Ok(view.map(|view| View { _capsule: Some(capsule), ..view }));
         }
         if !known.as_ref().is_some_and(|known| export.is_exact_instance(&known.0)) {
-            known = Some((export.get_type(), describer(&export.get_type())?));
+            known = Some((export.get_type(), dlpack_describe_function(&export.get_type())?));
         }
         let Some(describe) = known.as_ref().and_then(|known| known.1) else { return Ok(None) };
         let mut tensor = MaybeUninit::uninit();
@@ -87,8 +87,8 @@ pub fn of_all<'py>(exports: &[Bound<'py, PyAny>]) -> PyResult<Vec<Option<View>>>
     Ok(views)
 }
 
-/// Not dlpark's own call, which also asks for the stream.
-fn describer(class: &Bound<'_, PyType>) -> PyResult<Describe> {
+/// dlpark's own call is not used, because it also asks for the stream.
+fn dlpack_describe_function(class: &Bound<'_, PyType>) -> PyResult<Describe> {
     let capsule = class
         .getattr(intern!(class.py(), "__dlpack_c_exchange_api__"))?
         .cast_into::<PyCapsule>()?;

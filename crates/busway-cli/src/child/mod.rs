@@ -1,6 +1,6 @@
-//! Runs a command as if busway were not between it and its caller.
+//! Runs a child command so that its signals and exit status behave as they do without busway.
 
-mod witness;
+mod group_signals;
 
 use std::{
     ffi::{OsStr, c_int},
@@ -18,41 +18,41 @@ use libc::{SIGCHLD, SIGINT, SIGPIPE, SIGTSTP, sigset_t};
 use rustix::process::{self, Signal};
 
 use crate::output::notice;
-use witness::Witness;
+use group_signals::GroupSignalMonitor;
 
 /// Rust ignores SIGPIPE before `main`; the child must get what our own caller set.
 static INHERITED_SIGPIPE: AtomicUsize = AtomicUsize::new(libc::SIG_DFL);
 
 #[used]
 #[unsafe(link_section = ".init_array")]
-static NOTE_SIGPIPE: extern "C" fn() = {
-    extern "C" fn note() {
+static SAVE_SIGPIPE: extern "C" fn() = {
+    extern "C" fn save() {
         // SAFETY: sets what Rust is about to, and installs no handler.
         INHERITED_SIGPIPE.store(unsafe { libc::signal(SIGPIPE, libc::SIG_IGN) }, Relaxed);
     }
-    note
+    save
 };
 
-/// Signals held back from this process, to be passed on. Create it before any thread, or that
-/// thread could take one.
-pub struct Relay {
-    relayed: sigset_t,
+/// Blocks this process's signals and forwards them to the child. Create it before any thread,
+/// because a thread with unblocked signals could receive one.
+pub struct SignalForwarder {
+    forwarded: sigset_t,
     inherited: sigset_t,
     saw_ctrl_c: bool,
 }
 
-impl Relay {
+impl SignalForwarder {
     pub fn new() -> Self {
-        let (mut relayed, mut inherited) = (MaybeUninit::zeroed(), MaybeUninit::zeroed());
+        let (mut forwarded, mut inherited) = (MaybeUninit::zeroed(), MaybeUninit::zeroed());
         // SAFETY: both sets are locals, and an all-zero set is valid.
         unsafe {
-            libc::sigfillset(relayed.as_mut_ptr());
-            // These stop a background job as a whole, us included.
-            libc::sigdelset(relayed.as_mut_ptr(), libc::SIGTTIN);
-            libc::sigdelset(relayed.as_mut_ptr(), libc::SIGTTOU);
-            libc::pthread_sigmask(libc::SIG_BLOCK, relayed.as_ptr(), inherited.as_mut_ptr());
+            libc::sigfillset(forwarded.as_mut_ptr());
+            // These must stop the whole background job, including this process.
+            libc::sigdelset(forwarded.as_mut_ptr(), libc::SIGTTIN);
+            libc::sigdelset(forwarded.as_mut_ptr(), libc::SIGTTOU);
+            libc::pthread_sigmask(libc::SIG_BLOCK, forwarded.as_ptr(), inherited.as_mut_ptr());
             Self {
-                relayed: relayed.assume_init(),
+                forwarded: forwarded.assume_init(),
                 inherited: inherited.assume_init(),
                 saw_ctrl_c: false,
             }
@@ -66,7 +66,7 @@ impl Relay {
         // SAFETY: between fork and exec the closure makes only system calls.
         unsafe {
             command.pre_exec(move || {
-                // SIGKILL cannot be relayed.
+                // SIGKILL cannot be forwarded, so the child must die with its parent.
                 process::set_parent_process_death_signal(Some(Signal::KILL))?;
                 if process::getppid() != Some(us) {
                     libc::raise(libc::SIGKILL);
@@ -82,15 +82,16 @@ impl Relay {
 
     /// Returns the child's status, or 128 plus the signal that killed it.
     pub fn wait(&mut self, mut child: Child, keeps_stdout: bool) -> io::Result<u8> {
-        let mut witness = Witness::new(self.relayed);
-        // The other ends of these should see them close when the child closes them.
+        let mut monitor = GroupSignalMonitor::new(self.forwarded);
+        // Our copies are closed so that the other end of a pipe sees the child close it.
         if let Ok(null) = File::options().read(true).write(true).open("/dev/null") {
             let _ = rustix::stdio::dup2_stdin(&null);
             let _ = (!keeps_stdout).then(|| rustix::stdio::dup2_stdout(&null));
         }
         loop {
-            // Lower signals come first, so a Ctrl-C is seen before the death that it caused.
-            if self.relay_next(child.id() as libc::pid_t, &mut witness) == SIGCHLD
+            // Lower-numbered signals are delivered first, so SIGINT is seen before the SIGCHLD that
+            // it caused.
+            if self.forward_next(child.id() as libc::pid_t, &mut monitor) == SIGCHLD
                 && let Some(status) = child.try_wait()?
             {
                 return Ok(
@@ -107,31 +108,32 @@ impl Relay {
             let (mut endings, no_time): (sigset_t, libc::timespec) = mem::zeroed();
             libc::sigaddset(&mut endings, SIGINT);
             libc::sigaddset(&mut endings, libc::SIGTERM);
-            // Those that have come were meant for the child.
+            // The pending ones were meant for the child, so they are discarded.
             while libc::sigtimedwait(&endings, ptr::null_mut(), &no_time) > 0 {}
             libc::pthread_sigmask(libc::SIG_UNBLOCK, &endings, ptr::null_mut());
         }
     }
 
-    /// If Ctrl-C killed the child, dies of it too. A shell stops a script only for that, and still
-    /// reports 130.
+    /// If Ctrl-C killed the child, this process raises SIGINT too. Only then does a shell stop its
+    /// script, and it still reports status 130.
     pub fn repeat_interrupt(&self, status: u8) {
         if self.saw_ctrl_c && c_int::from(status) == 128 + SIGINT {
             take_default_action(SIGINT);
         }
     }
 
-    fn relay_next(&mut self, child: libc::pid_t, witness: &mut Witness) -> c_int {
+    fn forward_next(&mut self, child: libc::pid_t, monitor: &mut GroupSignalMonitor) -> c_int {
         // SAFETY: all zeros is a valid `siginfo_t`, and the child is not reaped, so its pid is its own.
         unsafe {
             let mut info: libc::siginfo_t = mem::zeroed();
-            let signal = libc::sigwaitinfo(&self.relayed, &mut info);
+            let signal = libc::sigwaitinfo(&self.forwarded, &mut info);
             if signal <= 0 || signal == SIGCHLD {
                 return signal;
             }
             self.saw_ctrl_c |= signal == SIGINT && info.si_code == libc::SI_KERNEL;
             // To many programs a second signal means "abort without saving".
-            let child_has_it = witness.also_got(signal) && libc::getpgid(child) == libc::getpgrp();
+            let child_has_it =
+                monitor.was_sent_to_group(signal) && libc::getpgid(child) == libc::getpgrp();
             let is_from_child = info.si_code != libc::SI_KERNEL && info.si_pid() == child;
             if !child_has_it && !is_from_child {
                 libc::kill(child, signal);
@@ -145,7 +147,7 @@ impl Relay {
     }
 }
 
-/// Explains, and gives the status that a shell would.
+/// Prints why the program did not start, and returns the status that a shell would.
 pub fn cannot_start(program: &OsStr, error: &io::Error) -> ExitCode {
     let (fix, status) = match error.kind() {
         io::ErrorKind::NotFound if Path::new(program).is_file() => (

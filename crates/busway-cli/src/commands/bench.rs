@@ -13,11 +13,11 @@ use serde_json::json;
 use super::experiments::Options;
 use crate::{
     exit,
-    output::{Format, Formats, Output, drawn, notice},
-    source::Source,
+    output::{Format, Formats, Output, notice, render_as},
+    source::MachineSource,
 };
 
-/// Measure what this machine's links can do, and what they cost real work
+/// Measure PCIe bandwidth and latency, and what copies cost in real workloads
 #[derive(Args)]
 pub struct Bench {
     #[arg(default_value = "link", ignore_case = true)]
@@ -35,7 +35,7 @@ pub struct Bench {
     #[arg(long, conflicts_with_all = ["machine", "save"])]
     list: bool,
     #[command(flatten)]
-    source: Source,
+    source: MachineSource,
     #[command(flatten)]
     output: Output<Self>,
     #[command(flatten)]
@@ -48,11 +48,11 @@ impl Formats for Bench {
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 enum Suite {
-    /// Every kind of copy, in each direction and at every size
+    /// Throughput of cudaMemcpy and its alternatives, host-to-device (H2D) and D2H, at every size
     Link,
-    /// A matrix product's round trip under each memory strategy, beside the CPU
+    /// Matrix multiplication including its copies, for each kind of memory and on the CPU
     Matmul,
-    /// Preparing the next batch while this one computes
+    /// The gain from preparing and copying the next batch while the GPU computes
     Overlap,
     /// How much times vary, with and without pinning to cores
     Jitter,
@@ -67,7 +67,7 @@ impl Suite {
         self == other || self == Self::All
     }
 
-    /// The one whose case this is.
+    /// Returns the suite that a case belongs to.
     fn of(case: &str) -> Self {
         let first = case.split('/').next().unwrap_or_default();
         Self::from_str(if first == "sum" { "matmul" } else { first }, false)
@@ -109,7 +109,7 @@ impl Bench {
                 cases: chosen.iter().map(|case| case.0).collect(),
                 sizes: self.size.map_or(Sizes::Sweep, Sizes::One),
             },
-            // The two roofs.
+            // These give the roofline's two limits: PCIe bandwidth and device memory bandwidth.
             Suite::Matmul => {
                 Plan { cases: vec![cases::UP_PINNED, cases::DEVICE_READ], sizes: Sizes::Quick }
             }
@@ -157,7 +157,7 @@ impl Bench {
     fn measure(&self, plan: Plan) -> anyhow::Result<Machine> {
         self.source.get(&self.output, |progress| {
             if self.suite == Suite::All {
-                // Before minutes are spent on a model.
+                // A missing GPU should be reported before minutes are spent on a model.
                 self.source.probe(Plan::passive(), progress)?;
             }
             let mut of_llm = self.options.run_llm(progress)?;
@@ -181,14 +181,18 @@ impl Bench {
         })
     }
 
-    /// Says whether anything was measured.
+    /// Returns whether anything was measured.
     fn write(&self, machine: &mut Machine) -> anyhow::Result<bool> {
         let name = self.suite.to_possible_value().unwrap_or_default();
         let title = format!("busway bench {}", name.get_name());
         if self.suite == Suite::Link {
             let result = bench(machine);
             let other = |format| {
-                if format == Format::Csv { to_csv(&result) } else { drawn(&result, format, &title) }
+                if format == Format::Csv {
+                    to_csv(&result)
+                } else {
+                    render_as(&result, format, &title)
+                }
             };
             return self
                 .output
@@ -210,7 +214,7 @@ impl Bench {
             if format == Format::Csv {
                 figures_to_csv(&result)
             } else {
-                drawn(&result, format, &title)
+                render_as(&result, format, &title)
             }
         };
         self.output.write(&result, other, io::stdout()).map(|()| has_results)

@@ -20,15 +20,15 @@ use clap::{
 
 use crate::{
     exit,
-    output::{Format, Formats, Output, drawn, notice},
-    source::Source,
+    output::{Format, Formats, Output, notice, render_as},
+    source::MachineSource,
 };
 
-/// Say whether each GPU's link is healthy, and if not, which hop is at fault and what to do
+/// Check each GPU's PCIe link and bandwidth, and say which hop is at fault and what to do
 #[derive(Args)]
 pub struct Check {
     #[command(flatten)]
-    source: Source,
+    source: MachineSource,
     /// Put no load on any GPU, and judge the links by what their ports report
     #[arg(long, conflicts_with_all = ["load_busy", "machine"])]
     passive: bool,
@@ -41,7 +41,7 @@ pub struct Check {
     #[command(flatten)]
     output: Output<Self>,
     #[command(flatten)]
-    typed: Typed,
+    given: GivenValues,
 }
 
 impl Formats for Check {
@@ -52,8 +52,8 @@ impl Formats for Check {
 #[command(next_help_heading = "Is my figure right? (needs no GPU)")]
 #[command(group = ArgGroup::new("figure").args(["rate", "bytes"]).conflicts_with_all(["save", "passive", "load_busy"]))]
 #[command(group = ArgGroup::new("hardware").args(["link", "card", "slot", "memory_clock"]).multiple(true).conflicts_with_all(["machine", "save", "passive", "load_busy", "wanted"]))]
-struct Typed {
-    /// The rate that you measured, such as 12.2GB/s
+struct GivenValues {
+    /// The throughput that you measured, such as 12.2GB/s
     #[arg(long)]
     rate: Option<Rate>,
     /// Or the size of your copy, such as 256MiB
@@ -65,7 +65,7 @@ struct Typed {
     /// The kind of memory that you timed
     #[arg(long, value_name = "KIND", requires = "figure", ignore_case = true, value_parser = memory_parser())]
     memory: Option<Memory>,
-    /// The link to hold it against, such as gen3x16
+    /// The PCIe link to compare it with, such as gen3x16
     #[arg(long, conflicts_with_all = ["card", "slot"])]
     link: Option<Link>,
     /// Or the card, by its link or its name, such as "RTX 5060 Ti"
@@ -99,7 +99,7 @@ fn parse_card(text: &str) -> anyhow::Result<(Option<&'static str>, Link)> {
         .context("busway does not know this card. Give its link, such as gen4x16")
 }
 
-impl Typed {
+impl GivenValues {
     fn figure(&self) -> Option<Figure> {
         let rate = self.rate.or_else(|| self.bytes?.per(self.time?))?;
         Some(Figure { rate, bytes: self.bytes, memory: self.memory })
@@ -109,7 +109,7 @@ impl Typed {
         Some(MemoryBus { transfers: self.memory_clock?, bits: self.bus_width? })
     }
 
-    /// `None` if nothing was typed.
+    /// Returns `None` if no figure or hardware was given.
     fn machine(&self) -> Option<Machine> {
         let (name, card) = self.card.unzip();
         let (card, slot) = (card.or(self.link), self.slot.or(self.link));
@@ -117,7 +117,7 @@ impl Typed {
             .then(|| figure::described(name.flatten(), card, slot, self.memory_bus()))
     }
 
-    /// So that a misread value shows.
+    /// Prints each value as it was parsed, so that the user can spot a misreading.
     fn echo(&self) {
         let read = [
             self.rate.map(|rate| format!("a rate of {} GB/s", rate.0 as f32)),
@@ -139,33 +139,35 @@ impl Typed {
 impl Check {
     pub fn execute(self) -> anyhow::Result<ExitCode> {
         self.source.check(&self.output)?;
-        self.typed.echo();
+        self.given.echo();
         let plan = if self.passive { Plan::passive() } else { Plan::check() };
-        let machine = match self.typed.machine().filter(|_| self.source.machine.is_none()) {
+        let machine = match self.given.machine().filter(|_| self.source.machine.is_none()) {
             Some(described) => described,
             None => self
                 .source
                 .get(&self.output, |progress| self.source.probe(plan, progress))
-                .inspect_err(|error| self.publish_loss(error))?,
+                .inspect_err(|error| self.write_empty_metrics(error))?,
         };
-        let result = check(&machine, self.typed.figure());
+        let result = check(&machine, self.given.figure());
         let other = |format| {
             if format == Format::Prometheus {
                 to_prometheus(&result)
             } else {
-                drawn(&result, format, "busway check")
+                render_as(&result, format, "busway check")
             }
         };
         self.output.write(&result, other, io::stdout())?;
 
         let gates = self.require.iter().copied().chain(self.expect_gpus.map(Gate::GpuCount));
-        let (failures, mut said) = (gates.flat_map(|gate| gate.failures(&result)), BTreeSet::new());
-        failures.filter(|failure| said.insert(failure.clone())).for_each(notice);
-        Ok(if said.is_empty() { 0 } else { exit::GATE_FAILED }.into())
+        let (failures, mut printed) =
+            (gates.flat_map(|gate| gate.failures(&result)), BTreeSet::new());
+        failures.filter(|failure| printed.insert(failure.clone())).for_each(notice);
+        Ok(if printed.is_empty() { 0 } else { exit::GATE_FAILED }.into())
     }
 
-    /// A collector would go on serving the last metrics of a machine that has lost its GPUs.
-    fn publish_loss(&self, error: &anyhow::Error) {
+    /// Without this, a collector would keep serving the last metrics of a machine that has lost its
+    /// GPUs.
+    fn write_empty_metrics(&self, error: &anyhow::Error) {
         if self.output.format() == Format::Prometheus && error.is::<busway_probe::Error>() {
             let nothing = check(&Machine::default(), None);
             let _ = self.output.write(&nothing, |_| to_prometheus(&nothing), io::stdout());

@@ -21,7 +21,7 @@ use clap::Args;
 use serde::Serialize;
 
 use crate::{
-    output::{Format, Formats, Output, drawn},
+    output::{Format, Formats, Output, render_as},
     report_output::analyse,
     source,
 };
@@ -29,7 +29,7 @@ use crate::{
 const TITLE: &str = "busway compare";
 const TOO_FEW: &str = "there is nothing to compare with. Give two machines or more, or two traces";
 
-/// Explain the difference between two machines or two traces, or find the odd machines among many
+/// Explain the difference between two machines or two traces, or find the outliers among many machines
 #[derive(Args)]
 pub struct Compare {
     /// Machines saved with --save, dumps that --machine reads, or folders of them; or two traces
@@ -66,7 +66,7 @@ impl Compare {
         Ok(ExitCode::SUCCESS)
     }
 
-    /// Each of one or two files must be readable.
+    /// With one or two files, an unreadable one is an error.
     fn compare_named(&self, files: &[PathBuf]) -> anyhow::Result<()> {
         let mut machines = Vec::new();
         for file in files {
@@ -79,7 +79,7 @@ impl Compare {
         }
     }
 
-    /// One node's failure to save must not hide the rest.
+    /// With many files, an unreadable one is listed, so that it does not hide the rest.
     fn survey(&self, files: &[PathBuf]) -> anyhow::Result<()> {
         let (mut members, mut unreadable) = (Vec::new(), Vec::new());
         for file in files {
@@ -98,11 +98,11 @@ impl Compare {
     }
 
     fn write(&self, result: &(impl Render + Serialize)) -> anyhow::Result<()> {
-        self.output.write(result, |format| drawn(result, format, TITLE), io::stdout())
+        self.output.write(result, |format| render_as(result, format, TITLE), io::stdout())
     }
 }
 
-/// Each machine in a file, with its name.
+/// Returns each machine in the file, with its name.
 fn machines_in(file: &Path) -> Result<Vec<(String, Machine)>, busway_import::Error> {
     let machines = busway_import::read_machines(source::open(file)?)?;
     let count = machines.len();

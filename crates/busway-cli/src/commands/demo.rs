@@ -16,10 +16,10 @@ use serde::Serialize;
 
 use crate::output::{Output, notice};
 
-/// Uploads from pinned memory, as measured on the recorded machine.
+/// The H2D throughput from pinned memory that was measured on the recorded machine.
 const RECORDED_RATE: Rate = Rate(51.9);
 
-/// Time a round trip to the GPU, plain and through busway. With no GPU, explain two recordings
+/// Time H2D and D2H copies with cudaMemcpy and with busway. With no GPU, explain two recordings
 #[derive(Args)]
 pub struct Demo {
     /// The GPU to use, numbered as CUDA_VISIBLE_DEVICES lists them [default: 0]
@@ -41,7 +41,7 @@ enum Outcome {
     },
 }
 
-/// Judges what was recorded on an H200: its link, and a PyTorch round trip.
+/// Analyses two recordings from an H200: its PCIe link, and a PyTorch program's copies.
 fn recorded(no_gpu: String) -> anyhow::Result<Outcome> {
     let machine = busway_import::read_machine(&include_bytes!("../../recordings/h200.json")[..])?;
     let traces = busway_import::trace::read_stream(

@@ -16,7 +16,7 @@ use crate::{
 pub struct Env {
     /// Where the lines will be pasted
     #[arg(long = "for", value_name = "PLACE", default_value = "shell", ignore_case = true)]
-    place: Place,
+    environment: Environment,
     /// Put the library in this folder, where other users can read it
     #[arg(long, value_name = "DIR")]
     install: Option<PathBuf>,
@@ -25,7 +25,7 @@ pub struct Env {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-enum Place {
+enum Environment {
     /// sh, bash or zsh: eval "$(busway env)"
     #[value(aliases = ["sh", "bash", "zsh"])]
     Shell,
@@ -53,18 +53,18 @@ impl Env {
             })?,
             None => Preload::cached()?,
         };
-        self.warn_if_out_of_reach(&preload);
+        self.warn_if_unreadable(&preload);
         let variables = BTreeMap::from([
             ("LD_PRELOAD", preload.entry().display().to_string()),
             ("ASAN_OPTIONS", ASAN_OPTION.to_owned()),
         ]);
         let result = Variables { library: preload.library(), variables };
-        self.output.write(&result, |_| self.place.spell(&result.variables), io::stdout())?;
+        self.output.write(&result, |_| self.environment.quote(&result.variables), io::stdout())?;
         Ok(ExitCode::SUCCESS)
     }
 
     /// The loader skips a library that it cannot read, and the program then runs at its old speed.
-    fn warn_if_out_of_reach(&self, preload: &Preload) {
+    fn warn_if_unreadable(&self, preload: &Preload) {
         let is_closed =
             |dir: &&std::path::Path| dir.metadata().is_ok_and(|found| found.mode() & 0o001 == 0);
         if self.install.is_some() {
@@ -73,7 +73,9 @@ impl Env {
                     "other users cannot enter {closed:?}. For them, install to /opt/busway."
                 ));
             }
-        } else if preload.is_temporary() || matches!(self.place, Place::Docker | Place::Systemd) {
+        } else if preload.is_temporary()
+            || matches!(self.environment, Environment::Docker | Environment::Systemd)
+        {
             notice(format_args!(
                 "{:?} is a private cache, which may be cleared. For a container or a service, add \
                  --install /opt/busway.",
@@ -83,9 +85,10 @@ impl Env {
     }
 }
 
-impl Place {
-    /// Each place has its own quoting, and none may expand the `$` that is meant for the loader.
-    fn spell(self, variables: &BTreeMap<&str, String>) -> String {
+impl Environment {
+    /// Each environment has its own quoting, and none may expand the `$` that is meant for the
+    /// dynamic loader.
+    fn quote(self, variables: &BTreeMap<&str, String>) -> String {
         let escaped = |value: &str| value.replace('\\', r"\\").replace('"', "\\\"");
         let line = |(name, value): (&&str, &String)| match self {
             Self::Shell => format!(

@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use anyhow::ensure;
 use busway_data::{Nanos, experiments::Experiments, machine::Machine};
-use busway_llm::Question;
-use busway_probe::{Experiment, Experimenting, Progress, experiment};
+use busway_llm::BenchOptions;
+use busway_probe::{Experiment, ExperimentPlan, Progress, experiment};
 use clap::Args;
 
 const SIZES: [usize; 7] = [128, 256, 512, 1024, 2048, 4096, 8192];
-const PATIENCE: Duration = Duration::from_secs(300);
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
 
 #[derive(Args)]
 #[command(next_help_heading = "Options of matmul and llm")]
@@ -34,30 +34,30 @@ pub struct Options {
 fn parse_rows(text: &str) -> anyhow::Result<usize> {
     let (rows, columns) = text.split_once(['x', 'X', '×']).unwrap_or((text, text));
     let size = rows.trim().trim_end_matches('²').parse().unwrap_or(0);
-    let is_fit = (64..=16_384).contains(&size) && size % 8 == 0 && rows.trim() == columns.trim();
+    let is_valid = (64..=16_384).contains(&size) && size % 8 == 0 && rows.trim() == columns.trim();
     ensure!(
-        is_fit,
+        is_valid,
         "a matrix is square, and its rows are a multiple of 8 from 64 to 16384, with no separator"
     );
     Ok(size)
 }
 
 impl Options {
-    /// Before the GPU's experiments, so that a missing server is found at once.
+    /// This runs before the GPU experiments, so that a missing server is reported at once.
     pub fn run_llm(&self, progress: Progress<'_>) -> anyhow::Result<Machine> {
         let Some(model) = self.model.as_deref().map(str::trim) else {
             return Ok(Machine::default());
         };
         ensure!(!model.is_empty(), "--model is empty. Give a name, such as one from `ollama list`");
-        let patience = self.timeout.map_or(PATIENCE, |time| Duration::from_nanos(time.0));
-        let question = Question {
+        let timeout = self.timeout.map_or(DEFAULT_TIMEOUT, |time| Duration::from_nanos(time.0));
+        let options = BenchOptions {
             model,
             server: self.server.as_deref(),
             gpu_layers: &self.gpu_layers,
-            patience,
+            timeout,
             progress,
         };
-        let (llm, failures) = busway_llm::bench(&question)?;
+        let (llm, failures) = busway_llm::bench(&options)?;
         Ok(Machine {
             experiments: Experiments { llm: Some(llm), ..Experiments::default() },
             failures,
@@ -75,6 +75,6 @@ impl Options {
         let mut sizes = if self.matrix.is_empty() { SIZES.to_vec() } else { self.matrix.clone() };
         sizes.sort_unstable();
         sizes.dedup();
-        experiment(&Experimenting { chosen, sizes: &sizes, loads_busy, progress }, machine);
+        experiment(&ExperimentPlan { chosen, sizes: &sizes, loads_busy, progress }, machine);
     }
 }

@@ -23,12 +23,12 @@ use clap::{
 
 use crate::{
     gpus::Gpus,
-    output::{Format, Formats, Output, drawn, notice},
+    output::{Format, Formats, Output, notice, render_as},
     source,
 };
 
 const TITLE: &str = "busway fit";
-/// With the bytes that 32 values take.
+/// Each KV cache type, with the bytes that 32 values take.
 const CACHE_TYPES: [(&str, f64); 9] = [
     ("f32", 128.0),
     ("f16", 64.0),
@@ -41,7 +41,7 @@ const CACHE_TYPES: [(&str, f64); 9] = [
     ("iq4_nl", 18.0),
 ];
 
-/// Say whether an LLM fits the GPU, how fast it is if it spills, and what other hardware would do
+/// Say whether an LLM fits the GPU, how fast it is with CPU offloading, and what other hardware would do
 #[derive(Args)]
 pub struct Fit {
     /// A GGUF file, a safetensors folder, an Ollama model, or a Hugging Face OWNER/REPO[:QUANT] [default: list Ollama's]
@@ -96,7 +96,7 @@ struct Hardware {
     /// RAM's rated bandwidth, such as 51.2GB/s for two channels of DDR4-3200
     #[arg(long, value_name = "RATE")]
     ram_rate: Option<Rate>,
-    /// The GPU's link, such as gen4x16
+    /// The GPU's PCIe link, such as gen4x16
     #[arg(long)]
     link: Option<Link>,
 }
@@ -125,16 +125,16 @@ fn parse_experts(text: &str) -> anyhow::Result<[u32; 2]> {
 }
 
 fn parse_point(text: &str, llm: &Llm) -> anyhow::Result<Measured> {
-    let (knob, speed) = text
+    let (layers_text, speed) = text
         .split_once('=')
         .context("it is no file, and no LAYERS=TOKENS_A_SECOND such as 20=7.5")?;
     let count = |text: &str| text.trim().parse().context("the layers are a whole number");
-    let placement = match knob.trim().to_lowercase().strip_prefix("moe:") {
+    let placement = match layers_text.trim().to_lowercase().strip_prefix("moe:") {
         Some(_) if llm.experts.is_none() => {
             bail!("this model has no experts. With --size, add --experts")
         }
         Some(layers) => Placement { gpu_layers: llm.layers.len(), cpu_experts: count(layers)? },
-        None => Placement::layers(count(knob)?),
+        None => Placement::layers(count(layers_text)?),
     };
     Ok(Measured::decode(placement, parse_speed(speed)?))
 }
@@ -147,10 +147,11 @@ fn platforms_named(name: &str) -> anyhow::Result<Vec<Platform>> {
         source: "85% of the line rate".to_owned(),
         ..Platform::default()
     };
-    let (known, essence) =
+    let (known, normalized) =
         (platforms::all(), |text: &str| text.to_lowercase().replace([' ', '-', '_'], ""));
-    match (known.iter().find(|platform| essence(&platform.id) == essence(name)), name.parse()) {
-        _ if essence(name) == "all" => Ok((4..=6)
+    match (known.iter().find(|platform| normalized(&platform.id) == normalized(name)), name.parse())
+    {
+        _ if normalized(name) == "all" => Ok((4..=6)
             .filter_map(|generation| Link::new(generation, 16))
             .map(with_link)
             .chain(known)
@@ -183,7 +184,7 @@ impl Fit {
                 self.measured.is_empty() && self.on.is_empty(),
                 "--measured and --on need a model"
             );
-            let models = models::in_ollama_all(self.server.as_deref())
+            let models = models::list_ollama(self.server.as_deref())
                 .context("with no model given, busway lists Ollama's")?;
             let models = models
                 .into_iter()
@@ -191,7 +192,7 @@ impl Fit {
             let result = library(models.collect(), rig, self.cache(None));
             return self
                 .output
-                .write(&result, |format| drawn(&result, format, TITLE), io::stdout())
+                .write(&result, |format| render_as(&result, format, TITLE), io::stdout())
                 .map(|()| ExitCode::SUCCESS);
         };
         let question = Question {
@@ -201,7 +202,7 @@ impl Fit {
             platforms: &platforms,
         };
         let result = fit(&llm, &question).map_err(|reason| anyhow!(reason))?;
-        self.output.write(&result, |format| drawn(&result, format, TITLE), io::stdout())?;
+        self.output.write(&result, |format| render_as(&result, format, TITLE), io::stdout())?;
         Ok(ExitCode::SUCCESS)
     }
 
@@ -231,7 +232,7 @@ impl Fit {
         Cache { context, parallel: self.parallel.into(), kind, bytes_a_value: bytes_in_32 / 32.0 }
     }
 
-    /// With none given, a saved machine's own `bench llm` counts if it was of this model.
+    /// Without `--measured`, a saved machine's own `bench llm` is used if it timed this model.
     fn measured(&self, llm: &Llm, machine: &Machine) -> anyhow::Result<Vec<Measured>> {
         let one = |text: &String| {
             if !PathBuf::from(text).exists() {
@@ -265,7 +266,7 @@ impl Hardware {
     fn machine(&self) -> anyhow::Result<Machine> {
         let mut machine = match &self.machine {
             Some(path) => source::read_named(path)?,
-            // Another card's rates would not be this one's.
+            // The user described another card, so this machine's bandwidths do not apply.
             None if self.vram.is_some() && self.vram_rate.is_some() => Machine::default(),
             None => busway_probe::describe_by_nvml(),
         };

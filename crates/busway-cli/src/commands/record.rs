@@ -22,7 +22,7 @@ use clap::Args;
 
 use super::report::parse_offset;
 use crate::{
-    child::{Relay, cannot_start},
+    child::{SignalForwarder, cannot_start},
     gpus::missing_gpu,
     output::{Output, notice},
     preload::Preload,
@@ -31,7 +31,7 @@ use crate::{
 
 /// CUDA and NVTX each load the library that one of these names.
 const INJECTION_VARIABLES: [&str; 2] = ["CUDA_INJECTION64_PATH", "NVTX_INJECTION64_PATH"];
-/// After the window, for every process's last flush.
+/// How long to wait after the recording window for every process's last flush.
 const GRACE: Duration = Duration::from_secs(1);
 
 #[derive(Args)]
@@ -43,13 +43,13 @@ pub struct Record {
     /// Start recording this long after the command starts, such as 2min
     #[arg(long, value_name = "TIME", value_parser = parse_offset)]
     delay: Option<Nanos>,
-    /// Record for this long, and report then. The command runs on
+    /// Record for this long, and report then. The command keeps running
     #[arg(long, value_name = "TIME")]
     duration: Option<Nanos>,
     /// Hash what is copied, to find repeated uploads and round trips
     #[arg(long)]
     contents: bool,
-    /// Count what each kernel loads and stores, in system and device memory. Kernels then take turns
+    /// Count what each kernel loads and stores, in system and device memory. Kernels then run one at a time
     #[arg(long)]
     counters: bool,
     /// Run the command under `busway run` as well
@@ -71,7 +71,7 @@ pub struct Record {
 impl Record {
     pub fn execute(self) -> anyhow::Result<ExitCode> {
         if let Some(path) = &self.report_on {
-            // If memory runs out, this process should go, and not the job.
+            // If memory runs out, the kernel should kill this process rather than the job.
             let _ = fs::write("/proc/self/oom_score_adj", "1000");
             let mut recording = Recording::reopen(path, self.save.as_deref())?;
             self.report(&mut recording, false, missing_gpu().is_some())?;
@@ -88,7 +88,7 @@ impl Record {
         );
         let saved = self.save.as_ref().map(|path| self.output.path(path, OutputKind::Recording));
         self.output.check_against(&self.command, saved)?;
-        let mut relay = Relay::new();
+        let mut forwarder = SignalForwarder::new();
         let mut command = Command::new(&self.command[0]);
         command.args(&self.command[1..]);
         self.inject_into(&mut command)?;
@@ -107,7 +107,7 @@ impl Record {
         let extras = Extras { contents: self.contents, counters: self.counters };
         command.envs(Settings { file, token: recording.token, from, until, extras }.variables());
 
-        let child = match relay.start(&mut command) {
+        let child = match forwarder.start(&mut command) {
             Ok(child) => child,
             Err(error) => {
                 recording.discard();
@@ -123,7 +123,7 @@ impl Record {
                 // The command's status matters more than our report.
                 match ending.recv_timeout(window) {
                     Ok(()) => this.report(&mut recording, true, no_gpu.is_some()),
-                    Err(_) => report_apart(&recording.path).inspect(|()| {
+                    Err(_) => report_in_subprocess(&recording.path).inspect(|()| {
                         // Until it ends, the command may add its last records under the temporary name.
                         let _ = ending.recv();
                         recording.remove_temporary();
@@ -132,15 +132,15 @@ impl Record {
                 .unwrap_or_else(|error| notice(format_args!("{error:#}")));
             });
             // Either output may name stdout.
-            let status = relay.wait(
+            let status = forwarder.wait(
                 child,
                 self.output.file().is_some() || saved.is_some_and(|saved| saved.is_stream()),
             );
-            relay.end();
+            forwarder.end();
             let _ = ended.send(());
             status
         })?;
-        relay.repeat_interrupt(status);
+        forwarder.repeat_interrupt(status);
         Ok(status.into())
     }
 
@@ -170,8 +170,7 @@ impl Record {
             .with_context(|| format!("cannot read {:?}", recording.path))?;
         let saved = recording.save(&contents)?;
         let path = if let Saved::InFile(path) = &saved { path } else { &recording.path };
-        let is_for_a_program =
-            self.output.file().is_some() || !self.output.leaves_stderr_to_people();
+        let is_for_a_program = self.output.file().is_some() || !self.output.can_print_notices();
         let written = (is_for_a_program || contents.has_work && !self.quiet).then(|| {
             write_report(
                 &ReportOptions::default(),
@@ -184,12 +183,12 @@ impl Record {
             recording.remove_temporary();
         }
         written.transpose()?;
-        let last_word = match contents.processes {
+        let closing_notice = match contents.processes {
             _ if contents.has_work => (!self.quiet && matches!(saved, Saved::InFile(_)))
                 .then(|| format!("saved {path:?}, for `busway report` and `busway compare`.")),
             _ if lacks_gpu || contents.has_failures => None,
             processes if contents.finished < processes && has_ended => Some(
-                "the command was killed, or left by _exit, before its first records were written."
+                "the command was killed, or called _exit, before its first records were written."
                     .to_owned(),
             ),
             _ if self.delay.or(self.duration).is_some() => {
@@ -202,8 +201,8 @@ impl Record {
         };
         let kept = self.save.as_ref().filter(|_| matches!(saved, Saved::No));
         let kept = kept.map(|old| format!("no GPU work was recorded, so {old:?} is as it was."));
-        if self.output.leaves_stderr_to_people() {
-            last_word.into_iter().chain(kept).for_each(notice);
+        if self.output.can_print_notices() {
+            closing_notice.into_iter().chain(kept).for_each(notice);
         }
         if !contents.has_work && self.save.is_none() {
             recording.discard();
@@ -212,8 +211,9 @@ impl Record {
     }
 }
 
-/// Reports from another process: the command still runs, and would die with this one.
-fn report_apart(path: &Path) -> anyhow::Result<()> {
+/// Writes the report in a subprocess. The command is still running, and would be killed if this
+/// process crashed.
+fn report_in_subprocess(path: &Path) -> anyhow::Result<()> {
     let mut option = OsString::from("--report-on=");
     option.push(path);
     let mut reporter = Command::new("/proc/self/exe");

@@ -17,7 +17,7 @@ use crate::{
     source,
 };
 
-/// Explain a GPU trace: a verdict, ranked fixes, and what each would gain
+/// Analyse a GPU trace: its bottleneck, ranked fixes, and what each would gain
 #[derive(Args)]
 pub struct Report {
     /// A recording, or a trace from torch.profiler, JAX or Nsight Systems. Several, or a folder, are one job's ranks
@@ -32,7 +32,7 @@ pub struct Report {
     /// Keep only what was issued in this NVTX range or profiler step
     #[arg(long, value_name = "NAME")]
     range: Option<String>,
-    /// The link's rate from pinned memory, such as 25GB/s
+    /// The PCIe bandwidth from pinned memory, such as 25GB/s
     #[arg(long, value_name = "RATE")]
     pinned_rate: Option<Rate>,
     /// Or take it from a machine saved with --save, or from a dump
@@ -41,7 +41,7 @@ pub struct Report {
     /// Predict the time on this link, such as gen4x8. May be repeated [default: gen3 to gen6, x16]
     #[arg(long)]
     link: Vec<Link>,
-    /// Exit with 1 if exposed copies with the host take more than this share of a GPU's span, such as 20%
+    /// Exit with 1 if H2D and D2H copies that overlap no kernel take over this share of a GPU's time, such as 20%
     #[arg(long, value_name = "PERCENT", value_parser = parse_percent)]
     fail_above: Option<f64>,
     #[command(flatten)]

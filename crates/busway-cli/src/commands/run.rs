@@ -12,7 +12,7 @@ use busway_render::{Render, to_text};
 use clap::Args;
 
 use crate::{
-    child::{Relay, cannot_start},
+    child::{SignalForwarder, cannot_start},
     exit,
     gpus::missing_gpu,
     output::{Output, notice},
@@ -38,7 +38,7 @@ pub struct Run {
 impl Run {
     pub fn execute(self) -> anyhow::Result<ExitCode> {
         self.output.check_against(&self.command, None)?;
-        let mut relay = Relay::new();
+        let mut forwarder = SignalForwarder::new();
         let mut command = Command::new(&self.command[0]);
         command.args(&self.command[1..]);
 
@@ -50,14 +50,14 @@ impl Run {
             notice(format_args!("no GPU to speed up: {error}. Running the command anyway."));
         }
 
-        let child = match relay.start(&mut command) {
+        let child = match forwarder.start(&mut command) {
             Ok(child) => child,
             Err(error) => return Ok(cannot_start(&self.command[0], &error)),
         };
         // `-o` may name stdout.
-        let status = relay.wait(child, self.output.file().is_some())?;
+        let status = forwarder.wait(child, self.output.file().is_some())?;
         let has_differences = tally.is_ok_and(|tally| self.report(tally.get(), no_gpu));
-        relay.repeat_interrupt(status);
+        forwarder.repeat_interrupt(status);
         Ok(if status == 0 && has_differences { exit::GATE_FAILED } else { status }.into())
     }
 
@@ -65,9 +65,9 @@ impl Run {
     fn report(&self, tally: &Tally, no_gpu: Option<busway_cuda::Error>) -> bool {
         let mut summary = tally.summary();
         let has_differences = summary.verification.is_some_and(|check| check.different.0 > 0);
-        let was_said = no_gpu.is_some() && summary.cuda_processes.0 == 0 && self.prints_text();
+        let was_reported = no_gpu.is_some() && summary.cuda_processes.0 == 0 && self.prints_text();
         summary.cuda_error = summary.cuda_error.or(no_gpu.map(|error| error.to_string()));
-        if self.output.file().is_some() || has_differences || !(self.quiet || was_said) {
+        if self.output.file().is_some() || has_differences || !(self.quiet || was_reported) {
             // The command's status matters more than our summary.
             self.output
                 .write(&summary, |_| to_text(&summary.document()), io::stderr())
@@ -80,7 +80,7 @@ impl Run {
     }
 
     fn prints_text(&self) -> bool {
-        !self.quiet && self.output.leaves_stderr_to_people()
+        !self.quiet && self.output.can_print_notices()
     }
 
     fn preload_into(&self, command: &mut Command) -> anyhow::Result<SharedTally> {

@@ -12,7 +12,8 @@ use anyhow::{Context, bail, ensure};
 use super::{Preload, check_loadable_name};
 
 impl Preload {
-    /// The library in this user's cache, or failing that in a temporary folder, under its hash.
+    /// Installs the library under its hash in this user's cache or, failing that, in a temporary
+    /// folder.
     pub fn cached() -> anyhow::Result<Self> {
         let mut failures = Vec::new();
         for dir in [user_cache(), Some(temporary_cache())].into_iter().flatten() {

@@ -22,8 +22,8 @@ use rustix::fs::StatVfsMountFlags;
 const LIBRARY: &[u8] = include_bytes!(env!("PRELOAD_PATH"));
 const RECORDER: &[u8] = include_bytes!(env!("RECORDER_PATH"));
 
-/// glibc's loader expands `$PLATFORM`. musl's does not, finds no such file and carries on, where
-/// finding this library would stop it from starting the program.
+/// glibc's loader expands `$PLATFORM`. musl's does not, so it finds no file and carries on. If it
+/// found this library, it would refuse to start the program.
 const LOADER_NAME: &str = "libbusway-$PLATFORM.so";
 
 /// What `$PLATFORM` can be on x86-64. The first gets the file, and the others link to it.
@@ -56,7 +56,7 @@ impl Preload {
         &self.dir
     }
 
-    /// The file itself.
+    /// The path of the library's file.
     pub fn library(&self) -> PathBuf {
         self.dir.join(file_name(PLATFORMS[0]))
     }
@@ -117,8 +117,8 @@ fn other_preloads() -> OsString {
     OsString::from_vec(others.join(&b':'))
 }
 
-/// Starts this command afresh if busway's own library is preloaded into it, since its plain copies
-/// would not be plain.
+/// Restarts this command if busway's own library is in `LD_PRELOAD`. The library would otherwise
+/// speed up the baseline copies that are being measured.
 pub fn restart_without_preload() -> anyhow::Result<()> {
     if preloads().iter().any(|entry| is_ours(entry)) {
         let mut again = Command::new(env::current_exe()?);
@@ -144,7 +144,7 @@ fn write_file(dir: &Path, name: &str, library: &[u8]) -> io::Result<()> {
     if !fs::read(dir.join(name)).is_ok_and(|found| found == library) {
         let new_dirs: Vec<_> = dir.ancestors().take_while(|dir| !dir.exists()).collect();
         fs::create_dir_all(dir)?;
-        // Whatever the umask: the point of installing is that another user can load it.
+        // The umask is overridden, because other users must be able to load the library.
         new_dirs
             .iter()
             .try_for_each(|dir| fs::set_permissions(dir, Permissions::from_mode(0o755)))?;

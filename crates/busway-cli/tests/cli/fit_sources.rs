@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::{
     common::{busway_with, json},
     report::refusal,
-    servers::{Server, made_up, serving},
+    servers::{Server, mock_json_server, mock_server},
     tiny_model,
 };
 
@@ -122,7 +122,7 @@ fn each_layout_caches_what_llama_cpp_does() {
         ("gemma4", by_block, 8 * 64 * 1024 + 2 * 128 * FULL),
     ];
     for (family, attention, values) in cases {
-        let ollama = made_up(move |request| {
+        let ollama = mock_json_server(move |request| {
             let mut info = json!({"general.architecture": family});
             for (key, value) in [
                 ("embedding_length", 256),
@@ -146,14 +146,14 @@ fn each_layout_caches_what_llama_cpp_does() {
 #[test]
 fn the_hub_gives_only_headers_and_its_token_goes_nowhere_else() {
     let (tell, requests) = mpsc::channel();
-    let store = serving(move |request| {
+    let store = mock_server(move |request| {
         let (request, file) = (request.to_lowercase(), tiny_model::gguf());
         let range = request.split_once("range: bytes=")?.1.lines().next()?.split_once('-')?;
         let part = file[range.0.parse().ok()?..=range.1.parse().ok()?].to_vec();
         tell.send((request.contains("secret"), part.len())).ok()?;
         Some((206, String::new(), part))
     });
-    let hub = serving(move |request| {
+    let hub = mock_server(move |request| {
         let files = ["m-Q8_0.gguf", "m-Q4_K_M.gguf"].map(|name| json!({"rfilename": name}));
         let listing = json!({ "siblings": files }).to_string();
         Some(match request.split(' ').nth(1)? {

@@ -3,8 +3,8 @@
 use std::{fs, path::PathBuf};
 
 use crate::{
+    build_dir::BuildDir,
     common::{busway, plain, printed, run_with_summary, text},
-    workshop::Workshop,
 };
 
 const LOADER: &str = include_str!("programs/loader.c");
@@ -28,15 +28,15 @@ fn assert_taken_over(program: PathBuf, variables: &[(&str, &str)]) -> String {
 
 #[test]
 fn a_directly_linked_program_is_taken_over() {
-    let workshop = Workshop::new();
-    assert_taken_over(workshop.with_driver(&[]), &[]);
+    let build_dir = BuildDir::new();
+    assert_taken_over(build_dir.with_driver(&[]), &[]);
 }
 
 #[test]
 fn openmp_pinning_the_main_thread_does_not_pin_the_workers() {
-    let workshop = Workshop::new();
+    let build_dir = BuildDir::new();
     let stdout =
-        assert_taken_over(workshop.with_driver(&["-fopenmp"]), &[("OMP_PROC_BIND", "true")]);
+        assert_taken_over(build_dir.with_driver(&["-fopenmp"]), &[("OMP_PROC_BIND", "true")]);
     assert_eq!(stdout, "cores 1\n");
 }
 
@@ -46,8 +46,8 @@ fn address_sanitizer_runs_and_still_checks_memcpy() {
         "cc",
         &["-fsanitize=address", "-shared", "-xc", "-", "-o", "/dev/null"],
     );
-    let workshop = Workshop::new();
-    let program = workshop.with_driver(&["-fsanitize=address"]);
+    let build_dir = BuildDir::new();
+    let program = build_dir.with_driver(&["-fsanitize=address"]);
     // CUDA needs the address range that the sanitizer would protect.
     assert_taken_over(program.clone(), &[("ASAN_OPTIONS", "protect_shadow_gap=0:detect_leaks=0")]);
     let mut overflow = busway();
@@ -57,9 +57,9 @@ fn address_sanitizer_runs_and_still_checks_memcpy() {
 }
 
 fn assert_runs_as_grandchild(compiler: &str, flags: &[&str]) {
-    let workshop = Workshop::new();
+    let build_dir = BuildDir::new();
     let source = "#include <stdio.h>\nint main(void) { return puts(\"ran\") < 0; }";
-    let program = workshop.compile(compiler, "program", source, flags);
+    let program = build_dir.compile(compiler, "program", source, flags);
     let output = busway().args(["run", "-q", "env"]).arg(program).output().unwrap();
     assert_eq!((text(&output.stderr), printed(output)), (String::new(), "ran\n".to_owned()));
 }
@@ -77,9 +77,9 @@ fn a_musl_program_runs_even_as_a_grandchild() {
 
 #[test]
 fn another_interposer_is_not_bypassed() {
-    let workshop = Workshop::new();
-    let shim = workshop.compile("cc", "shim.so", LIBRARY, &["-shared", "-fPIC", "-DINTERPOSE"]);
-    let program = workshop.with_driver(&[]);
+    let build_dir = BuildDir::new();
+    let shim = build_dir.compile("cc", "shim.so", LIBRARY, &["-shared", "-fPIC", "-DINTERPOSE"]);
+    let program = build_dir.with_driver(&[]);
     for order in ["$0:$LD_PRELOAD", "$LD_PRELOAD:$0"] {
         let script = format!(r#"LD_PRELOAD={order} "$1""#);
         let output =
@@ -90,21 +90,22 @@ fn another_interposer_is_not_bypassed() {
 
 #[test]
 fn a_shim_that_hooks_dlsym_after_us_is_not_bypassed() {
-    let workshop = Workshop::new();
-    let shim = workshop.compile("cc", "shim.so", LIBRARY, &["-shared", "-fPIC", "-DHOOK_DLSYM"]);
+    let build_dir = BuildDir::new();
+    let shim = build_dir.compile("cc", "shim.so", LIBRARY, &["-shared", "-fPIC", "-DHOOK_DLSYM"]);
     let script = r#"LD_PRELOAD=$LD_PRELOAD:$0 exec "$@""#;
-    let (output, summary) =
-        run_with_summary(|run| run.args(["sh", "-c", script]).arg(shim).args(workshop.plugin(&[])));
+    let (output, summary) = run_with_summary(|run| {
+        run.args(["sh", "-c", script]).arg(shim).args(build_dir.plugin(&[]))
+    });
     assert!(printed(output).contains("shim saw cuMemAlloc_v2"));
     assert_eq!(summary.taken_over.uploads.count.0, 1);
 }
 
 #[test]
 fn a_plugin_may_name_its_variables_after_the_driver_and_pin_in_its_constructor() {
-    let workshop = Workshop::new();
+    let build_dir = BuildDir::new();
     for flags in [&["-O0"][..], &["-O2", "-Wl,-z,now,-z,relro"]] {
         let (output, summary) =
-            run_with_summary(|run| run.args(["timeout", "60"]).args(workshop.plugin(flags)));
+            run_with_summary(|run| run.args(["timeout", "60"]).args(build_dir.plugin(flags)));
         assert_eq!(printed(output), "copied\n");
         assert_eq!(summary.taken_over.uploads.count.0, 1);
     }
@@ -112,12 +113,12 @@ fn a_plugin_may_name_its_variables_after_the_driver_and_pin_in_its_constructor()
 
 #[test]
 fn with_no_gpu_the_command_still_runs_and_the_user_is_told_once() {
-    let workshop = Workshop::new();
+    let build_dir = BuildDir::new();
     let mut command = busway();
     command.env("TEST_DRIVER_GPUS", "0").env("CUDA_VISIBLE_DEVICES", "");
     command
         .args(["run", "sh", "-c", r#""$@"; echo "ended with $?""#, "sh"])
-        .args(workshop.plugin(&[]));
+        .args(build_dir.plugin(&[]));
     let output = command.output().unwrap();
     assert_eq!(
         text(&output.stderr).matches("sees no GPU. Check CUDA_VISIBLE_DEVICES").count(),
@@ -129,10 +130,14 @@ fn with_no_gpu_the_command_still_runs_and_the_user_is_told_once() {
 
 #[test]
 fn jumps_and_cancellation_behave_as_without_busway() {
-    let workshop = Workshop::new();
+    let build_dir = BuildDir::new();
     let driver = test_support::driver_dir().join("libcuda.so.1");
-    let program =
-        workshop.compile("cc", "interrupted", INTERRUPTED, &[driver.to_str().unwrap(), "-pthread"]);
+    let program = build_dir.compile(
+        "cc",
+        "interrupted",
+        INTERRUPTED,
+        &[driver.to_str().unwrap(), "-pthread"],
+    );
     // The real driver has cancellation points of its own.
     let cancels = (!test_support::on_gpu()).then_some("cancel");
     let (output, summary) = run_with_summary(|run| run.arg(program).args(cancels));
@@ -142,9 +147,9 @@ fn jumps_and_cancellation_behave_as_without_busway() {
 
 #[test]
 fn a_fault_in_a_large_memcpy_reaches_its_handler_on_the_calling_thread() {
-    let workshop = Workshop::new();
+    let build_dir = BuildDir::new();
     let driver = test_support::driver_dir().join("libcuda.so.1");
-    let program = workshop.compile("cc", "faults", FAULTS, &[driver.to_str().unwrap()]);
+    let program = build_dir.compile("cc", "faults", FAULTS, &[driver.to_str().unwrap()]);
     let without = printed(plain(&program).output().unwrap());
     assert_eq!(
         ["Segmentation", "Bus", "no fault"].map(|end| without.matches(end).count()),
@@ -157,8 +162,8 @@ fn a_fault_in_a_large_memcpy_reaches_its_handler_on_the_calling_thread() {
 
 #[test]
 fn a_stale_tally_address_never_writes_to_another_file() {
-    let workshop = Workshop::new();
-    let (program, file) = (workshop.with_driver(&[]), workshop.0.path().join("other"));
+    let build_dir = BuildDir::new();
+    let (program, file) = (build_dir.with_driver(&[]), build_dir.0.path().join("other"));
     // The file is made to look like the tally in all but its name.
     let script = r#"truncate -r "${BUSWAY_TALLY%:*}" "$1"; exec 7<>"$1"
                     BUSWAY_TALLY=/proc/$$/fd/7:${BUSWAY_TALLY#*:} "$0""#;
@@ -172,13 +177,17 @@ fn a_stale_tally_address_never_writes_to_another_file() {
 
 #[test]
 fn the_loader_behaves_as_without_busway() {
-    let workshop = Workshop::new();
+    let build_dir = BuildDir::new();
     let [linked, plugin] = ["linked.so", "plugin.so"].map(|name| {
         let name_flag = format!("-DNAME={}", name.trim_end_matches(".so"));
-        workshop.compile("cc", name, LIBRARY, &["-shared", "-fPIC", "-Wl,-z,now", &name_flag])
+        build_dir.compile("cc", name, LIBRARY, &["-shared", "-fPIC", "-Wl,-z,now", &name_flag])
     });
-    let program =
-        workshop.compile("cc", "loader", LOADER, &["-Wl,--no-as-needed", linked.to_str().unwrap()]);
+    let program = build_dir.compile(
+        "cc",
+        "loader",
+        LOADER,
+        &["-Wl,--no-as-needed", linked.to_str().unwrap()],
+    );
     let expected = "\
         memmove before constructors: aabcd bcddd xxxdd\n\
         a plugin finds its own symbol: 1\n\
@@ -192,11 +201,11 @@ fn the_loader_behaves_as_without_busway() {
 #[test]
 fn pytorch_training_gives_identical_losses() {
     test_support::needs_gpu();
-    let workshop = Workshop::new();
-    let script = workshop.0.path().join("training.py");
+    let build_dir = BuildDir::new();
+    let script = build_dir.0.path().join("training.py");
     fs::write(&script, TRAINING).unwrap();
     // Under busway first, so that the compiler runs there too. The second run reuses its kernels.
-    let cache = ("TORCHINDUCTOR_CACHE_DIR", workshop.0.path());
+    let cache = ("TORCHINDUCTOR_CACHE_DIR", build_dir.0.path());
     let (output, summary) =
         run_with_summary(|run| run.arg("python3").arg(&script).env(cache.0, cache.1));
     let losses = printed(output);

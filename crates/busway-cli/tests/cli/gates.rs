@@ -6,10 +6,10 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::{
+    build_dir::BuildDir,
     check::SAVED_V1,
     common::{busway_with, json, printed, text},
     report::refusal,
-    workshop::Workshop,
 };
 
 const GATES: [&str; 4] =
@@ -104,8 +104,8 @@ fn a_trace_that_is_cut_or_joined_or_a_rank_with_no_work_fails_the_limit() {
 /// The test driver is named outright, since a real GPU cannot be made to fail.
 #[test]
 fn a_failure_gives_its_reason_on_stderr_wherever_the_result_goes() {
-    let workshop = Workshop::new();
-    workshop.with_driver(&[]);
+    let build_dir = BuildDir::new();
+    build_dir.with_driver(&[]);
     for (words, setting, status, reason) in [
         ("bench all -o out.html", "BUSY", 3, "--load-busy"),
         ("bench jitter --format json", "BUSY", 3, "--load-busy"),
@@ -114,7 +114,7 @@ fn a_failure_gives_its_reason_on_stderr_wherever_the_result_goes() {
         ("check --require not-faulty -o out.prom", "BUSY", 1, "--load-busy"),
     ] {
         let mut command = busway_with(words);
-        command.env("LD_LIBRARY_PATH", test_support::driver_dir()).current_dir(&workshop.0);
+        command.env("LD_LIBRARY_PATH", test_support::driver_dir()).current_dir(&build_dir.0);
         let output = command.env(format!("TEST_DRIVER_{setting}"), "1").output().unwrap();
         assert_eq!(output.status.code(), Some(status), "{words}");
         assert!(text(&output.stderr).contains(reason), "{words}: {output:?}");

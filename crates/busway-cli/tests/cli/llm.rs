@@ -1,4 +1,4 @@
-//! `busway bench llm`, on the real servers' CPU builds and on made-up ones that misbehave.
+//! `busway bench llm`, on the real servers' CPU builds and on mocks that misbehave.
 
 use std::{
     process::Command,
@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use crate::{
     common::{busway_with, json, printed},
     report::refusal,
-    servers::{Server, listen, made_up},
+    servers::{Server, listen, mock_json_server},
 };
 
 fn bench(address: &str, words: &str) -> Command {
@@ -42,7 +42,7 @@ fn ollama_is_timed_swept_and_left_unloaded() {
             && llm["usual"]["load"]["samples"] == 3
     );
     assert_eq!([0, 1].map(|step| &llm["sweep"][step]["gpu_layers"]), [0, 3]);
-    assert!(result["failures"] == json!([]) && !server.tell_ollama(&["ps"]).contains("tiny"));
+    assert!(result["failures"] == json!([]) && !server.run_ollama(&["ps"]).contains("tiny"));
     assert!(refusal(&mut bench(&server.2, "--model other"), 2).contains("only [\"tiny:latest\"]"));
     assert!(
         refusal(&mut bench(&server.2, "--model tiny --gpu-layers 4"), 2).contains("has 3 layers")
@@ -76,7 +76,7 @@ fn llama_server_is_timed_and_its_run_is_saved() {
 #[test]
 fn a_model_on_the_gpu_is_swept_unasked_and_a_refused_step_is_listed() {
     let in_vram = AtomicU64::new(u64::MAX);
-    let address = made_up(move |request| {
+    let address = mock_json_server(move |request| {
         let body: Value =
             serde_json::from_str(request.split_once("\r\n\r\n")?.1).unwrap_or_default();
         let layers = body["options"]["num_gpu"].as_u64().unwrap_or(10);
@@ -113,18 +113,18 @@ fn a_model_on_the_gpu_is_swept_unasked_and_a_refused_step_is_listed() {
 fn a_server_that_is_absent_slow_or_failing_is_named() {
     let (_silent, slow) = listen();
     for (address, cause) in [
-        // The far end of no connection, since port 0 cannot be listened on.
+        // Nothing can listen on port 0.
         ("127.0.0.1:0".to_owned(), "Start `ollama serve`"),
         (format!("me:secret@{slow}"), "Raise --timeout"),
         (
-            made_up(|_| Some((503, json!({"error": {"message": "Loading\u{1b}[2J"}})))),
+            mock_json_server(|_| Some((503, json!({"error": {"message": "Loading\u{1b}[2J"}})))),
             "503: Loading",
         ),
-        (made_up(|_| Some((200, json!([])))), "does not answer as Ollama"),
-        (made_up(|_| None), "broke off"),
+        (mock_json_server(|_| Some((200, json!([])))), "does not answer as Ollama"),
+        (mock_json_server(|_| None), "broke off"),
     ] {
-        let patience = if address.contains('@') { "200ms" } else { "1min" };
-        let message = refusal(&mut bench(&address, &format!("--model m --timeout {patience}")), 2);
+        let timeout = if address.contains('@') { "200ms" } else { "1min" };
+        let message = refusal(&mut bench(&address, &format!("--model m --timeout {timeout}")), 2);
         assert!(
             message.contains(cause) && !message.contains("secret") && !message.contains('\u{1b}'),
             "{message}"

@@ -1,9 +1,10 @@
-//! The command as a user meets it.
+//! End-to-end tests of the `busway` command.
 
 #[macro_use]
 extern crate test_macros;
 
 mod bench;
+mod build_dir;
 mod check;
 #[path = "../common/mod.rs"]
 mod common;
@@ -30,13 +31,12 @@ mod report_formats;
 mod report_page;
 mod report_streams;
 mod run;
-mod scenes;
+mod scenarios;
 mod servers;
 mod signals;
 mod symbols;
 mod tiny_model;
 mod watch;
-mod workshop;
 
 fn main() {
     test_support::harness::run()

@@ -9,20 +9,20 @@ use std::{
 use serde_json::{Value, json};
 
 use crate::{
+    build_dir::BuildDir,
     common::{busway, busway_with, json, plain, printed, text},
     foreign_programs::TRAINING,
     report::refusal,
-    scenes::turn_at_counters,
-    workshop::Workshop,
+    scenarios::lock_counters,
 };
 
 pub const STEPS: &str = include_str!("programs/steps.c");
 const UPLOAD: u64 = 8 << 20;
 
 /// A folder that holds a C program, which is `steps` unless another is named.
-pub struct Studio(Workshop);
+pub struct RecordFixture(BuildDir);
 
-impl Studio {
+impl RecordFixture {
     pub fn new() -> Self {
         Self::built_with(&["-g", "-O2"])
     }
@@ -32,10 +32,11 @@ impl Studio {
     }
 
     pub fn of(name: &str, source: &str, flags: &[&str]) -> Self {
-        let (workshop, driver) = (Workshop::new(), test_support::driver_dir().join("libcuda.so.1"));
+        let (build_dir, driver) =
+            (BuildDir::new(), test_support::driver_dir().join("libcuda.so.1"));
         let linked = [driver.to_str().unwrap(), "-pthread"];
-        workshop.compile("cc", name, source, &[&linked, flags].concat());
-        Self(workshop)
+        build_dir.compile("cc", name, source, &[&linked, flags].concat());
+        Self(build_dir)
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -48,7 +49,8 @@ impl Studio {
         command
     }
 
-    /// With the test driver under the real one's name, by which its frames are told from the program's.
+    /// Copies the test driver to the real driver's name, by which the recorder tells its frames
+    /// from the program's.
     pub fn record_lines(&self, words: &str) -> Command {
         let mut command = self.record(words);
         if !test_support::on_gpu() {
@@ -85,13 +87,13 @@ pub fn uploads(report: &Value) -> u64 {
 
 #[test]
 fn the_report_goes_to_stderr_and_the_status_is_the_programs() {
-    let studio = Studio::new();
-    let output = studio.record("./steps up up down fail").output().unwrap();
+    let fixture = RecordFixture::new();
+    let output = fixture.record("./steps up up down fail").output().unwrap();
     assert_eq!((output.status.code(), text(&output.stdout)), (Some(5), String::new()));
     let stderr = text(&output.stderr);
     assert!(stderr.contains("-bound") && stderr.contains("saved \"steps.busway\""), "{stderr}");
 
-    let report = studio.report("steps.busway");
+    let report = fixture.report("steps.busway");
     let copies = &report["devices"][0]["copies"];
     assert_eq!((uploads(&report), &copies["HtoD/pageable"]["bytes"]), (2, &json!(2 * UPLOAD)));
     assert_eq!(copies["DtoH/pageable"]["count"], 1);
@@ -102,20 +104,21 @@ fn the_report_goes_to_stderr_and_the_status_is_the_programs() {
 
 #[test]
 fn every_thread_is_recorded_through_a_fork_and_closed_files() {
-    let studio = Studio::new();
+    let fixture = RecordFixture::new();
     // The real driver has descriptors of its own.
     let close = if test_support::on_gpu() { "fork" } else { "close" };
-    let output = studio.record(&format!("-q ./steps up fork threads {close} up")).output().unwrap();
+    let output =
+        fixture.record(&format!("-q ./steps up fork threads {close} up")).output().unwrap();
     assert_eq!((text(&output.stderr), printed(output)), (String::new(), "done\n".to_owned()));
-    assert_eq!(uploads(&studio.report("steps.busway")), 6);
+    assert_eq!(uploads(&fixture.report("steps.busway")), 6);
 }
 
 #[test]
 fn child_processes_are_the_ranks_of_one_job() {
-    let studio = Studio::new();
+    let fixture = RecordFixture::new();
     let job = "RANK=1 ./steps up up & RANK=0 ./steps up & ./steps; wait";
-    printed(studio.record("--save job.busway sh -c").arg(job).output().unwrap());
-    let report = studio.report("job.busway");
+    printed(fixture.record("--save job.busway sh -c").arg(job).output().unwrap());
+    let report = fixture.report("job.busway");
     let ranks = report["devices"].as_array().unwrap().iter();
     let ranks =
         ranks.map(|device| json!([device["rank"], device["copies"]["HtoD/pageable"]["count"]]));
@@ -124,103 +127,106 @@ fn child_processes_are_the_ranks_of_one_job() {
 
 #[test]
 fn an_nvtx_range_narrows_the_report() {
-    let studio = Studio::new();
-    printed(studio.record("./steps up push up up pop up").output().unwrap());
-    let within = json(busway_with("report --range <step>").arg(studio.path("steps.busway")));
+    let fixture = RecordFixture::new();
+    printed(fixture.record("./steps up push up up pop up").output().unwrap());
+    let within = json(busway_with("report --range <step>").arg(fixture.path("steps.busway")));
     assert_eq!(uploads(&within), 2);
 }
 
 #[test]
 fn an_accelerated_copy_is_still_one_copy() {
-    let studio = Studio::new();
-    printed(studio.record("--save before.busway ./steps up up down").output().unwrap());
-    printed(studio.record("--accelerate --save after.busway ./steps up up down").output().unwrap());
-    let copies = &studio.report("after.busway")["devices"][0]["copies"];
+    let fixture = RecordFixture::new();
+    printed(fixture.record("--save before.busway ./steps up up down").output().unwrap());
+    printed(
+        fixture.record("--accelerate --save after.busway ./steps up up down").output().unwrap(),
+    );
+    let copies = &fixture.report("after.busway")["devices"][0]["copies"];
     let totals = |kind: &str| json!([copies[kind]["count"], copies[kind]["bytes"]]);
     assert_eq!(
         [totals("HtoD/staged"), totals("DtoH/staged")],
         [json!([2, 2 * UPLOAD]), json!([1, UPLOAD])],
         "{copies}"
     );
-    let files = ["before.busway", "after.busway"].map(|name| studio.path(name));
+    let files = ["before.busway", "after.busway"].map(|name| fixture.path(name));
     assert!(json(busway().arg("compare").args(files))["fixed"].is_array());
 }
 
 #[test]
 fn a_file_is_replaced_only_with_force_and_only_if_the_command_starts() {
-    let studio = Studio::new();
-    fs::write(studio.path("steps.busway"), "kept").unwrap();
-    assert!(refusal(&mut studio.record("--save steps.busway ./steps up"), 2).contains("--force"));
-    assert!(refusal(&mut studio.record("-o steps.busway ./steps up"), 2).contains("--save"));
-    refusal(&mut studio.record("--force --save steps.busway ./missing"), 127);
-    printed(studio.record("./steps up").output().unwrap());
-    assert_eq!(fs::read_to_string(studio.path("steps.busway")).unwrap(), "kept");
+    let fixture = RecordFixture::new();
+    fs::write(fixture.path("steps.busway"), "kept").unwrap();
+    assert!(refusal(&mut fixture.record("--save steps.busway ./steps up"), 2).contains("--force"));
+    assert!(refusal(&mut fixture.record("-o steps.busway ./steps up"), 2).contains("--save"));
+    refusal(&mut fixture.record("--force --save steps.busway ./missing"), 127);
+    printed(fixture.record("./steps up").output().unwrap());
+    assert_eq!(fs::read_to_string(fixture.path("steps.busway")).unwrap(), "kept");
 
-    printed(studio.record("--force --save steps.busway ./steps up up").output().unwrap());
-    assert_eq!(studio.recordings(), ["steps-2.busway", "steps.busway"]);
+    printed(fixture.record("--force --save steps.busway ./steps up up").output().unwrap());
+    assert_eq!(fixture.recordings(), ["steps-2.busway", "steps.busway"]);
     assert_eq!(
-        ["steps-2.busway", "steps.busway"].map(|name| uploads(&studio.report(name))),
+        ["steps-2.busway", "steps.busway"].map(|name| uploads(&fixture.report(name))),
         [1, 2]
     );
 }
 
 #[test]
 fn force_keeps_a_recording_when_nothing_was_recorded() {
-    let studio = Studio::new();
-    printed(studio.record("./steps up").output().unwrap());
+    let fixture = RecordFixture::new();
+    printed(fixture.record("./steps up").output().unwrap());
     for command in ["true", "--delay 1h ./steps up up"] {
-        let mut record = studio.record(&format!("--force --save steps.busway -o r.json {command}"));
+        let mut record =
+            fixture.record(&format!("--force --save steps.busway -o r.json {command}"));
         assert!(refusal(&mut record, 0).contains("is as it was"));
-        assert!(fs::read_to_string(studio.path("r.json")).unwrap().contains("no-gpu-work"));
-        assert_eq!(uploads(&studio.report("steps.busway")), 1);
-        assert_eq!(studio.recordings(), ["steps.busway"]);
+        assert!(fs::read_to_string(fixture.path("r.json")).unwrap().contains("no-gpu-work"));
+        assert_eq!(uploads(&fixture.report("steps.busway")), 1);
+        assert_eq!(fixture.recordings(), ["steps.busway"]);
     }
 }
 
 #[test]
 fn a_recording_can_go_to_a_stream() {
-    let studio = Studio::new();
-    let output = studio.record("--save - sh -c").arg("./steps up up >/dev/null").output().unwrap();
-    assert_eq!(studio.recordings(), [""; 0]);
-    fs::write(studio.path("piped"), output.stdout).unwrap();
-    assert_eq!(uploads(&studio.report("piped")), 2);
+    let fixture = RecordFixture::new();
+    let output = fixture.record("--save - sh -c").arg("./steps up up >/dev/null").output().unwrap();
+    assert_eq!(fixture.recordings(), [""; 0]);
+    fs::write(fixture.path("piped"), output.stdout).unwrap();
+    assert_eq!(uploads(&fixture.report("piped")), 2);
 }
 
 #[test]
 fn a_command_with_no_gpu_work_leaves_no_file_and_is_told_why() {
-    let studio = Studio::new();
-    assert!(refusal(&mut studio.record("true"), 0).contains("never started CUDA"));
-    assert!(refusal(&mut studio.record("--delay 1h ./steps up"), 0).contains("--delay"));
-    assert_eq!(studio.recordings(), [""; 0]);
+    let fixture = RecordFixture::new();
+    assert!(refusal(&mut fixture.record("true"), 0).contains("never started CUDA"));
+    assert!(refusal(&mut fixture.record("--delay 1h ./steps up"), 0).contains("--delay"));
+    assert_eq!(fixture.recordings(), [""; 0]);
 }
 
 #[test]
 fn a_recording_holds_no_variables_or_arguments() {
-    let studio = Studio::new();
-    let mut command = studio.record("./steps up argument-secret");
+    let fixture = RecordFixture::new();
+    let mut command = fixture.record("./steps up argument-secret");
     printed(command.env("TOKEN", "variable-secret").output().unwrap());
-    let content = text(&fs::read(studio.path("steps.busway")).unwrap());
+    let content = text(&fs::read(fixture.path("steps.busway")).unwrap());
     assert!(content.contains("cuMemcpyHtoD") && !content.contains("secret"));
 }
 
 #[test]
 fn the_report_can_go_to_a_file() {
-    let studio = Studio::new();
-    printed(studio.record("-o page.html ./steps push up pop").output().unwrap());
-    let page = fs::read_to_string(studio.path("page.html")).unwrap();
+    let fixture = RecordFixture::new();
+    printed(fixture.record("-o page.html ./steps push up pop").output().unwrap());
+    let page = fs::read_to_string(fixture.path("page.html")).unwrap();
     assert!(page.contains("-bound") && !page.contains("<step>"));
 }
 
 #[test]
 fn a_failure_of_ours_is_explained_and_the_program_runs_on() {
-    let studio = Studio::new();
+    let fixture = RecordFixture::new();
     let failures = [
         (("BUSWAY_CUPTI", "/missing/libcupti.so"), "Set BUSWAY_CUPTI"),
         (("BUSWAY_CUPTI", "libc.so.6"), "Set BUSWAY_CUPTI"),
         (("TEST_DRIVER_SUBSCRIBED", "1"), "Another profiler"),
     ];
     for ((name, value), advice) in &failures[..if test_support::on_gpu() { 2 } else { 3 }] {
-        let output = studio.record("./steps up").env(name, value).output().unwrap();
+        let output = fixture.record("./steps up").env(name, value).output().unwrap();
         assert_eq!(text(&output.stderr).matches(advice).count(), 1, "{output:?}");
         assert_eq!(printed(output), "done\n");
     }
@@ -232,20 +238,20 @@ fn cupti_is_found_in_the_python_environment_or_else_its_install_line_is_given() 
     let has_toolkit =
         ["/usr/local/cuda", "/opt/cuda"].map(Path::new).iter().any(|dir| dir.exists());
     test_support::skip_unless(!has_toolkit, "the CUDA toolkit here has a CUPTI to find");
-    let studio = Studio::new();
+    let fixture = RecordFixture::new();
     let link = |name: &str| {
-        fs::create_dir_all(studio.path(name).parent().unwrap()).unwrap();
+        fs::create_dir_all(fixture.path(name).parent().unwrap()).unwrap();
         std::os::unix::fs::symlink(
             test_support::driver_dir().join("libcuda.so.1"),
-            studio.path(name),
+            fixture.path(name),
         )
         .unwrap();
     };
     let record = || {
-        let mut command = studio.record("./steps up");
+        let mut command = fixture.record("./steps up");
         command
-            .env("LD_LIBRARY_PATH", studio.path("driver"))
-            .env("VIRTUAL_ENV", studio.path("venv"));
+            .env("LD_LIBRARY_PATH", fixture.path("driver"))
+            .env("VIRTUAL_ENV", fixture.path("venv"));
         refusal(
             command.env_remove("CONDA_PREFIX").env_remove("CUDA_HOME").env_remove("CUDA_PATH"),
             0,
@@ -260,16 +266,16 @@ fn cupti_is_found_in_the_python_environment_or_else_its_install_line_is_given() 
 #[test]
 fn pytorch_training_gives_identical_losses() {
     test_support::needs_gpu();
-    let studio = Studio::new();
-    fs::write(studio.path("training.py"), TRAINING).unwrap();
-    let cache = ("TORCHINDUCTOR_CACHE_DIR", studio.path(""));
-    let alone = plain("python3").arg(studio.path("training.py")).env(cache.0, &cache.1).output();
+    let fixture = RecordFixture::new();
+    fs::write(fixture.path("training.py"), TRAINING).unwrap();
+    let cache = ("TORCHINDUCTOR_CACHE_DIR", fixture.path(""));
+    let alone = plain("python3").arg(fixture.path("training.py")).env(cache.0, &cache.1).output();
     let losses = printed(alone.unwrap());
     let check = &|option: &str| {
-        let (file, _turn) = (format!("{}.busway", &option[2..]), turn_at_counters(option));
-        let mut command = studio.record(&format!("{option} --save {file} python3 training.py"));
+        let (file, _lock) = (format!("{}.busway", &option[2..]), lock_counters(option));
+        let mut command = fixture.record(&format!("{option} --save {file} python3 training.py"));
         assert_eq!(printed(command.env(cache.0, &cache.1).output().unwrap()), losses, "{option}");
-        let report = studio.report(&file);
+        let report = fixture.report(&file);
         assert!(uploads(&report) >= 36 && report["warnings"] == json!([]), "{report}");
     };
     std::thread::scope(|scope| {

@@ -7,7 +7,9 @@ use test_support::on_gpu;
 
 use crate::{
     common::{busway_with, json},
-    scenes::{ROUNDS, SIZE, finding, line_marked, scene, scene_with, stage},
+    scenarios::{
+        ROUNDS, SIZE, buffers_fixture, finding, line_marked, record_scenario, record_scenario_with,
+    },
 };
 
 /// How many launches were counted, and how many kernels were not.
@@ -31,8 +33,8 @@ fn assert_bytes(report: &Value, expected: [u64; 4]) {
 
 #[test]
 fn bytes_are_counted_by_memory_and_zero_copy_is_found_at_its_line() {
-    let studio = stage();
-    let report = scene(&studio, "--counters --contents", "across within same");
+    let fixture = buffers_fixture();
+    let report = record_scenario(&fixture, "--counters --contents", "across within same");
     let streamed = ROUNDS as u64 * SIZE;
     assert_bytes(&report, [streamed, SIZE / 4, SIZE / 4 + SIZE, streamed + SIZE]);
     assert_eq!((coverage(&report), &report["warnings"]), ([22, 0], &json!([])));
@@ -41,7 +43,7 @@ fn bytes_are_counted_by_memory_and_zero_copy_is_found_at_its_line() {
     assert_eq!(report["contents"]["hashed_bytes"], streamed);
 
     // The rate caps a launch's saving, so one that a busy host stalls cannot outweigh the loop.
-    let slow_link = json(busway_with("report --pinned-rate 1GB/s").arg(studio.path("it.busway")));
+    let slow_link = json(busway_with("report --pinned-rate 1GB/s").arg(fixture.path("it.busway")));
     let found = finding(&slow_link, "zero-copy").unwrap();
     assert!(found["sites"][0].as_str().unwrap().starts_with(&line_marked("launches")), "{found}");
     assert!(found["evidence"].as_str().unwrap().contains("the same buffers again"), "{found}");
@@ -49,7 +51,7 @@ fn bytes_are_counted_by_memory_and_zero_copy_is_found_at_its_line() {
 
 #[test]
 fn threads_take_turns_through_several_batches() {
-    let report = scene(&stage(), "--counters", "threads");
+    let report = record_scenario(&buffers_fixture(), "--counters", "threads");
     assert_eq!(coverage(&report), [300, 0]);
     if !on_gpu() {
         assert_bytes(&report, [0, 0, 300 * 4096, 300 * 4096]);
@@ -58,7 +60,7 @@ fn threads_take_turns_through_several_batches() {
 
 #[test]
 fn a_capture_is_left_alone_and_its_graph_is_one_launch() {
-    let report = scene(&stage(), "--counters", "within graph within");
+    let report = record_scenario(&buffers_fixture(), "--counters", "within graph within");
     let kernels = report["buffers"]["kernels"].as_array().unwrap();
     let graph = kernels.iter().find(|kernel| kernel["name"] == "CUDA graph");
     assert_eq!((coverage(&report)[0], &graph.unwrap()["launches"]), (3, &json!(1)), "{report}");
@@ -66,21 +68,27 @@ fn a_capture_is_left_alone_and_its_graph_is_one_launch() {
 
 #[test]
 fn nothing_is_counted_while_work_waits_for_the_program() {
-    let studio = stage();
-    assert_eq!(coverage(&scene(&studio, "--counters", "within gate release within")), [2, 1]);
+    let fixture = buffers_fixture();
+    assert_eq!(
+        coverage(&record_scenario(&fixture, "--counters", "within gate release within")),
+        [2, 1]
+    );
     if !on_gpu() {
         assert_eq!(
-            coverage(&scene(&studio, "--counters", "within collective release within")),
+            coverage(&record_scenario(&fixture, "--counters", "within collective release within")),
             [2, 2]
         );
-        assert_eq!(coverage(&scene(&studio, "--counters", "within later forever"))[0], 1);
+        assert_eq!(
+            coverage(&record_scenario(&fixture, "--counters", "within later forever"))[0],
+            1
+        );
     }
 }
 
 #[test]
 fn a_kernel_that_waits_for_the_program_holds_it_up_only_once() {
     test_support::needs_test_driver();
-    let report = scene(&stage(), "--counters", "spinning within");
+    let report = record_scenario(&buffers_fixture(), "--counters", "spinning within");
     assert_eq!(coverage(&report), [1, 2 * ROUNDS as u64]);
     assert_bytes(&report, [0, 0, SIZE, SIZE]);
     assert!(report["warnings"][0].as_str().unwrap().contains("spin ran for over"), "{report}");
@@ -88,35 +96,42 @@ fn a_kernel_that_waits_for_the_program_holds_it_up_only_once() {
 
 #[test]
 fn counting_follows_contexts_as_they_come_and_go() {
-    let studio = stage();
-    let scenes = format!(
+    let fixture = buffers_fixture();
+    let scenarios = format!(
         "within reset within context within{}",
         if on_gpu() { "" } else { " next-gpu within" }
     );
-    let (report, stderr) =
-        scene_with(&studio, "--counters", &scenes, |it| it.env("TEST_DRIVER_GPUS", "2"));
+    let (report, stderr) = record_scenario_with(&fixture, "--counters", &scenarios, |it| {
+        it.env("TEST_DRIVER_GPUS", "2")
+    });
     assert_eq!((coverage(&report), &stderr[..]), ([if on_gpu() { 3 } else { 4 }, 0], ""));
 }
 
 #[test]
 fn a_window_knows_the_work_from_before_it_and_counts_none_after_it() {
-    let studio = stage();
+    let fixture = buffers_fixture();
     assert_eq!(
-        coverage(&scene(&studio, "--counters --delay 500ms", "within gate later release within"))
-            [1],
+        coverage(&record_scenario(
+            &fixture,
+            "--counters --delay 500ms",
+            "within gate later release within"
+        ))[1],
         1
     );
     assert!(
-        coverage(&scene(&studio, "--counters --duration 500ms", "within later across"))[0] <= 1
+        coverage(&record_scenario(&fixture, "--counters --duration 500ms", "within later across"))
+            [0]
+            <= 1
     );
 }
 
 #[test]
 fn without_the_rights_the_fix_is_printed_and_the_rest_recorded() {
     test_support::needs_test_driver();
-    let (report, stderr) = scene_with(&stage(), "--counters", "across same", |command| {
-        command.env("TEST_DRIVER_PROFILER_FAILS", "1").env("TEST_DRIVER_PROFILER_ERROR", "35")
-    });
+    let (report, stderr) =
+        record_scenario_with(&buffers_fixture(), "--counters", "across same", |command| {
+            command.env("TEST_DRIVER_PROFILER_FAILS", "1").env("TEST_DRIVER_PROFILER_ERROR", "35")
+        });
     assert_eq!(stderr.matches("NVreg_RestrictProfilingToAdminUsers=0").count(), 1, "{stderr}");
     assert!(report["warnings"][0].as_str().unwrap().contains("--cap-add SYS_ADMIN"));
     let device = &report["devices"][0];
@@ -127,12 +142,13 @@ fn without_the_rights_the_fix_is_printed_and_the_rest_recorded() {
 #[test]
 fn any_call_of_the_profiler_may_fail() {
     test_support::needs_test_driver();
-    let (studio, mut failures) = (stage(), 0);
+    let (fixture, mut failures) = (buffers_fixture(), 0);
     // Choosing the metrics takes the calls in between, which are all alike.
     for call in (0..12).chain(70..110) {
-        let (report, stderr) = scene_with(&studio, "--counters", "within within", |command| {
-            command.env("TEST_DRIVER_PROFILER_FAILS", call.to_string())
-        });
+        let (report, stderr) =
+            record_scenario_with(&fixture, "--counters", "within within", |command| {
+                command.env("TEST_DRIVER_PROFILER_FAILS", call.to_string())
+            });
         assert_eq!(report["devices"][0]["kernel_count"], 2, "call {call}: {stderr}");
         failures += stderr.matches("goes on without counters").count();
     }
@@ -142,12 +158,13 @@ fn any_call_of_the_profiler_may_fail() {
 #[test]
 fn a_cupti_without_the_profiler_still_records() {
     test_support::needs_test_driver();
-    let (studio, name) = (stage(), b"cuptiRangeProfilerEnable\0");
+    let (fixture, name) = (buffers_fixture(), b"cuptiRangeProfilerEnable\0");
     let mut library = fs::read(test_support::driver_dir().join("libcuda.so.1")).unwrap();
     let found = library.windows(name.len()).position(|bytes| bytes == name).unwrap();
     library[found] = b'x';
-    fs::write(studio.path("libcuda.so.1"), library).unwrap();
-    let (report, stderr) = scene_with(&studio, "--counters", "within", |command| command);
+    fs::write(fixture.path("libcuda.so.1"), library).unwrap();
+    let (report, stderr) =
+        record_scenario_with(&fixture, "--counters", "within", |command| command);
     assert!(stderr.contains("pip install --upgrade"), "{stderr}");
     assert_eq!(report["devices"][0]["kernel_count"], 1);
 }

@@ -12,18 +12,18 @@ use serde_json::Value;
 
 use crate::{
     common::{busway, json, printed},
-    record::{Studio, uploads},
-    scenes::{scene, stage},
+    record::{RecordFixture, uploads},
+    scenarios::{buffers_fixture, record_scenario},
 };
 
 /// A recorded program that stops at each `pause` among its steps.
-struct Paused<'s>(&'s Studio, Child);
+struct Paused<'s>(&'s RecordFixture, Child);
 
 impl<'s> Paused<'s> {
-    fn start(studio: &'s Studio, words: &str) -> Self {
-        let mut command = studio.record(words);
+    fn start(fixture: &'s RecordFixture, words: &str) -> Self {
+        let mut command = fixture.record(words);
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        let mut paused = Self(studio, command.spawn().unwrap());
+        let mut paused = Self(fixture, command.spawn().unwrap());
         paused.await_pause();
         paused
     }
@@ -33,7 +33,7 @@ impl<'s> Paused<'s> {
         assert_eq!(line.unwrap().unwrap(), "paused");
     }
 
-    fn go_on(&mut self) {
+    fn resume(&mut self) {
         self.1.stdin.as_mut().unwrap().write_all(b"\n").unwrap();
     }
 
@@ -52,7 +52,7 @@ impl<'s> Paused<'s> {
     }
 
     fn end(mut self) -> (Option<i32>, Value) {
-        self.go_on();
+        self.resume();
         (self.1.wait_with_output().unwrap().status.code(), self.0.report("steps.busway"))
     }
 }
@@ -64,8 +64,8 @@ fn warnings(report: &Value) -> String {
 #[test]
 fn what_was_flushed_outlives_a_sudden_end() {
     for (ending, status) in [("kill", 137), ("interrupt", 130), ("_exit", 7)] {
-        let studio = Studio::new();
-        let program = Paused::start(&studio, &format!("./steps up up pause {ending}"));
+        let fixture = RecordFixture::new();
+        let program = Paused::start(&fixture, &format!("./steps up up pause {ending}"));
         program.await_report(|report| uploads(report) == 2);
         let (code, report) = program.end();
         assert_eq!((code, uploads(&report)), (Some(status), 2));
@@ -75,37 +75,37 @@ fn what_was_flushed_outlives_a_sudden_end() {
 
 #[test]
 fn a_kill_during_force_leaves_both_recordings() {
-    let studio = Studio::new();
-    printed(studio.record("./steps up").output().unwrap());
-    let mut program = Paused::start(&studio, "--force --save steps.busway ./steps up up pause");
-    let new = studio.recordings().into_iter().find(|name| name.contains(".partial-")).unwrap();
+    let fixture = RecordFixture::new();
+    printed(fixture.record("./steps up").output().unwrap());
+    let mut program = Paused::start(&fixture, "--force --save steps.busway ./steps up up pause");
+    let new = fixture.recordings().into_iter().find(|name| name.contains(".partial-")).unwrap();
     program.await_report_on(&new, |report| uploads(report) == 2);
     program.1.kill().unwrap();
     program.1.wait().unwrap();
-    assert_eq!([&new, "steps.busway"].map(|name| uploads(&studio.report(name))), [2, 1]);
+    assert_eq!([&new, "steps.busway"].map(|name| uploads(&fixture.report(name))), [2, 1]);
 }
 
 #[test]
 fn force_replaces_the_old_recording_when_the_window_ends() {
-    let studio = Studio::new();
-    printed(studio.record("./steps up").output().unwrap());
+    let fixture = RecordFixture::new();
+    printed(fixture.record("./steps up").output().unwrap());
     let program =
-        Paused::start(&studio, "--force --save steps.busway --duration 4s ./steps up up pause up");
+        Paused::start(&fixture, "--force --save steps.busway --duration 4s ./steps up up pause up");
     program.await_report(|report| uploads(report) == 2);
     let (code, report) = program.end();
     assert_eq!((code, uploads(&report), warnings(&report)), (Some(0), 2, "[]".to_owned()));
-    assert_eq!(studio.recordings(), ["steps.busway"]);
+    assert_eq!(fixture.recordings(), ["steps.busway"]);
 }
 
 #[test]
 fn a_full_disk_drops_records_counts_them_and_goes_on_once_there_is_room() {
-    let studio = Studio::new();
-    let mut program = Paused::start(&studio, "./steps up pause fill small pause free down pause");
+    let fixture = RecordFixture::new();
+    let mut program = Paused::start(&fixture, "./steps up pause fill small pause free down pause");
     program.await_report(|report| uploads(report) == 1);
-    program.go_on();
+    program.resume();
     program.await_pause();
     program.await_report(|report| warnings(report).contains("dropped 2,0"));
-    program.go_on();
+    program.resume();
     program.await_pause();
     let (code, report) = program.end();
     assert_eq!(
@@ -116,15 +116,15 @@ fn a_full_disk_drops_records_counts_them_and_goes_on_once_there_is_room() {
 
 #[test]
 fn a_process_that_may_not_write_runs_on() {
-    let studio = Studio::new();
-    let output = studio.record("sh -c").arg("ulimit -f 0; ./steps up").output().unwrap();
+    let fixture = RecordFixture::new();
+    let output = fixture.record("sh -c").arg("ulimit -f 0; ./steps up").output().unwrap();
     assert_eq!(printed(output), "done\n");
 }
 
 #[test]
 fn duration_ends_the_recording_and_reports_while_the_program_runs() {
-    let studio = Studio::new();
-    let mut program = Paused::start(&studio, "--duration 4s ./steps up pause up up");
+    let fixture = RecordFixture::new();
+    let mut program = Paused::start(&fixture, "--duration 4s ./steps up pause up up");
     let stderr = BufReader::new(program.1.stderr.as_mut().unwrap());
     assert!(stderr.lines().any(|line| line.unwrap().contains("saved")));
     let (code, report) = program.end();
@@ -133,72 +133,72 @@ fn duration_ends_the_recording_and_reports_while_the_program_runs() {
 
 #[test]
 fn delay_leaves_out_the_start() {
-    let studio = Studio::new();
+    let fixture = RecordFixture::new();
     let words = format!("--delay 4s ./steps down pause{}", " up pause".repeat(600));
-    let mut program = Paused::start(&studio, &words);
-    while uploads(&studio.report("steps.busway")) == 0 {
+    let mut program = Paused::start(&fixture, &words);
+    while uploads(&fixture.report("steps.busway")) == 0 {
         thread::sleep(Duration::from_millis(100));
-        program.go_on();
+        program.resume();
         program.await_pause();
     }
-    assert_eq!(studio.report("steps.busway")["devices"][0]["copies"].get("DtoH/pageable"), None);
+    assert_eq!(fixture.report("steps.busway")["devices"][0]["copies"].get("DtoH/pageable"), None);
     program.1.kill().unwrap();
     program.1.wait().unwrap();
 }
 
 #[test]
 fn a_window_may_open_while_contexts_change_or_work_waits_for_the_program() {
-    let studio = stage();
-    scene(&studio, "--delay 1500ms", "contexts within");
-    let report = scene(&studio, "--delay 1500ms", "within gate later release");
+    let fixture = buffers_fixture();
+    record_scenario(&fixture, "--delay 1500ms", "contexts within");
+    let report = record_scenario(&fixture, "--delay 1500ms", "within gate later release");
     assert!(report["devices"][0]["kernel_count"].as_u64() >= Some(1), "{report}");
 }
 
 #[test]
 fn a_recording_that_was_cut_or_damaged_gives_the_rest() {
-    let studio = Studio::new();
-    let mut program = Paused::start(&studio, "./steps up pause up up pause");
+    let fixture = RecordFixture::new();
+    let mut program = Paused::start(&fixture, "./steps up pause up up pause");
     program.await_report(|report| uploads(report) == 1);
-    let first_flush = fs::metadata(studio.path("steps.busway")).unwrap().len() as usize;
-    program.go_on();
+    let first_flush = fs::metadata(fixture.path("steps.busway")).unwrap().len() as usize;
+    program.resume();
     program.await_pause();
     program.end();
-    let whole = fs::read(studio.path("steps.busway")).unwrap();
+    let whole = fs::read(fixture.path("steps.busway")).unwrap();
     let with_gap = [&whole[..first_flush], &[0; 100], &whole[first_flush..]].concat();
     for (bytes, held) in [(&whole[..first_flush + 9], 1), (&with_gap, 3)] {
-        fs::write(studio.path("damaged"), bytes).unwrap();
-        let report = json(busway().arg("report").arg(studio.path("damaged")));
+        fs::write(fixture.path("damaged"), bytes).unwrap();
+        let report = json(busway().arg("report").arg(fixture.path("damaged")));
         assert!(uploads(&report) == held && warnings(&report).contains("damaged"), "{report}");
     }
 }
 
 #[test]
 fn ranges_hang_neither_a_fork_nor_an_exit_from_a_signal_handler() {
-    let studio = Studio::new();
-    assert!(studio.record("./steps early-forks").output().unwrap().status.success());
+    let fixture = RecordFixture::new();
+    assert!(fixture.record("./steps early-forks").output().unwrap().status.success());
     for _ in 0..5 {
-        let output = studio.record("timeout -s KILL 60 ./steps up alarm").output().unwrap();
+        let output = fixture.record("timeout -s KILL 60 ./steps up alarm").output().unwrap();
         assert_eq!(output.status.code(), Some(libc::SIGALRM));
     }
 }
 
 #[test]
 fn a_range_that_began_before_cuda_is_kept() {
-    let studio = Studio::new();
-    printed(studio.record("./steps early-push up pop up").output().unwrap());
+    let fixture = RecordFixture::new();
+    printed(fixture.record("./steps early-push up pop up").output().unwrap());
     let mut report = busway();
-    report.args(["report", "--range", "<step>"]).arg(studio.path("steps.busway"));
+    report.args(["report", "--range", "<step>"]).arg(fixture.path("steps.busway"));
     assert_eq!(uploads(&json(&mut report)), 1);
 }
 
 #[test]
 fn a_process_that_outlives_its_recording_adds_nothing_to_the_next() {
-    let studio = Studio::new();
-    let mut program = Paused::start(&studio, "--save steps.busway ./steps up pause up");
+    let fixture = RecordFixture::new();
+    let mut program = Paused::start(&fixture, "--save steps.busway ./steps up pause up");
     program.await_report(|report| uploads(report) == 1);
-    // In place, as when a file system hands the same inode out again.
-    fs::write(studio.path("steps.busway"), busway_data::recording::header(1)).unwrap();
-    program.go_on();
+    // The file is overwritten in place, as when a file system reuses an inode.
+    fs::write(fixture.path("steps.busway"), busway_data::recording::header(1)).unwrap();
+    program.resume();
     program.1.wait().unwrap();
-    assert_eq!(uploads(&studio.report("steps.busway")), 0);
+    assert_eq!(uploads(&fixture.report("steps.busway")), 0);
 }

@@ -4,25 +4,25 @@ use std::{collections::BTreeMap, env, ffi::OsString, fs, path::PathBuf};
 
 use crate::{
     common::{printed, text},
-    record::{STEPS, Studio},
+    record::{RecordFixture, STEPS},
 };
 
 const LINES: &str = include_str!("programs/lines.py");
 
 /// The size and site of each copy, in order.
-fn sites(studio: &Studio, recording: &str) -> Vec<(u64, String)> {
-    let trace = busway_import::trace::read(&studio.path(recording)).unwrap().remove(0);
+fn sites(fixture: &RecordFixture, recording: &str) -> Vec<(u64, String)> {
+    let trace = busway_import::trace::read(&fixture.path(recording)).unwrap().remove(0);
     let site = |site: Option<_>| site.map_or("none", |site| trace.name(site)).to_owned();
     let copies = trace.activities.iter();
     copies.filter_map(|copy| Some((copy.copy()?.bytes?, site(copy.site)))).collect()
 }
 
 fn native_sites(flags: &[&str], options: &str) -> Vec<String> {
-    let studio = Studio::built_with(flags);
-    printed(studio.record_lines(&format!("{options} ./steps up down up")).output().unwrap());
+    let fixture = RecordFixture::built_with(flags);
+    printed(fixture.record_lines(&format!("{options} ./steps up down up")).output().unwrap());
     // The lines are in the recording, and need the program no more.
-    fs::remove_file(studio.path("steps")).unwrap();
-    sites(&studio, "steps.busway").into_iter().map(|site| site.1).collect()
+    fs::remove_file(fixture.path("steps")).unwrap();
+    sites(&fixture, "steps.busway").into_iter().map(|site| site.1).collect()
 }
 
 #[test]
@@ -43,23 +43,23 @@ fn pythons() -> Vec<PathBuf> {
     env::split_paths(&listed).collect()
 }
 
-fn python_studio() -> Studio {
-    let studio = Studio::new();
-    fs::create_dir(studio.path("site-packages")).unwrap();
+fn python_fixture() -> RecordFixture {
+    let fixture = RecordFixture::new();
+    fs::create_dir(fixture.path("site-packages")).unwrap();
     let package = "def send(copy, *arguments):\n    copy(*arguments)\n";
-    fs::write(studio.path("site-packages/package.py"), package).unwrap();
-    fs::write(studio.path("lines.py"), LINES).unwrap();
-    studio
+    fs::write(fixture.path("site-packages/package.py"), package).unwrap();
+    fs::write(fixture.path("lines.py"), LINES).unwrap();
+    fixture
 }
 
 #[test]
 fn python_code_gets_the_line_that_python_itself_gives() {
     for python in pythons() {
-        let studio = python_studio();
-        let mut command = studio.record("-q");
+        let fixture = python_fixture();
+        let mut command = fixture.record("-q");
         command.arg(&python).arg("lines.py").env("PYTHONUTF8", "1");
-        let output = command.env("PYTHONPATH", studio.path("site-packages")).output().unwrap();
-        let (stdout, found) = (printed(output), sites(&studio, "lines.busway"));
+        let output = command.env("PYTHONPATH", fixture.path("site-packages")).output().unwrap();
+        let (stdout, found) = (printed(output), sites(&fixture, "lines.busway"));
         let lines = stdout.lines().map(|line| line.split_once(' ').unwrap());
         let expected: BTreeMap<_, _> =
             lines.map(|(size, site)| (size.parse().unwrap(), site.to_owned())).collect();
@@ -70,9 +70,9 @@ fn python_code_gets_the_line_that_python_itself_gives() {
 
 #[test]
 fn ctrl_c_in_python_loses_nothing() {
-    let studio = python_studio();
-    let mut command = studio.record("python3 lines.py interrupt");
-    let output = command.env("PYTHONPATH", studio.path("site-packages")).output().unwrap();
+    let fixture = python_fixture();
+    let mut command = fixture.record("python3 lines.py interrupt");
+    let output = command.env("PYTHONPATH", fixture.path("site-packages")).output().unwrap();
     assert_eq!(output.status.code(), Some(130), "{}", text(&output.stderr));
-    assert_eq!(sites(&studio, "lines.busway").len(), 405);
+    assert_eq!(sites(&fixture, "lines.busway").len(), 405);
 }

@@ -17,7 +17,7 @@ use tempfile::NamedTempFile;
 
 use crate::{
     common::{busway_with, json, printed},
-    scenes::finding,
+    scenarios::finding,
 };
 
 const MS: u64 = 1_000_000;

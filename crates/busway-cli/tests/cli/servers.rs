@@ -1,4 +1,4 @@
-//! Servers of models on this machine's loopback: real ones, and made-up ones.
+//! LLM servers on this machine's loopback interface: real ones and mocks.
 
 use std::{
     fs,
@@ -49,11 +49,11 @@ impl Server {
         let server = Self::start(serve, |serve, address| _ = serve.env("OLLAMA_HOST", address));
         fs::write(server.1.path().join("Modelfile"), "FROM ./tiny.gguf\nPARAMETER num_thread 1\n")
             .unwrap();
-        server.tell_ollama(&["create", "tiny"]);
+        server.run_ollama(&["create", "tiny"]);
         server
     }
 
-    pub fn tell_ollama(&self, words: &[&str]) -> String {
+    pub fn run_ollama(&self, words: &[&str]) -> String {
         let mut command = Command::new("ollama");
         command.args(words).env("OLLAMA_HOST", &self.2).env("HOME", self.1.path());
         printed(command.current_dir(&self.1).output().unwrap())
@@ -78,14 +78,16 @@ impl Drop for Server {
 }
 
 /// Answers each request with a status and JSON, or else hangs up.
-pub fn made_up(answer: impl Fn(&str) -> Option<(u16, Value)> + Send + 'static) -> String {
-    serving(move |request| {
+pub fn mock_json_server(answer: impl Fn(&str) -> Option<(u16, Value)> + Send + 'static) -> String {
+    mock_server(move |request| {
         answer(request).map(|(status, body)| (status, String::new(), body.to_string().into()))
     })
 }
 
 /// Answers each request with a status, lines of headers and a body, or else hangs up.
-pub fn serving(answer: impl Fn(&str) -> Option<(u16, String, Vec<u8>)> + Send + 'static) -> String {
+pub fn mock_server(
+    answer: impl Fn(&str) -> Option<(u16, String, Vec<u8>)> + Send + 'static,
+) -> String {
     let (listener, address) = listen();
     thread::spawn(move || {
         for mut stream in listener.incoming().flatten() {

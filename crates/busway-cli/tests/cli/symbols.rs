@@ -7,8 +7,8 @@ use std::{
 };
 
 use crate::{
+    build_dir::BuildDir,
     common::{plain, printed, run_with_summary},
-    workshop::Workshop,
 };
 
 const SYMBOLS: &str = include_str!("programs/symbols.c");
@@ -23,15 +23,15 @@ fn name(path: &Path) -> &str {
     path.to_str().unwrap()
 }
 
-fn library(workshop: &Workshop, file: &str, flags: &[&str]) -> PathBuf {
-    workshop.compile("cc", file, SYMBOLS, &[&SHARED, flags].concat())
+fn library(build_dir: &BuildDir, file: &str, flags: &[&str]) -> PathBuf {
+    build_dir.compile("cc", file, SYMBOLS, &[&SHARED, flags].concat())
 }
 
 /// A library that has the driver's name and only two of its functions.
-fn old_driver(workshop: &Workshop, folder: &str, result: u32) -> PathBuf {
-    fs::create_dir(workshop.0.path().join(folder)).unwrap();
+fn old_driver(build_dir: &BuildDir, folder: &str, result: u32) -> PathBuf {
+    fs::create_dir(build_dir.0.path().join(folder)).unwrap();
     let flags = ["-DOLD_DRIVER", &format!("-DRESULT={result}"), "-Wl,-soname,libcuda.so.1"];
-    library(workshop, &format!("{folder}/libcuda.so.1"), &flags)
+    library(build_dir, &format!("{folder}/libcuda.so.1"), &flags)
 }
 
 /// What the command prints, both with busway and without, and how many uploads busway made.
@@ -45,12 +45,12 @@ fn same_either_way(command: &[impl AsRef<OsStr>]) -> (String, u64) {
 
 #[test]
 fn a_variable_with_a_drivers_name_is_the_librarys_own() {
-    let workshop = Workshop::new();
-    let helper = library(&workshop, "helper.so", &["-DHELPER"]);
-    let host = workshop.compile("cc", "host", SYMBOLS, &["-DHOST"]);
+    let build_dir = BuildDir::new();
+    let helper = library(&build_dir, "helper.so", &["-DHELPER"]);
+    let host = build_dir.compile("cc", "host", SYMBOLS, &["-DHOST"]);
     for binding in ["-Wl,-z,lazy", "-Wl,-z,now,-z,relro"] {
-        let pointers = library(&workshop, "pointers.so", &["-DPOINTERS", name(&helper), binding]);
-        let linked = workshop.compile("cc", "linked", SYMBOLS, &[name(&pointers)]);
+        let pointers = library(&build_dir, "pointers.so", &["-DPOINTERS", name(&helper), binding]);
+        let linked = build_dir.compile("cc", "linked", SYMBOLS, &[name(&pointers)]);
         let expected = ("set at first: 0 0\nthe name finds the variable: 1\n".to_owned(), 1);
         assert_eq!(same_either_way(&[linked]), expected);
         assert_eq!(same_either_way(&[&host, &pointers]), expected);
@@ -59,17 +59,17 @@ fn a_variable_with_a_drivers_name_is_the_librarys_own() {
 
 #[test]
 fn a_weak_reference_or_dlsym_finds_only_what_the_driver_has() {
-    let workshop = Workshop::new();
-    let weak = library(&workshop, "weak.so", &["-DWEAK"]);
-    let alone = workshop.compile("cc", "alone", SYMBOLS, &[name(&weak)]);
+    let build_dir = BuildDir::new();
+    let weak = library(&build_dir, "weak.so", &["-DWEAK"]);
+    let alone = build_dir.compile("cc", "alone", SYMBOLS, &[name(&weak)]);
     assert_eq!(
         same_either_way(&[alone]).0,
         format!("weak: 0 0\n{}", "dlsym: 0 0, errors: 1 1\n".repeat(3))
     );
 
-    let old = old_driver(&workshop, "old", 5);
+    let old = old_driver(&build_dir, "old", 5);
     let flags = [name(&weak), "-Wl,--no-as-needed", name(&old)];
-    let linked = workshop.compile("cc", "linked", SYMBOLS, &flags);
+    let linked = build_dir.compile("cc", "linked", SYMBOLS, &flags);
     let path = format!("LD_LIBRARY_PATH={}", old.parent().unwrap().display());
     assert_eq!(
         same_either_way(&["env", &path, name(&linked)]).0,
@@ -79,33 +79,33 @@ fn a_weak_reference_or_dlsym_finds_only_what_the_driver_has() {
 
 #[test]
 fn a_call_that_the_loader_would_bind_elsewhere_goes_there() {
-    let workshop = Workshop::new();
-    let own = library(&workshop, "own.so", &["-DOWN_DEFINITION"]);
-    let host = workshop.compile("cc", "host", SYMBOLS, &["-DHOST"]);
+    let build_dir = BuildDir::new();
+    let own = library(&build_dir, "own.so", &["-DOWN_DEFINITION"]);
+    let host = build_dir.compile("cc", "host", SYMBOLS, &["-DHOST"]);
     for binding in ["-Wl,-z,lazy", "-Wl,-z,now"] {
         let flags = ["-DLAZY", binding, "-Wl,--no-as-needed", name(&own), &driver()];
-        let plugin = library(&workshop, "plugin.so", &flags);
+        let plugin = library(&build_dir, "plugin.so", &flags);
         assert_eq!(same_either_way(&[&host, &plugin]).0, "result: 77\n");
     }
-    let lazy = library(&workshop, "lazy.so", &["-DLAZY", "-Wl,-z,lazy", &driver()]);
+    let lazy = library(&build_dir, "lazy.so", &["-DLAZY", "-Wl,-z,lazy", &driver()]);
     assert_eq!(same_either_way(&[&host, &lazy, &own]).0, "result: 77\n");
 }
 
 #[test]
 fn a_child_that_is_forked_during_a_look_up_can_use_the_loader() {
-    let workshop = Workshop::new();
-    same_either_way(&[workshop.compile("cc", "forks", SYMBOLS, &["-DFORKS", "-pthread"])]);
+    let build_dir = BuildDir::new();
+    same_either_way(&[build_dir.compile("cc", "forks", SYMBOLS, &["-DFORKS", "-pthread"])]);
 }
 
 #[test]
 fn a_function_has_one_address_which_lies_in_the_driver() {
-    let workshop = Workshop::new();
-    let plugin = library(&workshop, "plugin.so", &["-DADDRESSES", &driver()]);
-    let host = workshop.compile("cc", "host", SYMBOLS, &["-DHOST"]);
-    let linked = workshop.compile("cc", "linked", SYMBOLS, &[name(&plugin), &driver()]);
-    let deep = workshop.compile("cc", "deep", SYMBOLS, &["-DHOST", "-DHOST_FLAGS=RTLD_DEEPBIND"]);
+    let build_dir = BuildDir::new();
+    let plugin = library(&build_dir, "plugin.so", &["-DADDRESSES", &driver()]);
+    let host = build_dir.compile("cc", "host", SYMBOLS, &["-DHOST"]);
+    let linked = build_dir.compile("cc", "linked", SYMBOLS, &[name(&plugin), &driver()]);
+    let deep = build_dir.compile("cc", "deep", SYMBOLS, &["-DHOST", "-DHOST_FLAGS=RTLD_DEEPBIND"]);
     let source = format!("{SYMBOLS}\nint main(void) {{ return report(); }}");
-    let fixed = workshop.compile(
+    let fixed = build_dir.compile(
         "cc",
         "fixed",
         &source,
@@ -119,15 +119,16 @@ fn a_function_has_one_address_which_lies_in_the_driver() {
 
 #[test]
 fn one_driver_can_be_unloaded_for_another() {
-    let workshop = Workshop::new();
-    let program = workshop.compile("cc", "reload", SYMBOLS, &["-DRELOAD"]);
-    let command = [program, old_driver(&workshop, "first", 1), old_driver(&workshop, "second", 2)];
+    let build_dir = BuildDir::new();
+    let program = build_dir.compile("cc", "reload", SYMBOLS, &["-DRELOAD"]);
+    let command =
+        [program, old_driver(&build_dir, "first", 1), old_driver(&build_dir, "second", 2)];
     assert_eq!(same_either_way(&command).0, "100 1, still loaded: 0\n100 2, still loaded: 0\n");
 }
 
 #[test]
 fn an_executable_is_sped_up_however_it_is_linked() {
-    let workshop = Workshop::new();
+    let build_dir = BuildDir::new();
     for flags in [
         &["-Wl,-z,lazy,-z,relro"][..],
         &["-Wl,-z,now,-z,relro"],
@@ -136,15 +137,15 @@ fn an_executable_is_sped_up_however_it_is_linked() {
         &["-fno-pie", "-no-pie"],
         &["-pg"],
     ] {
-        let program = workshop.with_driver(flags);
-        let in_folder = ["env", "-C", name(workshop.0.path()), name(&program)];
+        let program = build_dir.with_driver(flags);
+        let in_folder = ["env", "-C", name(build_dir.0.path()), name(&program)];
         assert_eq!(same_either_way(&in_folder).1, 1, "{flags:?}");
     }
 }
 
 #[test]
 fn a_linked_library_is_sped_up_from_its_constructor_on() {
-    let workshop = Workshop::new();
+    let build_dir = BuildDir::new();
     // The test driver's streams cannot start inside `dlopen`, so the constructor only pins and fills.
     let source = format!(
         "#define main round_trip\n{DIRECT}\n#undef main
@@ -162,13 +163,13 @@ fn a_linked_library_is_sped_up_from_its_constructor_on() {
         [summary.taken_over.host_copies.count.0, summary.taken_over.uploads.count.0]
     };
     let build =
-        |flags: &[&str]| workshop.compile("cc", "lib.so", &source, &[&SHARED, flags].concat());
-    let host = workshop.compile("cc", "host", SYMBOLS, &["-DHOST"]);
+        |flags: &[&str]| build_dir.compile("cc", "lib.so", &source, &[&SHARED, flags].concat());
+    let host = build_dir.compile("cc", "host", SYMBOLS, &["-DHOST"]);
     for flags in ["-Wl,-z,lazy", "-Wl,-z,now,-z,relro", "-fno-plt"] {
         assert_eq!(sped_up(&[&host, &build(&[flags, &driver()])]), [1, 1], "{flags}");
     }
     // This library leaves it to the executable to bring the driver.
     let underlinked = build(&["-Wl,-z,lazy"]);
     let flags = [name(&underlinked), "-Wl,--no-as-needed", &driver()];
-    assert_eq!(sped_up(&[&workshop.compile("cc", "linked", SYMBOLS, &flags)]), [1, 1]);
+    assert_eq!(sped_up(&[&build_dir.compile("cc", "linked", SYMBOLS, &flags)]), [1, 1]);
 }

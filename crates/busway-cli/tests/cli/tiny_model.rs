@@ -70,7 +70,7 @@ pub fn gguf() -> Vec<u8> {
         file.extend((shape.len() as u32).to_le_bytes());
         file.extend(shape.iter().flat_map(|len| len.to_le_bytes()));
         file.extend([&[0; 4][..], &(data.len() as u64).to_le_bytes()].concat());
-        // So that it writes only letters, and never stops.
+        // These weights make the model write only letters, and never stop.
         let silent = if name == "output" { special as u64 * WIDTH } else { 0 };
         let weight = |at| match shape.len() {
             1 => 1.0,

@@ -62,7 +62,7 @@ unsafe fn every_copy_by_proc_address() {
         println!("{name:?} {version}: {}, found {}", result.0, !found.is_null());
         found
     };
-    // As the runtime does: before `cuInit`, and first for itself.
+    // Like the CUDA runtime, this calls it before `cuInit`, and looks up the function itself first.
     let first: Lookup = driver_function(c"cuGetProcAddress_v2");
     let lookup = mem::transmute::<*mut c_void, Lookup>(ask(first, c"cuGetProcAddress", 12000, 0));
     // The real driver crashes on this by itself.

@@ -17,7 +17,7 @@ pub const LARGE: usize = 6 * MIB + 13;
 pub const LEGACY: CUstream = ptr::null_mut();
 pub const PER_THREAD: CUstream = ptr::without_provenance_mut(2);
 
-/// For what only busway's own threads and mappings can show.
+/// Whether this run has busway preloaded, for checks of its own threads and mappings.
 pub fn under_busway() -> bool {
     env::var_os("LD_PRELOAD").is_some()
 }

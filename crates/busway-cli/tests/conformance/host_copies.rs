@@ -1,4 +1,4 @@
-//! The second door: `memcpy`, `memmove` and `memset` around pinned memory.
+//! The hooks of `memcpy`, `memmove` and `memset`, for copies to and from pinned memory.
 
 use std::{
     hint::black_box,
@@ -10,7 +10,7 @@ use crate::{Rule, gpu::*, rule};
 pub const RULES: &[Rule] = &[
     rule!(copies_in_and_out_of_pinned_memory, "host_copies" = 9).verified(),
     rule!(other_host_copies_are_left_alone, "host_copies" = 0),
-    rule!(ranges_go_with_their_memory, "host_copies" = 2),
+    rule!(pinned_ranges_are_forgotten_when_freed, "host_copies" = 2),
     rule!(freed_and_io_memory_are_left_alone, "host_copies" = 0).on_test_driver(),
     rule!(a_forked_child_copies_alone, "host_copies" = 1).on_test_driver(),
     rule!(copies_in_callbacks_and_signal_handlers, "host_copies" = 2),
@@ -89,7 +89,7 @@ unsafe fn other_host_copies_are_left_alone() {
     memcpy(write_combined, &pinned[..LARGE]);
 }
 
-unsafe fn ranges_go_with_their_memory() {
+unsafe fn pinned_ranges_are_forgotten_when_freed() {
     start();
     let bytes = noise(1, LARGE);
     let unregistered = registered_memory(LARGE);

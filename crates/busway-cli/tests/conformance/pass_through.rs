@@ -20,7 +20,8 @@ pub const RULES: &[Rule] = &[
         .on_test_driver(),
     rule!(one_core_a_rank, "one-core" = 2).with(&[("LOCAL_WORLD_SIZE", "4096")]),
     rule!(every_ring_in_use, "engine-busy" = 2, "uploads" = 4).on_test_driver(),
-    rule!(failures_of_ours, "failure" >= 30, "uploads" >= 1, "downloads" >= 1).on_test_driver(),
+    rule!(driver_calls_of_busway_fail, "failure" >= 30, "uploads" >= 1, "downloads" >= 1)
+        .on_test_driver(),
     rule!(pinning_is_refused, "failure" = 40, "uploads" = 0).on_test_driver(),
 ];
 
@@ -205,7 +206,7 @@ unsafe fn every_ring_in_use() {
 }
 
 /// Each driver call that busway makes fails in turn, and the program never knows.
-unsafe fn failures_of_ours() {
+unsafe fn driver_calls_of_busway_fail() {
     start();
     let (device, mut returned) = (device_memory(LARGE), vec![1; LARGE]);
     let fail_call = |skip| _ = under_busway() && test_support::fail_calls(c"cu", skip, 1) > 0;

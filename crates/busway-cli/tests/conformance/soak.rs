@@ -14,7 +14,7 @@ pub const RULES: &[Rule] =
 const THREADS: u64 = 3;
 const ROUNDS: u32 = 4;
 const MAX_LEN: usize = 48 * MIB;
-/// Rings that the first round had no need of.
+/// Later rounds may allocate staging buffers that the first did not need.
 const ALLOWED_GROWTH: usize = 48 * MIB;
 
 struct Copier {

@@ -14,13 +14,13 @@ pub const RULES: &[Rule] = &[
     rule!(fork_before_cuda, "processes" = 2, "uploads" = 2),
     rule!(exec_after_copies, "processes" = 2, "uploads" = 2),
     rule!(many_threads, "uploads" >= 4, "downloads" >= 4, "failure" = 0).verified(),
-    rule!(contexts_come_and_go, "uploads" = 7, "downloads" = 7),
+    rule!(contexts_are_created_and_destroyed, "uploads" = 7, "downloads" = 7),
     rule!(device_resets, "uploads" = 6, "downloads" = 6),
     rule!(eight_gpus, "uploads" = 8, "downloads" = 8, "other-context" = 1)
         .with(&[("TEST_DRIVER_GPUS", "8")])
         .on_test_driver(),
     rule!(exit_in_mid_copy, "uploads" >= 1),
-    rule!(corruption_is_caught_and_mended, "failure" = 1)
+    rule!(corruption_is_detected_and_repaired, "failure" = 1)
         .verified()
         .on_test_driver()
         .exiting_with(1),
@@ -57,7 +57,7 @@ unsafe fn fork_in_mid_copy() {
     }
 }
 
-/// As `multiprocessing` and gunicorn do.
+/// `multiprocessing` and gunicorn fork before CUDA starts.
 unsafe fn fork_before_cuda() {
     for seed in 0..2 {
         in_forked_child(|| {
@@ -94,7 +94,7 @@ unsafe fn many_threads() {
 }
 
 /// More contexts than the pinned budget could serve, if their rings stayed.
-unsafe fn contexts_come_and_go() {
+unsafe fn contexts_are_created_and_destroyed() {
     start();
     for seed in 0..6 {
         let context =
@@ -133,7 +133,7 @@ unsafe fn exit_in_mid_copy() {
     process::exit(0);
 }
 
-unsafe fn corruption_is_caught_and_mended() {
+unsafe fn corruption_is_detected_and_repaired() {
     start();
     test_support::corrupt_next_dma();
     round_trip(1, LARGE, LEGACY);

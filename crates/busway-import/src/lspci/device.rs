@@ -37,8 +37,8 @@ const HYPERVISORS: [&str; 8] =
     ["qemu", "vmware", "xensource", "440fx", "hyper-v", "virtualbox", "1af4:1100", "15ad:"];
 const EXTERNAL: [&str; 3] = ["thunderbolt", "usb4", "asm246"];
 
-/// Status bits that mean damage on the wire. The rest are set by ordinary probing.
-const WIRE_ERRORS: [&str; 9] =
+/// The status bits that mean a link error. Ordinary probing sets the others.
+const LINK_ERRORS: [&str; 9] =
     ["RxErr", "BadTLP", "BadDLLP", "Rollover", "Timeout", "DLP", "SDES", "MalfTLP", "ECRC"];
 
 /// Lines that an entry has at most once, and that say how far it got.
@@ -74,7 +74,7 @@ pub struct Device {
     /// Without this, a port says that its link is down whatever it is.
     reports_link_up: bool,
     has_card_in_slot: bool,
-    /// Its driver's line or an empty one has come, which only its end has.
+    /// Whether the entry's last line has been read, which is its driver's or an empty one.
     has_ended: bool,
 }
 
@@ -114,7 +114,7 @@ impl Device {
     }
 
     /// Whether it stops before lines that it must have, given the entry `before` it.
-    pub fn is_cut(&self, before: Option<&Self>) -> bool {
+    pub fn is_truncated(&self, before: Option<&Self>) -> bool {
         let is_bridge = self.class.starts_with("PCI bridge") || self.class.starts_with("0604");
         let has_link = self.has(Line::LinkCapability)
             || self.express.as_ref().is_some_and(|kind| !kind.contains("Root Complex"));
@@ -144,7 +144,7 @@ impl Device {
         }
     }
 
-    /// AMD's processors have several, and each has bridges on its bus.
+    /// AMD's processors have several root complexes, and each has bridges on its bus.
     pub fn is_root_complex(&self) -> bool {
         self.class.starts_with("Host bridge") && self.description.contains("root complex")
     }
@@ -190,7 +190,7 @@ impl Device {
             "LnkCap:" => port.capability = link_in(rest),
             "LnkSta:" => {
                 port.state = link_in(rest);
-                // This stands unless the next line has the flag.
+                // The next line overrides this if it has the `DLActive` flag.
                 self.is_link_up = port.state.is_some();
             }
             "TrErr-" | "TrErr+" => self.is_link_up = rest.contains("DLActive+"),
@@ -206,7 +206,7 @@ impl Device {
             "NUMA" => self.numa_node = after(rest, "node: ").and_then(|node| node.parse().ok()),
             "CESta:" | "UESta:" => {
                 for flag in rest.split(' ').filter_map(|flag| flag.strip_suffix('+')) {
-                    if WIRE_ERRORS.contains(&flag)
+                    if LINK_ERRORS.contains(&flag)
                         && !port.error_flags.iter().any(|known| known == flag)
                     {
                         port.error_flags.push(flag.to_owned());
@@ -255,7 +255,7 @@ impl Line {
     }
 }
 
-/// With its domain, such as `0000:01`.
+/// Returns the bus with its domain, such as `0000:01`.
 pub fn bus_of(address: &str) -> &str {
     address.rsplit_once(':').map_or(address, |parts| parts.0)
 }

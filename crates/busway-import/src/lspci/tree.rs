@@ -20,7 +20,7 @@ pub struct Tree {
     is_own_machine: bool,
     lacks_start: bool,
     /// The address of an entry that stops early.
-    cut_entry: Option<String>,
+    truncated_entry: Option<String>,
 }
 
 impl Tree {
@@ -54,10 +54,11 @@ impl Tree {
     pub fn add(&mut self, listing: Vec<Device>) {
         let mut from_end = listing.iter().rev();
         if let Some(last) = from_end.next() {
-            // Picked lines leave some entries bare, and those say nothing about the last.
+            // Filtering with grep leaves some entries empty, and those cannot show whether the last
+            // is truncated.
             let before = from_end.find(|device| device.is_unabridged() || device.has_link_state());
-            if last.is_cut(before) {
-                self.cut_entry = Some(last.port.address.clone());
+            if last.is_truncated(before) {
+                self.truncated_entry = Some(last.port.address.clone());
             }
         }
         self.is_own_machine |= is_unabridged(&listing) && has_host(&listing);
@@ -122,7 +123,7 @@ impl Tree {
         let lacks_top = |path: Vec<&Device>| {
             !path[0].to_port().is_root && !bus_of(&path[0].port.address).ends_with(":00")
         };
-        if let Some(address) = &self.cut_entry {
+        if let Some(address) = &self.truncated_entry {
             Some(format!("The output of lspci stops within the entry for {address}."))
         } else if let Some(above) =
             self.devices.values().find(lacks_device).or_else(|| on_last_bus().find(lacks_bridges))
@@ -148,7 +149,8 @@ fn has_host(listing: &[Device]) -> bool {
     listing.iter().any(|device| device.port.address.ends_with(":00:00.0"))
 }
 
-/// Intel's sit at 00:02.0, and AMD's at 00:01.0 or behind the processor's internal bridge.
+/// Intel's integrated GPUs are at 00:02.0, and AMD's at 00:01.0 or behind the processor's internal
+/// bridge.
 fn is_integrated(path: &[&Device]) -> bool {
     match path {
         [gpu] => matches!(

@@ -54,7 +54,7 @@ impl Entry {
     }
 
     /// Whether it stops before lines that it must have, given the entry `before` it.
-    pub fn is_cut(&self, before: Option<&Self>) -> bool {
+    pub fn is_truncated(&self, before: Option<&Self>) -> bool {
         let lacks = |line: &Line| !self.seen.contains(line);
         // Only the load tells a link that saves power from a faulty one.
         let links = self.gpu.driver_view.and_then(|view| view.state.zip(view.best));

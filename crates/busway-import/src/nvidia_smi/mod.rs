@@ -31,7 +31,7 @@ struct Listing {
     /// It is from `--unit`, which lists no GPUs.
     is_of_units: bool,
     has_stray_lines: bool,
-    has_silent_gpu: bool,
+    has_unreachable_gpu: bool,
 }
 
 pub fn is_header(line: &str) -> bool {
@@ -51,7 +51,7 @@ impl Dump {
             listing.entries.push(Entry::new(address));
             self.is_in_entry = true;
         } else if line.contains(NO_HANDLE) {
-            self.listing(|_| false).has_silent_gpu = true;
+            self.listing(|_| false).has_unreachable_gpu = true;
         } else if let Some((key, value)) = line.split_once(" : ") {
             self.read_value(key, value);
         } else if !line.is_empty() {
@@ -105,7 +105,7 @@ impl Dump {
         self.listings.last_mut()?.entries.last_mut().filter(|_| self.is_in_entry)
     }
 
-    /// Of listings that are known to be of one machine, the one that shows the most links counts.
+    /// If the listings are known to be of one machine, only the one with the most links is used.
     pub fn into_machines(mut self, is_one_machine: bool) -> Vec<Machine> {
         self.listings.retain(|listing| !listing.is_of_units || !listing.entries.is_empty());
         if is_one_machine {
@@ -114,10 +114,11 @@ impl Dump {
                     listing.entries.iter().filter(|entry| entry.gpu.driver_view.is_some());
                 (with_link.count(), listing.entries.len())
             };
-            let has_silent_gpu = self.listings.iter().any(|listing| listing.has_silent_gpu);
+            let has_unreachable_gpu =
+                self.listings.iter().any(|listing| listing.has_unreachable_gpu);
             let fullest = self.listings.into_iter().rev().max_by_key(links);
             self.listings = Vec::from_iter(fullest.map(|listing| Listing {
-                has_silent_gpu,
+                has_unreachable_gpu,
                 has_stray_lines: false,
                 ..listing
             }));
@@ -140,10 +141,12 @@ impl Listing {
     fn omission(&self) -> Option<String> {
         let found = self.entries.len();
         let cut = self.entries.iter().enumerate().find(|(place, entry)| {
-            entry.is_cut(place.checked_sub(1).map(|before| &self.entries[before]))
+            entry.is_truncated(place.checked_sub(1).map(|before| &self.entries[before]))
         });
         Some(match (self.attached, cut.and_then(|cut| cut.1.gpu.address.as_ref())) {
-            _ if self.has_silent_gpu => "nvidia-smi could not reach one of the GPUs.".to_owned(),
+            _ if self.has_unreachable_gpu => {
+                "nvidia-smi could not reach one of the GPUs.".to_owned()
+            }
             (Some(attached), _) if attached != found => {
                 format!(
                     "The output of nvidia-smi says `Attached GPUs: {attached}`, and lists {found}."

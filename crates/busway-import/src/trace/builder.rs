@@ -13,7 +13,7 @@ const LONGEST: i64 = 1 << 55;
 /// A process, and a number that ties one of its calls to the work that it issued.
 pub type Correlation = Option<(u64, u64)>;
 
-/// What a thread was in the middle of, from the least telling to the most.
+/// The kinds of scope that can enclose a call, from the least specific to the most.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Scope {
     Range,
@@ -56,11 +56,11 @@ impl Builder {
         self.names.get(text).copied().unwrap_or_else(|| numbered(&mut self.names, text.into()))
     }
 
-    pub fn is_sane(&mut self, [start, end]: [i64; 2]) -> bool {
-        let is_sane = (0..LATEST).contains(&start)
+    pub fn check_time(&mut self, [start, end]: [i64; 2]) -> bool {
+        let check_time = (0..LATEST).contains(&start)
             && end.checked_sub(start).is_some_and(|len| (0..LONGEST).contains(&len));
-        self.dropped += u64::from(!is_sane);
-        is_sane
+        self.dropped += u64::from(!check_time);
+        check_time
     }
 
     pub fn activity(
@@ -85,7 +85,7 @@ impl Builder {
         kind: Work,
         correlation: Correlation,
     ) {
-        if self.is_sane([start, end]) {
+        if self.check_time([start, end]) {
             let stream = numbered(&mut self.streams, (device, stream.0, stream.1));
             let activity =
                 Activity { start, end, device, stream, name, call: None, site: None, kind };
@@ -112,7 +112,7 @@ impl Builder {
         kind: CallKind,
         correlation: Correlation,
     ) {
-        if self.is_sane(time) {
+        if self.check_time(time) {
             let thread = numbered(&mut self.threads, thread);
             self.calls
                 .push((Call { start: time[0], end: time[1], thread, kind, site }, correlation));
@@ -120,7 +120,7 @@ impl Builder {
     }
 
     pub fn scope(&mut self, time: [i64; 2], thread: (u64, u64), name: &str, scope: Scope) {
-        if self.is_sane(time) {
+        if self.check_time(time) {
             let ([start, end], name) = (time, self.name(name));
             self.frames.push(Frame {
                 start,
@@ -142,7 +142,7 @@ impl Builder {
             .for_each(|(text, &name)| self.trace.names[name as usize] = text.to_string());
         self.calls.sort_by_key(|call| call.0.start);
         self.find_sites();
-        // Of a runtime call and the driver call inside it, the outer comes first and is kept.
+        // A runtime call starts before the driver call inside it, and is the one that is kept.
         let by_correlation: HashMap<_, _> = self
             .calls
             .iter()

@@ -92,7 +92,7 @@ fn nanoseconds(microseconds: &str) -> Option<i64> {
     )
 }
 
-/// From a name such as `Memcpy HtoD (Pageable -> Device)` or `MemcpyH2D`, and XLA's details.
+/// Parses a name such as `Memcpy HtoD (Pageable -> Device)` or `MemcpyH2D`, and XLA's details.
 fn copy_named(name: &str, details: &str, bytes: Option<u64>) -> Copy {
     let has = |parts: &[&str]| parts.iter().any(|part| name.contains(part));
     let direction = match () {
@@ -120,7 +120,7 @@ fn copy_named(name: &str, details: &str, bytes: Option<u64>) -> Copy {
 }
 
 /// An XLA event whose thread has not been named yet.
-struct Unplaced {
+struct PendingXlaEvent {
     thread: (u64, u64),
     time: [i64; 2],
     name: String,
@@ -135,10 +135,10 @@ struct Reader {
     processes: HashMap<u64, Option<u32>>,
     /// XLA's threads, and whether each is a stream. It lists each copy on the host too.
     threads: HashMap<(u64, u64), bool>,
-    unplaced: Vec<Unplaced>,
+    pending_xla_events: Vec<PendingXlaEvent>,
 }
 
-/// Unpacking runs on a thread of its own, beside the parsing.
+/// Decompression runs on its own thread, in parallel with the parsing.
 pub fn read(mut input: impl Read + Send) -> Result<Trace, Error> {
     let (sender, blocks) = mpsc::sync_channel(2);
     thread::scope(|scope| {
@@ -179,7 +179,7 @@ impl Reader {
         if self.events == 0 {
             return Err(Error::WrongKind("JSON with no trace events"));
         }
-        for event in std::mem::take(&mut self.unplaced) {
+        for event in std::mem::take(&mut self.pending_xla_events) {
             self.place(event.thread, event.time, &event.name, event.kind);
         }
         if !is_whole {
@@ -194,7 +194,7 @@ impl Reader {
         Ok(self.builder.finish())
     }
 
-    /// Says whether the object was whole.
+    /// Returns whether the object was complete.
     fn read_object(&mut self, json: &mut Splitter) -> Result<bool, Error> {
         json.consume(1);
         while json.peek().is_some_and(|byte| byte != b'}') {
@@ -227,7 +227,7 @@ impl Reader {
         Ok(is_whole)
     }
 
-    /// Says whether the array was whole.
+    /// Returns whether the array was complete.
     fn read_events(&mut self, json: &mut Splitter) -> Result<bool, Error> {
         json.consume(1);
         let (cores, mut left) = (thread::available_parallelism().map_or(1, usize::from), 0);
@@ -236,7 +236,8 @@ impl Reader {
                 json.consume(1);
                 return Ok(true);
             }
-            // Guesses are made once for each block, so that wrong ones waste little.
+            // Parallel parsing is tried once for each block, so that a wrong guess at a boundary
+            // wastes little.
             let is_new_block = std::mem::replace(&mut left, json.rest().len()) < left;
             let (events, len) = leading_events(json.rest(), if is_new_block { cores } else { 1 });
             events.into_iter().flatten().for_each(|event| self.add(event));
@@ -336,7 +337,12 @@ impl Reader {
     fn add_xla(&mut self, thread: (u64, u64), time: [i64; 2], name: &str, kind: Work) {
         match (self.processes.get(&thread.0), self.threads.get(&thread)) {
             (Some(None), _) | (Some(_), Some(_)) => self.place(thread, time, name, kind),
-            _ => self.unplaced.push(Unplaced { thread, time, name: name.to_owned(), kind }),
+            _ => self.pending_xla_events.push(PendingXlaEvent {
+                thread,
+                time,
+                name: name.to_owned(),
+                kind,
+            }),
         }
     }
 

@@ -2,7 +2,7 @@
 
 use busway_data::trace::{Copy, Direction, HostMemory};
 
-/// From CUPTI's numbers for the copy and for its source and destination. Kinds from 11 are Nsight's.
+/// Converts CUPTI's codes for the copy, its source and its destination. Kinds from 11 are Nsight's.
 pub fn copy(kind: i64, [from, to]: [i64; 2], bytes: Option<u64>) -> Copy {
     let memory = |kind| match kind {
         1 => HostMemory::Pageable,

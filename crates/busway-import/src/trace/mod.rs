@@ -21,7 +21,7 @@ use flate2::bufread::MultiGzDecoder;
 use crate::head::{GZIP, Head};
 pub use error::{Error, MAX_DEPTH, MAX_VALUE};
 
-/// Short of what a transfer as text would change.
+/// Only the start of the magic number is matched, because a text-mode transfer changes the rest.
 const RECORDING: &[u8] = MAGIC.split_at(7).0;
 const SQLITE: &[u8] = b"SQLite format 3\0";
 const NSYS_REPORT: &[u8] = b"NVIDIA Tegra Profiler Report";
@@ -36,7 +36,7 @@ pub fn read(path: &Path) -> Result<Vec<Trace>, Error> {
     }
 }
 
-/// Reads a recording, or a Kineto or XLA trace, plain or gzipped, in memory that follows its GPU
+/// Reads a recording, or a Kineto or XLA trace, plain or gzipped, in memory proportional to its GPU
 /// events. There is at least one trace: a recording has one for each process that used a GPU.
 pub fn read_stream(mut input: impl BufRead + Send) -> Result<Vec<Trace>, Error> {
     if input.fill_buf()?.starts_with(GZIP) {

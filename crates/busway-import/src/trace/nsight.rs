@@ -102,7 +102,7 @@ pub fn read(path: &Path) -> Result<Trace, Error> {
                 "KERNEL" => (string(number(row, 6)), Work::Kernel),
                 "MEMSET" => ("Memset".into(), Work::Memset),
                 _ => {
-                    // Its kinds of memory are one below CUPTI's.
+                    // Nsight's codes for the kinds of memory are one below CUPTI's.
                     let memory = [7, 8]
                         .map(|column| number(row, column).map_or(0, |kind| kind.saturating_add(1)));
                     let bytes = number(row, 9).and_then(|bytes| bytes.try_into().ok());

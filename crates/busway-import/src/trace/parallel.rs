@@ -5,7 +5,7 @@ use std::thread;
 use serde::Deserialize;
 
 /// A smaller part does not pay for its thread.
-const LEAST_PART: usize = 128 << 10;
+const MIN_PART: usize = 128 << 10;
 
 /// The events that `bytes` starts with, up to a broken or cut one, and the length that they take.
 ///
@@ -14,7 +14,7 @@ pub fn leading_events<'a, T: Deserialize<'a> + Send>(
     bytes: &'a [u8],
     cores: usize,
 ) -> (Vec<Vec<T>>, usize) {
-    let parts = cores.min(bytes.len() / LEAST_PART).max(1);
+    let parts = cores.min(bytes.len() / MIN_PART).max(1);
     let guess = |part: usize| {
         let from = bytes.len() / parts * part;
         let key = from + bytes[from..].windows(4).position(|word| word == b"\"ph\"")?;

@@ -1,5 +1,5 @@
-//! Cuts a large JSON stream into values. That bounds memory, and lets one broken value or a cut-off
-//! end cost nothing else.
+//! Splits a large JSON stream into values. That bounds memory, and a broken value or a truncated
+//! end loses nothing else.
 
 use std::{io, sync::mpsc::Receiver};
 
@@ -27,7 +27,7 @@ impl Splitter {
         self.position += len;
     }
 
-    /// Reads on, and says whether there was more.
+    /// Reads the next block, and returns whether there was one.
     fn refill(&mut self) -> bool {
         match self.blocks.recv() {
             Ok(Ok(block)) => {

@@ -1,11 +1,11 @@
-//! From a list of tensors to layers, whichever format named them.
+//! Groups a list of tensors into layers, whichever format named them.
 
 use busway_data::{
     Bytes,
     llm::{Layer, Llm},
 };
 
-/// In the names of parts for images and sound, which a token of text does not read.
+/// These mark the tensors for images and sound, which a text token does not read.
 const NOT_FOR_TEXT: [&str; 5] = ["vision", "visual", "audio", "projector", "mtp."];
 const BEFORE_A_BLOCK: [&str; 6] = ["blk", "layers", "layer", "h", "blocks", "block"];
 const EMBEDDINGS: [&str; 5] =
@@ -25,9 +25,9 @@ pub struct Tensor {
 
 /// What the metadata says. Each list is by block, and repeats if it is short.
 #[derive(Default)]
-pub struct Geometry {
+pub struct Architecture {
     pub cached_values: Vec<u64>,
-    /// For the blocks with a window, if theirs differ.
+    /// The cached values of sliding-window blocks, if they differ from the others'.
     pub windowed_values: Vec<u64>,
     pub window: Option<u64>,
     pub has_window: Vec<bool>,
@@ -39,7 +39,7 @@ pub struct Geometry {
 
 pub struct Header {
     pub tensors: Vec<Tensor>,
-    pub geometry: Geometry,
+    pub architecture: Architecture,
 }
 
 /// A block, and what its tensors show of its attention.
@@ -60,7 +60,8 @@ fn block_of(name: &str) -> Option<usize> {
         .find_map(|(word, number)| number.parse().ok().filter(|_| BEFORE_A_BLOCK.contains(&word)))
 }
 
-/// Which blocks have a window, where all but one in each `period` do. Some families leave it unsaid.
+/// Returns which blocks use sliding-window attention, where all but one in each `period` do. Some
+/// families' metadata omits the period.
 pub fn windows_of(family: &str, period: Option<u64>) -> Vec<bool> {
     let usual = match family.trim_end_matches("_text") {
         "gemma2" | "gpt-oss" | "gptoss" | "gpt_oss" => 2,
@@ -136,33 +137,39 @@ impl Header {
         // A tied output layer is the embedding, read whole.
         output.dense += embedding.filter(|_| !has_output).map_or(0, |tensor| tensor.bytes);
 
-        let (geometry, mut assumed) = (&self.geometry, Vec::new());
+        let (architecture, mut assumed) = (&self.architecture, Vec::new());
         let mut layer = |(number, block): (usize, &Block)| {
             let by_rows = Some(block.key_and_value_rows).filter(|&rows| rows > 0);
-            let has_window = for_block(&geometry.has_window, number) == Some(true);
-            let windowed = for_block(&geometry.windowed_values, number).filter(|_| has_window);
+            let has_window = for_block(&architecture.has_window, number) == Some(true);
+            let windowed = for_block(&architecture.windowed_values, number).filter(|_| has_window);
             let attends = block.has_own_keys || (block.has_attention && !block.is_recurrent);
-            let cached_values =
-                match windowed.or(for_block(&geometry.cached_values, number)).or(by_rows) {
-                    _ if !attends || (blocks.len() - number) as u64 <= geometry.sharing_blocks => 0,
-                    Some(values) => values.min(u32::MAX.into()),
-                    None => {
-                        assumed = vec!["8 KV heads of 128".to_owned()];
-                        Llm::USUAL_CACHED_VALUES
-                    }
-                };
-            Layer { cached_values, window: geometry.window.filter(|_| has_window), ..block.layer }
+            let cached_values = match windowed
+                .or(for_block(&architecture.cached_values, number))
+                .or(by_rows)
+            {
+                _ if !attends || (blocks.len() - number) as u64 <= architecture.sharing_blocks => 0,
+                Some(values) => values.min(u32::MAX.into()),
+                None => {
+                    assumed = vec!["8 KV heads of 128".to_owned()];
+                    Llm::USUAL_CACHED_VALUES
+                }
+            };
+            Layer {
+                cached_values,
+                window: architecture.window.filter(|_| has_window),
+                ..block.layer
+            }
         };
         let layers: Vec<_> =
             [output].into_iter().chain(blocks.iter().enumerate().rev().map(&mut layer)).collect();
         let has_experts = layers.iter().any(|layer| layer.experts > 0);
-        let experts = geometry
+        let experts = architecture
             .experts
             .and_then(|[used, all]| Some([used.try_into().ok()?, all.try_into().ok()?]));
         let experts =
             experts.filter(|&[used, all]: &[u32; 2]| has_experts && (1..=all).contains(&used));
         assumed.extend(
-            ((has_experts || geometry.experts.is_some_and(|[used, all]| used < all))
+            ((has_experts || architecture.experts.is_some_and(|[used, all]| used < all))
                 && experts.is_none())
             .then(|| "that a token reads every expert".to_owned()),
         );
@@ -173,7 +180,7 @@ impl Header {
             layers,
             experts,
             vocabulary: embedding.map(|tensor| tensor.rows.min(u32::MAX.into())),
-            longest_context: geometry.longest_context.filter(|&tokens| tokens > 0),
+            longest_context: architecture.longest_context.filter(|&tokens| tokens > 0),
             assumed,
         })
     }

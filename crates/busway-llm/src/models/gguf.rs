@@ -7,14 +7,14 @@ use std::{
 
 use serde_json::Value;
 
-use super::describe::{Geometry, Header, Tensor, windows_of};
+use super::describe::{Architecture, Header, Tensor, windows_of};
 
-const LONGEST_HEADER: u64 = 128 << 20;
-const MOST_ENTRIES: u64 = 1 << 16;
+const MAX_HEADER: u64 = 128 << 20;
+const MAX_ENTRIES: u64 = 1 << 16;
 /// Longer texts and lists are vocabularies and templates, and are stepped over.
-const LONGEST_KEPT: u64 = 1024;
-const MOST_AXES: u32 = 8;
-const MOST_FILES: u32 = 1000;
+const MAX_KEPT: u64 = 1024;
+const MAX_AXES: u32 = 8;
+const MAX_FILES: u32 = 1000;
 
 /// Each type's number and name, and how many weights take how many bytes.
 #[rustfmt::skip]
@@ -62,7 +62,7 @@ pub fn tensor(name: String, kind: Kind<'_>, shape: &[u64]) -> Parsed<Tensor> {
     }
 }
 
-pub fn geometry(metadata: &Metadata) -> Geometry {
+pub fn architecture(metadata: &Metadata) -> Architecture {
     let family = metadata.get("general.architecture").and_then(Value::as_str).unwrap_or_default();
     let get = |key: &str| metadata.get(&format!("{family}.{key}")).unwrap_or(&Value::Null);
     let number = |key: &str| get(key).as_u64();
@@ -79,7 +79,7 @@ pub fn geometry(metadata: &Metadata) -> Geometry {
             width("key").zip(width("value")).map(|(keys, values)| keys.saturating_add(values));
         heads.iter().filter_map(|heads| Some(heads.saturating_mul(each?))).collect()
     };
-    Geometry {
+    Architecture {
         cached_values: match latent {
             Some(rank) => vec![rank.saturating_add(number("rope.dimension_count").unwrap_or(0))],
             None => values("", head()),
@@ -106,7 +106,7 @@ pub fn files_of(name: &str) -> Vec<String> {
         let (start, total) = name.strip_suffix(".gguf")?.rsplit_once("-of-")?;
         let (stem, _) =
             start.rsplit_once('-').filter(|(_, number)| number.len() == 5 && total.len() == 5)?;
-        let count = total.parse().ok().filter(|count| (1..=MOST_FILES).contains(count))?;
+        let count = total.parse().ok().filter(|count| (1..=MAX_FILES).contains(count))?;
         Some((1..=count).map(|number| format!("{stem}-{number:05}-of-{total}.gguf")).collect())
     };
     split().unwrap_or_else(|| vec![name.to_owned()])
@@ -122,18 +122,18 @@ pub struct Part {
 
 pub fn join(parts: Vec<Part>) -> Parsed<Header> {
     let first = parts.first().ok_or("it has no files")?;
-    let (geometry, count) =
-        (geometry(&first.metadata), first.metadata.get("split.count").and_then(Value::as_u64));
+    let (architecture, count) =
+        (architecture(&first.metadata), first.metadata.get("split.count").and_then(Value::as_u64));
     if let Some(count) = count.filter(|&count| count > parts.len() as u64) {
         return Err(format!(
             "it is one of {count} files. Name them NAME-00001-of-{count:05}.gguf and so on"
         ));
     }
-    Ok(Header { tensors: parts.into_iter().flat_map(|part| part.tensors).collect(), geometry })
+    Ok(Header { tensors: parts.into_iter().flat_map(|part| part.tensors).collect(), architecture })
 }
 
 pub fn read(input: impl BufRead) -> Parsed<Part> {
-    let mut reader = Reader(input.take(LONGEST_HEADER));
+    let mut reader = Reader(input.take(MAX_HEADER));
     match &reader.bytes()? {
         b"GGUF" => {}
         b"vers" => return Err("it is a Git LFS pointer. Run `git lfs pull`".to_owned()),
@@ -146,31 +146,29 @@ pub fn read(input: impl BufRead) -> Parsed<Part> {
         ));
     }
     let (tensor_count, key_count) = (reader.u64()?, reader.u64()?);
-    if tensor_count.max(key_count) > MOST_ENTRIES {
-        return Err(format!("its header claims over {MOST_ENTRIES} tensors or keys"));
+    if tensor_count.max(key_count) > MAX_ENTRIES {
+        return Err(format!("its header claims over {MAX_ENTRIES} tensors or keys"));
     }
     let mut metadata = Metadata::new();
     for _ in 0..key_count {
         let (key, kind) = (reader.text()?.unwrap_or_default(), reader.u32()?);
         let value = reader.value(kind, true)?;
         // Only numbers about the model are of use, and a real file has a few dozen.
-        if !key.starts_with("tokenizer.") && metadata.len() < LONGEST_KEPT as usize {
+        if !key.starts_with("tokenizer.") && metadata.len() < MAX_KEPT as usize {
             metadata.insert(key, value);
         }
     }
     let (mut tensors, mut data) = (Vec::new(), 0u64);
     for _ in 0..tensor_count {
         let (name, axes) = (reader.text()?, reader.u32()?);
-        let name = name.filter(|_| axes <= MOST_AXES).ok_or("its list of tensors is damaged")?;
+        let name = name.filter(|_| axes <= MAX_AXES).ok_or("its list of tensors is damaged")?;
         let shape = (0..axes).map(|_| reader.u64()).collect::<Parsed<Vec<_>>>()?;
         let found = tensor(name, Kind::Numbered(reader.u32()?), &shape)?;
         data = data.max(reader.u64()?.saturating_add(found.bytes));
         tensors.push(found);
     }
-    let (header, alignment) = (
-        LONGEST_HEADER - reader.0.limit(),
-        metadata.get("general.alignment").and_then(Value::as_u64),
-    );
+    let (header, alignment) =
+        (MAX_HEADER - reader.0.limit(), metadata.get("general.alignment").and_then(Value::as_u64));
     let start = header
         .checked_next_multiple_of(alignment.unwrap_or(32))
         .ok_or("its alignment is impossible")?;
@@ -180,7 +178,7 @@ pub fn read(input: impl BufRead) -> Parsed<Part> {
 struct Reader<R>(Take<R>);
 
 fn too_long() -> String {
-    format!("its header is damaged, or is over {} MiB", LONGEST_HEADER >> 20)
+    format!("its header is damaged, or is over {} MiB", MAX_HEADER >> 20)
 }
 
 impl<R: BufRead> Reader<R> {
@@ -221,10 +219,10 @@ impl<R: BufRead> Reader<R> {
         Ok(())
     }
 
-    /// `None` for a long one.
+    /// Returns `None` for a long string, which is skipped.
     fn text(&mut self) -> Parsed<Option<String>> {
         let len = self.u64()?;
-        if len > LONGEST_KEPT {
+        if len > MAX_KEPT {
             return self.skip(len).map(|()| None);
         }
         let mut bytes = vec![0; len as usize];
@@ -258,7 +256,7 @@ impl<R: BufRead> Reader<R> {
                     TEXT => (0..len)
                         .try_for_each(|_| self.u64().and_then(|len| self.skip(len)))
                         .map(|()| Value::Null)?,
-                    _ if len > LONGEST_KEPT && kind != LIST => {
+                    _ if len > MAX_KEPT && kind != LIST => {
                         self.skip(least).map(|()| Value::Null)?
                     }
                     _ => (0..len).map(|_| self.value(kind, false)).collect::<Parsed<_>>()?,

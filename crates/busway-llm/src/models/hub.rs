@@ -14,11 +14,11 @@ use ureq::Agent;
 use url::Url;
 
 use super::{
-    describe::{Geometry, Header, Tensor},
+    describe::{Architecture, Header, Tensor},
     gguf, local, safetensors,
 };
 use crate::{
-    error::{Result, bad},
+    error::{Result, unreadable_model},
     http,
 };
 
@@ -28,10 +28,10 @@ const HUB: &str = "https://huggingface.co";
 const INDEX: &str = "model.safetensors.index.json";
 /// Ollama and llama.cpp pick this one too.
 const USUAL_QUANTISATION: &str = "q4_k_m";
-const LONGEST_JSON: u64 = 100_000_000;
+const MAX_JSON: u64 = 100_000_000;
 const FIRST_RANGE: u64 = 1 << 17;
-const MOST_REDIRECTS: usize = 5;
-const AT_ONCE: usize = 8;
+const MAX_REDIRECTS: usize = 5;
+const PARALLEL_REQUESTS: usize = 8;
 
 type Fetched<T> = std::result::Result<T, String>;
 
@@ -63,7 +63,7 @@ pub fn read(name: &str) -> Result<Header> {
         };
         repo.read(file, tag)
     };
-    fetch().map_err(|reason| bad(name, reason))
+    fetch().map_err(|reason| unreadable_model(name, reason))
 }
 
 /// The saved token is huggingface.co's. One in the environment goes with the endpoint that is set there.
@@ -166,8 +166,8 @@ impl Repo {
             has_config.then(|| self.get(self.file(safetensors::CONFIG), None)).transpose()?;
         Ok(Header {
             tensors,
-            geometry: config
-                .map_or(Ok(Geometry::default()), |config| safetensors::geometry(&config))?,
+            architecture: config
+                .map_or(Ok(Architecture::default()), |config| safetensors::architecture(&config))?,
         })
     }
 
@@ -185,8 +185,8 @@ impl Repo {
         )
     }
 
-    fn open(&self, name: &str) -> Remote<'_> {
-        Remote {
+    fn open(&self, name: &str) -> RemoteFile<'_> {
+        RemoteFile {
             repo: self,
             url: self.file(name),
             fetched: 0,
@@ -202,7 +202,7 @@ impl Repo {
 
     /// `range` is a start and a length. Redirects lead to other hosts, which never get the token.
     fn get(&self, mut url: Url, range: Option<[u64; 2]>) -> Fetched<Vec<u8>> {
-        for _ in 0..=MOST_REDIRECTS {
+        for _ in 0..=MAX_REDIRECTS {
             let (mut request, host) =
                 (self.agent.get(url.as_str()), url.host_str().unwrap_or_default().to_owned());
             if let Some(token) = self.token.as_ref().filter(|_| url.origin() == self.hub.origin()) {
@@ -217,7 +217,7 @@ impl Repo {
                 .headers()
                 .get("Location")
                 .and_then(|next| url.join(next.to_str().ok()?).ok());
-            let [start, len] = range.unwrap_or([0, LONGEST_JSON]);
+            let [start, len] = range.unwrap_or([0, MAX_JSON]);
             let skipped = match (response.status().as_u16(), next) {
                 (206, _) => 0,
                 // It ignores ranges.
@@ -246,7 +246,7 @@ impl Repo {
 }
 
 /// A file from its start, in ranges that grow, since a header does not say how long it is.
-struct Remote<'a> {
+struct RemoteFile<'a> {
     repo: &'a Repo,
     url: Url,
     fetched: u64,
@@ -254,7 +254,7 @@ struct Remote<'a> {
     has_ended: bool,
 }
 
-impl Read for Remote<'_> {
+impl Read for RemoteFile<'_> {
     fn read(&mut self, to: &mut [u8]) -> io::Result<usize> {
         if self.held.position() == self.held.get_ref().len() as u64 && !self.has_ended {
             let len = (3 * self.fetched).clamp(FIRST_RANGE, 64 * FIRST_RANGE);
@@ -274,7 +274,7 @@ fn in_parallel<T: Send>(
     read: impl Fn(&str) -> Fetched<T> + Sync,
 ) -> Fetched<Vec<T>> {
     let mut all = Vec::new();
-    for some in names.chunks(AT_ONCE) {
+    for some in names.chunks(PARALLEL_REQUESTS) {
         thread::scope(|scope| {
             let threads: Vec<_> = some.iter().map(|name| scope.spawn(|| read(name))).collect();
             threads.into_iter().try_for_each(|thread| {

@@ -10,15 +10,15 @@ use std::{
 use busway_tensors::checkpoint::Checkpoint;
 
 use super::{
-    describe::{Geometry, Header},
+    describe::{Architecture, Header},
     gguf, safetensors,
 };
-use crate::error::{Error, Result, bad};
+use crate::error::{Error, Result, unreadable_model};
 
-const LONGEST_CONFIG: u64 = 16 << 20;
+const MAX_CONFIG: u64 = 16 << 20;
 
 pub fn read(path: &Path) -> Result<Header> {
-    let found = fs::metadata(path).map_err(|error| bad(path, error))?;
+    let found = fs::metadata(path).map_err(|error| unreadable_model(path, error))?;
     if !found.is_dir() {
         return if is_checkpoint(path) {
             read_checkpoint(path, path.parent().unwrap_or(path))
@@ -28,7 +28,7 @@ pub fn read(path: &Path) -> Result<Header> {
     }
     let names = path
         .read_dir()
-        .map_err(|error| bad(path, error))?
+        .map_err(|error| unreadable_model(path, error))?
         .flatten()
         .filter_map(|entry| entry.file_name().into_string().ok());
     let names: Vec<_> = names.filter(|name| !name.starts_with('.')).collect();
@@ -37,7 +37,7 @@ pub fn read(path: &Path) -> Result<Header> {
             read_gguf(&path.join(model))
         }
         several @ [_, _, ..] => {
-            Err(bad(path, format!("it holds several models. Name one of {several:?}")))
+            Err(unreadable_model(path, format!("it holds several models. Name one of {several:?}")))
         }
         _ => read_checkpoint(path, path),
     }
@@ -50,7 +50,7 @@ pub fn paths_of(path: &Path) -> Vec<PathBuf> {
     let folder = match () {
         () if path.is_dir() => path,
         () if !is_checkpoint(path) => return gguf_parts(path),
-        () if is_index || stands_for_folder(path) => &beside,
+        () if is_index || refers_to_folder(path) => &beside,
         () => return vec![path.to_owned(), beside.join(safetensors::CONFIG)],
     };
     // The hub's cache holds links, whose targets are outside the folder.
@@ -67,7 +67,7 @@ fn is_checkpoint(path: &Path) -> bool {
 }
 
 /// Neither one shard nor the configuration is the model.
-fn stands_for_folder(path: &Path) -> bool {
+fn refers_to_folder(path: &Path) -> bool {
     let is_shard = path.file_name().is_some_and(|name| name.to_string_lossy().contains("-of-"));
     is_shard || path.ends_with(safetensors::CONFIG)
 }
@@ -106,24 +106,26 @@ fn read_gguf(path: &Path) -> Result<Header> {
         }
     };
     let files = gguf_parts(path);
-    let parts = files.iter().map(|file| part(file).map_err(|reason| bad(file, reason)));
-    gguf::join(parts.collect::<Result<_>>()?).map_err(|reason| bad(path, reason))
+    let parts =
+        files.iter().map(|file| part(file).map_err(|reason| unreadable_model(file, reason)));
+    gguf::join(parts.collect::<Result<_>>()?).map_err(|reason| unreadable_model(path, reason))
 }
 
 fn read_checkpoint(path: &Path, folder: &Path) -> Result<Header> {
-    let whole = if stands_for_folder(path) { &Path::new(".").join(folder) } else { path };
-    let checkpoint = Checkpoint::open(whole).map_err(|error| Error::Unfit(error.to_string()))?;
+    let whole = if refers_to_folder(path) { &Path::new(".").join(folder) } else { path };
+    let checkpoint =
+        Checkpoint::open(whole).map_err(|error| Error::InvalidRequest(error.to_string()))?;
     let tensors = checkpoint.tensors().map(|stored| {
         safetensors::tensor(stored.name, stored.layout.shape(), stored.layout.size())
     });
     let (file, mut config) = (folder.join(safetensors::CONFIG), Vec::new());
-    let geometry = if file.is_file() {
+    let architecture = if file.is_file() {
         File::open(&file)
-            .and_then(|opened| opened.take(LONGEST_CONFIG).read_to_end(&mut config))
-            .map_err(|error| bad(&file, error))?;
-        safetensors::geometry(&config).map_err(|reason| bad(path, reason))?
+            .and_then(|opened| opened.take(MAX_CONFIG).read_to_end(&mut config))
+            .map_err(|error| unreadable_model(&file, error))?;
+        safetensors::architecture(&config).map_err(|reason| unreadable_model(path, reason))?
     } else {
-        Geometry::default()
+        Architecture::default()
     };
-    Ok(Header { tensors: tensors.collect(), geometry })
+    Ok(Header { tensors: tensors.collect(), architecture })
 }

@@ -13,7 +13,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::{
-    error::{Result, bad},
+    error::{Result, unreadable_model},
     http::{Client, METADATA_TIMEOUT},
     ollama,
 };
@@ -35,28 +35,28 @@ pub fn read(name: &str, server: Option<&str>) -> Result<Llm> {
     } else if name.contains('/') {
         // Ollama's names can have an owner too.
         let is_url = name.contains("://");
-        let in_ollama = (!is_url)
-            .then(|| in_ollama(&ollama::client(server, METADATA_TIMEOUT).ok()?, name).ok())
+        let read_from_ollama = (!is_url)
+            .then(|| read_from_ollama(&ollama::client(server, METADATA_TIMEOUT).ok()?, name).ok())
             .flatten();
-        in_ollama.map_or_else(|| hub::read(name), Ok)?
+        read_from_ollama.map_or_else(|| hub::read(name), Ok)?
     } else {
-        in_ollama(&ollama::client(server, METADATA_TIMEOUT)?, name)?
+        read_from_ollama(&ollama::client(server, METADATA_TIMEOUT)?, name)?
     };
     described(name, &header)
 }
 
 /// Each of Ollama's models, or why it cannot be sized.
-pub fn in_ollama_all(server: Option<&str>) -> Result<Vec<(String, Result<Llm>)>> {
+pub fn list_ollama(server: Option<&str>) -> Result<Vec<(String, Result<Llm>)>> {
     let client = ollama::client(server, METADATA_TIMEOUT)?;
-    let read = |name: &str| described(name, &in_ollama(&client, name)?);
+    let read = |name: &str| described(name, &read_from_ollama(&client, name)?);
     Ok(ollama::names(&client)?.into_iter().map(|name| (name.clone(), read(&name))).collect())
 }
 
 fn described(name: &str, header: &Header) -> Result<Llm> {
-    header.describe(name).map_err(|reason| bad(name, reason))
+    header.describe(name).map_err(|reason| unreadable_model(name, reason))
 }
 
-fn in_ollama(client: &Client, name: &str) -> Result<Header> {
+fn read_from_ollama(client: &Client, name: &str) -> Result<Header> {
     #[derive(Deserialize)]
     struct Shown {
         #[serde(default)]
@@ -80,7 +80,7 @@ fn in_ollama(client: &Client, name: &str) -> Result<Header> {
     let Shown { model_info, tensors } =
         if brief.model_info.iter().any(is_cut) { ollama::show(client, name, true)? } else { brief };
     if tensors.is_empty() {
-        return Err(bad(
+        return Err(unreadable_model(
             name,
             "Ollama lists no tensors for it. It runs on another host, or Ollama is older than 0.6",
         ));
@@ -89,7 +89,7 @@ fn in_ollama(client: &Client, name: &str) -> Result<Header> {
         |Listed { name, kind, shape }| gguf::tensor(name, gguf::Kind::Named(&kind), &shape);
     let tensors = tensors.into_iter().map(tensor).collect::<std::result::Result<Vec<Tensor>, _>>();
     Ok(Header {
-        tensors: tensors.map_err(|reason| bad(name, reason))?,
-        geometry: gguf::geometry(&model_info),
+        tensors: tensors.map_err(|reason| unreadable_model(name, reason))?,
+        architecture: gguf::architecture(&model_info),
     })
 }

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::describe::{Geometry, Tensor, windows_of};
+use super::describe::{Architecture, Tensor, windows_of};
 
 pub const CONFIG: &str = "config.json";
 
@@ -19,7 +19,7 @@ pub fn tensor(name: &str, shape: &[usize], bytes: usize) -> Tensor {
     }
 }
 
-pub fn geometry(config: &[u8]) -> Result<Geometry, String> {
+pub fn architecture(config: &[u8]) -> Result<Architecture, String> {
     let text = std::io::read_to_string(encoding_rs_io::DecodeReaderBytes::new(config))
         .map_err(|error| error.to_string())?;
     // Python writes these, as in every Mamba's limits, and JSON has no such numbers.
@@ -42,7 +42,7 @@ pub fn geometry(config: &[u8]) -> Result<Geometry, String> {
     };
     let (widths, shared) =
         (["global_head_dim", "head_dim"], ["num_global_key_value_heads", "num_key_value_heads"]);
-    Ok(Geometry {
+    Ok(Architecture {
         cached_values: values(&widths, &shared).into_iter().collect(),
         windowed_values: values(&widths[1..], &shared[1..]).into_iter().collect(),
         window: number(&["sliding_window", "attention_chunk_size"]).filter(|&tokens| tokens > 0),

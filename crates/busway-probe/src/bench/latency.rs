@@ -1,9 +1,9 @@
 //! The time that a kernel waits for one read, found by following a chain of addresses.
 
 use super::{
-    error::{Outcome, ensure_right},
-    memory::{Reach, Span},
-    rig::{Move, Mover, Rig},
+    error::{CaseResult, ensure_correct},
+    fixture::{CopyMethod, CopyOp, Fixture},
+    memory::{Access, Span},
     sampling::Times,
 };
 
@@ -11,14 +11,14 @@ use super::{
 pub const READ: usize = 8;
 /// Each multiprocessor walks its own part, so that none finds lines that another has fetched.
 const CHAIN: usize = PLACES as usize * STEPS * STRIDE;
-/// One link on each cache line.
+/// The chain has one pointer on each cache line.
 const STRIDE: usize = 128;
 const STEPS: usize = 2048;
-/// Multiprocessors tried in each sample, spread over the chip.
+/// How many multiprocessors each sample uses, spread over the chip.
 const PLACES: u32 = 12;
 
 /// `reader` follows a chain in `memory`, which `owner` can write.
-pub fn measure(reader: &Rig<'_>, owner: &Rig<'_>, memory: Span) -> Outcome<Times> {
+pub fn measure(reader: &Fixture<'_>, owner: &Fixture<'_>, memory: Span) -> CaseResult<Times> {
     let memory = memory.first(CHAIN)?;
     let mut chain: Vec<_> = (0..CHAIN)
         .step_by(READ)
@@ -26,8 +26,10 @@ pub fn measure(reader: &Rig<'_>, owner: &Rig<'_>, memory: Span) -> Outcome<Times
         .collect();
     {
         let _current = owner.context.enter()?;
-        let from = Span { address: chain.as_mut_ptr() as u64, len: CHAIN, reach: Reach::Pageable };
-        owner.enqueue(Move { mover: Mover::CopyEngine, to: memory, from }, owner.stream())?;
+        let from =
+            Span { address: chain.as_mut_ptr() as u64, len: CHAIN, access: Access::Pageable };
+        owner
+            .enqueue(CopyOp { method: CopyMethod::CopyEngine, to: memory, from }, owner.stream())?;
         owner.stream().synchronize()?;
     }
 
@@ -40,7 +42,7 @@ pub fn measure(reader: &Rig<'_>, owner: &Rig<'_>, memory: Span) -> Outcome<Times
             Ok(unsafe { reader.kernels.chase(start, STEPS, multiprocessor, end, reader.stream()) }?)
         })
     };
-    let (times, end) = reader.answer_of(|end| reader.stopwatch().queued(|| walk(end)))?;
-    ensure_right(end == memory.address)?;
+    let (times, end) = reader.with_kernel_result(|end| reader.timer().queued(|| walk(end)))?;
+    ensure_correct(end == memory.address)?;
     Ok(times.each_of(STEPS * PLACES as usize))
 }

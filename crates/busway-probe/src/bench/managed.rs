@@ -6,54 +6,61 @@ use busway::cuda::{call, sys::CUdevice_attribute};
 use busway_data::{cases::*, measurement::Key};
 
 use super::{
-    error::{Outcome, cannot, ensure_right},
-    log::Log,
+    error::{CaseResult, cannot_run, ensure_correct},
+    fixture::{CopyMethod, CopyOp, Fixture},
     memory::{HostMemory, Span},
-    rig::{Move, Mover, Rig},
+    runner::CaseRunner,
     sampling::{self, Times, timed},
 };
 
-/// Faults are slow, and this is many times their granularity.
+/// Page faults are slow, so the size is small. It is still many times their granularity.
 const SIZE: usize = 64 << 20;
 const CPU: i32 = -1;
 
-pub fn run(rig: &Rig<'_>, log: &Log<'_>) {
-    let run = |case, measure: &dyn Fn(Span) -> Outcome<Times>| {
-        log.run(Key::new(case, Some(rig.index)), &[rig.size.min(SIZE)], |len| {
-            if rig
+pub fn run(fixture: &Fixture<'_>, runner: &CaseRunner<'_>) {
+    let run = |case, measure: &dyn Fn(Span) -> CaseResult<Times>| {
+        runner.run(Key::new(case, Some(fixture.index)), &[fixture.size.min(SIZE)], |len| {
+            if fixture
                 .context
                 .device()?
                 .attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS)?
                 == 0
             {
-                return cannot("this platform does not migrate managed memory on demand");
+                return cannot_run("this platform does not migrate managed memory on demand");
             }
-            // More than is free can hang a GPU.
-            if 2 * len > rig.context.free_memory()? {
-                return cannot("too little device memory is free");
+            // Oversubscribing device memory can hang a GPU.
+            if 2 * len > fixture.context.free_memory()? {
+                return cannot_run("too little device memory is free");
             }
             let memory = HostMemory::managed(len)?;
             measure(memory.span)
         });
     };
-    // Filling it on one side is also what moves it there.
+    // Filling managed memory on the CPU or the GPU also migrates it there.
     let seed = Cell::new(0);
     let fill_on_cpu = |span: Span| {
         seed.set(fastrand::u32(..));
         span.fill_on_cpu(seed.get());
         Ok(())
     };
-    let fill_on_gpu = |span| rig.fill(span).map(|new| seed.set(new));
+    let fill_on_gpu = |span| fixture.fill(span).map(|new| seed.set(new));
     let prefetch = |span: Span, to| {
         // SAFETY: the spans outlive the case, which waits for its stream.
-        Ok(unsafe { call!(cuMemPrefetchAsync(span.address, span.len, to, rig.stream().as_raw())) }?)
+        Ok(unsafe {
+            call!(cuMemPrefetchAsync(span.address, span.len, to, fixture.stream().as_raw()))
+        }?)
     };
 
     run(UP_MANAGED_FAULT, &|span| {
-        let copy = Move { mover: Mover::Kernel, to: rig.device(0).first(span.len)?, from: span };
-        let times =
-            rig.stopwatch().blocking(|| fill_on_cpu(span), || rig.enqueue(copy, rig.stream()))?;
-        rig.verify(copy.to, seed.get()).map(|()| times)
+        let copy = CopyOp {
+            method: CopyMethod::Kernel,
+            to: fixture.device(0).first(span.len)?,
+            from: span,
+        };
+        let times = fixture
+            .timer()
+            .blocking(|| fill_on_cpu(span), || fixture.enqueue(copy, fixture.stream()))?;
+        fixture.verify(copy.to, seed.get()).map(|()| times)
     });
     run(DOWN_MANAGED_FAULT, &|span| {
         sampling::on_host(|| {
@@ -65,16 +72,16 @@ pub fn run(rig: &Rig<'_>, log: &Log<'_>) {
                 });
                 Ok(())
             })?;
-            ensure_right(span.holds_on_cpu(seed.get())).map(|()| time)
+            ensure_correct(span.verify_on_cpu(seed.get())).map(|()| time)
         })
     });
     run(UP_MANAGED_PREFETCH, &|span| {
-        let gpu = rig.context.device()?.as_raw();
-        let times = rig.stopwatch().blocking(|| fill_on_cpu(span), || prefetch(span, gpu))?;
-        rig.verify(span, seed.get()).map(|()| times)
+        let gpu = fixture.context.device()?.as_raw();
+        let times = fixture.timer().blocking(|| fill_on_cpu(span), || prefetch(span, gpu))?;
+        fixture.verify(span, seed.get()).map(|()| times)
     });
     run(DOWN_MANAGED_PREFETCH, &|span| {
-        let times = rig.stopwatch().blocking(|| fill_on_gpu(span), || prefetch(span, CPU))?;
-        ensure_right(span.holds_on_cpu(seed.get())).map(|()| times)
+        let times = fixture.timer().blocking(|| fill_on_gpu(span), || prefetch(span, CPU))?;
+        ensure_correct(span.verify_on_cpu(seed.get())).map(|()| times)
     });
 }

@@ -13,13 +13,13 @@ use busway::{
 };
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
-use super::error::{Outcome, cannot};
+use super::error::{CaseResult, cannot_run};
 
 const HUGE_PAGE: usize = 2 << 20;
 
-/// Who fills and checks a span.
+/// Which processor fills and verifies a span.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Reach {
+pub enum Access {
     /// Device memory, and pinned memory, whose lines would otherwise sit in the CPU's cache.
     Gpu,
     /// Registered memory, which not every GPU sees at the host's address.
@@ -32,15 +32,15 @@ pub enum Reach {
 pub struct Span {
     pub address: u64,
     pub len: usize,
-    pub reach: Reach,
+    pub access: Access,
 }
 
 impl Span {
-    pub fn first(self, len: usize) -> Outcome<Self> {
+    pub fn first(self, len: usize) -> CaseResult<Self> {
         if len <= self.len {
             Ok(Self { len, ..self })
         } else {
-            cannot("larger sizes do not fit the memory that is free or can be pinned")
+            cannot_run("larger sizes do not fit the memory that is free or can be pinned")
         }
     }
 
@@ -61,7 +61,7 @@ impl Span {
         fill(unsafe { slice::from_raw_parts_mut(self.address as *mut u32, self.len / 4) }, 0, seed);
     }
 
-    pub fn holds_on_cpu(self, seed: u32) -> bool {
+    pub fn verify_on_cpu(self, seed: u32) -> bool {
         self.on_all_cores(|first, words| {
             words
                 .iter()
@@ -113,7 +113,7 @@ impl HostMemory {
         // SAFETY: the only pointer is to a local.
         let start: *mut c_void =
             unsafe { query!(|out| cuMemHostAlloc(out, len, flags | CU_MEMHOSTALLOC_DEVICEMAP)) }?;
-        let span = Span { address: start as u64, len, reach: Reach::Gpu };
+        let span = Span { address: start as u64, len, access: Access::Gpu };
         let mut memory = Self { span, owner: Owner::Pinned { start: start as usize }, context };
         // It differs only for write-combined memory, which the CPU never touches here.
         // SAFETY: the only pointer written is to a local.
@@ -121,29 +121,32 @@ impl HostMemory {
         Ok(memory)
     }
 
-    pub fn managed(len: usize) -> Outcome<Self> {
+    pub fn managed(len: usize) -> CaseResult<Self> {
         // SAFETY: the only pointer is to a local.
         let address = unsafe {
             query!(|out| cuMemAllocManaged(out, len, CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL.0))
         }?;
         Ok(Self {
-            span: Span { address, len, reach: Reach::Gpu },
+            span: Span { address, len, access: Access::Gpu },
             owner: Owner::Managed,
             context: Context::current()?,
         })
     }
 
     /// Untouched pages, of the size that the system picks.
-    pub fn pageable(len: usize) -> Outcome<Self> {
+    pub fn pageable(len: usize) -> CaseResult<Self> {
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: a new private mapping aliases nothing.
         let start = unsafe {
             mm::mmap_anonymous(ptr::null_mut(), len + HUGE_PAGE, access, MapFlags::PRIVATE)
         }
-        .or_else(|error| cannot(&format!("cannot allocate host memory: {error}")))?
+        .or_else(|error| cannot_run(&format!("cannot allocate host memory: {error}")))?
             as usize;
-        let span =
-            Span { address: start.next_multiple_of(HUGE_PAGE) as u64, len, reach: Reach::Pageable };
+        let span = Span {
+            address: start.next_multiple_of(HUGE_PAGE) as u64,
+            len,
+            access: Access::Pageable,
+        };
         Ok(Self {
             span,
             owner: Owner::Mapped { start, len: len + HUGE_PAGE, is_registered: false },
@@ -151,7 +154,7 @@ impl HostMemory {
         })
     }
 
-    pub fn with_huge_pages(self, is_huge: bool) -> Outcome<Self> {
+    pub fn with_huge_pages(self, is_huge: bool) -> CaseResult<Self> {
         let is_off = std::fs::read_to_string("/sys/kernel/mm/transparent_hugepage/enabled")
             .map_or(true, |mode| mode.contains("[never]"));
         let advice = if is_huge { Advice::LinuxHugepage } else { Advice::LinuxNoHugepage };
@@ -160,29 +163,29 @@ impl HostMemory {
             unsafe { mm::madvise(self.span.address as *mut c_void, self.span.len, advice) }
                 .is_err();
         if is_huge && (is_off || is_refused) {
-            cannot("transparent huge pages are turned off")
+            cannot_run("transparent huge pages are turned off")
         } else {
             Ok(self)
         }
     }
 
-    pub fn on_node(self, node: &NumaNode) -> Outcome<Self> {
+    pub fn on_node(self, node: &NumaNode) -> CaseResult<Self> {
         let start = self.span.address as usize;
         if node.prefer_for(start..start + self.span.len) {
             Ok(self)
         } else {
-            cannot("this process may not place memory on that node")
+            cannot_run("this process may not place memory on that node")
         }
     }
 
-    pub fn registered(mut self) -> Outcome<Self> {
+    pub fn registered(mut self) -> CaseResult<Self> {
         self.span.fill_on_cpu(0);
         // SAFETY: the range is ours, and `drop` unregisters it.
         unsafe { call!(cuMemHostRegister_v2(self.span.address as *mut c_void, self.span.len, 0)) }?;
         if let Owner::Mapped { is_registered, .. } = &mut self.owner {
             *is_registered = true;
         }
-        self.span.reach = Reach::Cpu;
+        self.span.access = Access::Cpu;
         Ok(self)
     }
 }
@@ -191,7 +194,7 @@ impl Drop for HostMemory {
     fn drop(&mut self) {
         let _current = self.context.map(Context::enter);
         let address = self.span.address as *mut c_void;
-        // SAFETY: we own the memory, and the driver waits for the GPU before it lets go.
+        // SAFETY: we own the memory, and the driver waits for the GPU before it frees it.
         unsafe {
             match self.owner {
                 Owner::Pinned { start } => drop(call!(cuMemFreeHost(start as *mut c_void))),

@@ -1,54 +1,56 @@
-//! The link benchmarks. Each case fills its source, times the move, and checks the destination.
+//! The PCIe benchmarks. Each case fills its source, times the copy, and verifies the destination.
 //!
 //! Buffers are handled as raw [`Span`](memory::Span)s. Each outlives the case that uses it, and every
 //! case waits for its stream before it returns: the `unsafe` blocks here rest on that.
 
 pub mod error;
+mod fixture;
 mod latency;
-mod log;
 mod managed;
 pub mod memory;
 mod peers;
-mod rig;
+mod runner;
 mod sampling;
+mod single_gpu;
 mod small;
-mod solo;
 
 use busway::{cuda::PrimaryContext, host::Cpus};
 use busway_data::machine::{Load, Machine};
 
-use crate::{card::Card, host, plan::Probe};
-use log::Log;
-use rig::Rig;
+use crate::{host, plan::Probe, probed_gpu::ProbedGpu};
+use fixture::Fixture;
+use runner::CaseRunner;
 
-pub fn run(probe: &Probe<'_>, cards: &mut [Card<'_>], machine: &mut Machine) {
-    let log = Log::new(probe, machine);
-    let context = |card: &Card<'_>| {
-        let context = match card.gpu.load == Load::Idle || probe.loads_busy {
-            true => PrimaryContext::retain(card.device).map_err(Into::into),
-            false => {
-                error::cannot("another program is using the GPU; add --load-busy to measure anyway")
-            }
+pub fn run(probe: &Probe<'_>, probed_gpus: &mut [ProbedGpu<'_>], machine: &mut Machine) {
+    let runner = CaseRunner::new(probe, machine);
+    let context = |probed: &ProbedGpu<'_>| {
+        let context = match probed.gpu.load == Load::Idle || probe.loads_busy {
+            true => PrimaryContext::retain(probed.device).map_err(Into::into),
+            false => error::cannot_run(
+                "another program is using the GPU; add --load-busy to measure anyway",
+            ),
         };
-        log.unless_gpu_fails(card.gpu.index, context)
+        runner.or_fail_all_cases(probed.gpu.index, context)
     };
-    let contexts: Vec<_> = cards.iter().map(context).collect();
+    let contexts: Vec<_> = probed_gpus.iter().map(context).collect();
 
-    let host_share = host::available_memory(probe.root) / (4 + cards.len());
-    let mut rigs = Vec::new();
-    for (card, context) in cards.iter_mut().zip(&contexts) {
+    let host_share = host::available_memory(probe.root) / (4 + probed_gpus.len());
+    let mut fixtures = Vec::new();
+    for (probed, context) in probed_gpus.iter_mut().zip(&contexts) {
         let Some(context) = context else { continue };
         // The driver takes pinned memory from the node that the thread runs on.
-        card.node
+        probed
+            .node
             .map(|node| node.cpus.intersection(&Cpus::at_start()))
             .unwrap_or(Cpus::at_start())
             .confine_this_thread();
-        let rig = Rig::new(card.gpu.index, context, probe.plan.sizes, host_share, &log);
-        if let Some(rig) = log.unless_gpu_fails(card.gpu.index, rig) {
-            solo::run(&rig, card, &log, rigs.is_empty());
-            rigs.push(rig);
+        let fixture =
+            Fixture::new(probed.gpu.index, context, probe.plan.sizes, host_share, &runner);
+        if let Some(fixture) = runner.or_fail_all_cases(probed.gpu.index, fixture) {
+            single_gpu::run(&fixture, probed, &runner, fixtures.is_empty());
+            fixtures.push(fixture);
         }
     }
     Cpus::at_start().confine_this_thread();
-    peers::run(&rigs, &log);
+    peers::run(&fixtures, &runner);
 }

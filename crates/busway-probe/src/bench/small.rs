@@ -9,28 +9,34 @@ use busway::cuda::{
 use busway_data::{cases::*, measurement::Key};
 
 use super::{
-    error::{Outcome, cannot},
-    log::Log,
+    error::{CaseResult, cannot_run},
+    fixture::{CopyMethod, CopyOp, Fixture},
     memory::Span,
-    rig::{Move, Mover, Rig},
+    runner::CaseRunner,
 };
 
 const PIECE: usize = 4096;
 const PIECES: usize = 1024;
 pub const TOTAL: usize = PIECE * PIECES;
 
-pub fn run(rig: &Rig<'_>, log: &Log<'_>, pageable: impl Fn() -> Outcome<Span>) {
-    // Backwards, so that the driver cannot join neighbours.
+pub fn run(
+    fixture: &Fixture<'_>,
+    runner: &CaseRunner<'_>,
+    pageable: impl Fn() -> CaseResult<Span>,
+) {
+    // The pieces go in reverse order, so that the driver cannot merge adjacent ones.
     let offsets = || (0..PIECES).rev().map(|piece| piece * PIECE);
-    let run = |case, send: &dyn Fn(Span, Span) -> Outcome| {
-        log.run(Key::new(case, Some(rig.index)), &[TOTAL], |len| {
-            let (to, from) = (rig.device(0).first(len)?, pageable()?.first(len)?);
-            let seed = rig.fill(from)?;
-            let times = rig.stopwatch().blocking(|| Ok(()), || send(to, from))?;
-            rig.verify(to, seed).map(|()| times)
+    let run = |case, send: &dyn Fn(Span, Span) -> CaseResult| {
+        runner.run(Key::new(case, Some(fixture.index)), &[TOTAL], |len| {
+            let (to, from) = (fixture.device(0).first(len)?, pageable()?.first(len)?);
+            let seed = fixture.fill(from)?;
+            let times = fixture.timer().blocking(|| Ok(()), || send(to, from))?;
+            fixture.verify(to, seed).map(|()| times)
         });
     };
-    let upload = |to, from| rig.enqueue(Move { mover: Mover::CopyEngine, to, from }, rig.stream());
+    let upload = |to, from| {
+        fixture.enqueue(CopyOp { method: CopyMethod::CopyEngine, to, from }, fixture.stream())
+    };
 
     run(SMALL_LOOP, &|to, from| {
         offsets().try_for_each(|offset| upload(to.part(offset, PIECE), from.part(offset, PIECE)))
@@ -42,7 +48,7 @@ pub fn run(rig: &Rig<'_>, log: &Log<'_>, pageable: impl Fn() -> Outcome<Span>) {
         let order = CUmemcpySrcAccessOrder::CU_MEMCPY_SRC_ACCESS_ORDER_ANY;
         let mut attributes = CUmemcpyAttributes { srcAccessOrder: order, ..Default::default() };
         let (to, from, lens, stream) =
-            (to.as_mut_ptr(), from.as_mut_ptr(), lens.as_mut_ptr(), rig.stream().as_raw());
+            (to.as_mut_ptr(), from.as_mut_ptr(), lens.as_mut_ptr(), fixture.stream().as_raw());
         // SAFETY: each array has `PIECES` items. Drivers since 12.8 export this form.
         match unsafe {
             call!(cuMemcpyBatchAsync(
@@ -57,12 +63,12 @@ pub fn run(rig: &Rig<'_>, log: &Log<'_>, pageable: impl Fn() -> Outcome<Span>) {
                 stream
             ))
         } {
-            Err(Error::OldDriver(_)) => cannot("it needs a driver for CUDA 12.8"),
+            Err(Error::OldDriver(_)) => cannot_run("it needs a driver for CUDA 12.8"),
             result => Ok(result?),
         }
     });
     run(SMALL_PACKED, &|to, from| {
-        let packed = rig.pinned()?.first(TOTAL)?;
+        let packed = fixture.pinned()?.first(TOTAL)?;
         for offset in offsets() {
             let [to, from] = [packed, from].map(|span| span.part(offset, PIECE).address as *mut u8);
             // SAFETY: both pieces are ours, and the last upload has ended.

@@ -1,4 +1,5 @@
-//! How much times vary, free and pinned to cores, quiet and beside a busy neighbour.
+//! Measures how much times vary, with and without pinning to cores, and with and without background
+//! load.
 
 use std::{
     hint,
@@ -16,11 +17,11 @@ use busway_data::{
 };
 
 use super::{
-    lab::Lab,
+    gpu_context::GpuContext,
     matrices::{Matrices, Operation},
 };
 use crate::bench::{
-    error::{Outcome, cannot, ensure_right},
+    error::{CaseResult, cannot_run, ensure_correct},
     memory::HostMemory,
 };
 
@@ -28,31 +29,39 @@ const WORKS: [&str; 3] = ["transfer", "gpu", "cpu"];
 const ROUNDS: usize = 24;
 const SAMPLES: usize = 10;
 const BYTES: usize = 8 << 20;
-const MOST_PINNED: usize = 4;
+const MAX_PINNED: usize = 4;
 
-pub fn run(lab: &Lab<'_>) -> Outcome<Jitter> {
+pub fn run(gpu_context: &GpuContext<'_>) -> CaseResult<Jitter> {
     let allowed = Cpus::at_start();
     let Some(own) =
-        cores_to_pin(allowed, NumaNode::near(lab.context.device()?).map(|node| node.cpus))
+        cores_to_pin(allowed, NumaNode::near(gpu_context.context.device()?).map(|node| node.cpus))
     else {
-        return cannot("pinning needs two cores or more");
+        return cannot_run("pinning needs two cores or more");
     };
     let rest: Cpus = allowed.iter().filter(|&cpu| own.iter().all(|own| own != cpu)).collect();
 
     let (kernels, source, seed) =
-        (Kernels::load(lab.context)?, HostMemory::pageable(BYTES)?, fastrand::u32(..));
+        (Kernels::load(gpu_context.context)?, HostMemory::pageable(BYTES)?, fastrand::u32(..));
     source.span.fill_on_cpu(seed);
-    let (on_gpu, mut differs) =
-        (DeviceBuffer::new(lab.context, BYTES)?, DeviceBuffer::new(lab.context, 8)?);
+    let (on_gpu, mut differs) = (
+        DeviceBuffer::new(gpu_context.context, BYTES)?,
+        DeviceBuffer::new(gpu_context.context, 8)?,
+    );
     differs.write(&[0; 8])?;
     let (matrices, mut result) =
         (Matrices::new(Operation::Product, 256), vec![f32::NAN; 256 * 256]);
     // SAFETY: each range holds `BYTES`.
     let mut work = |kind: usize| unsafe {
         match WORKS[kind] {
-            "transfer" => lab.copy(on_gpu.ptr(), source.span.address, BYTES, 0),
+            "transfer" => gpu_context.copy(on_gpu.ptr(), source.span.address, BYTES, 0),
             "gpu" => (0..4).try_for_each(|_| {
-                Ok(kernels.check(on_gpu.ptr(), BYTES, seed, differs.ptr(), lab.streams[0])?)
+                Ok(kernels.check(
+                    on_gpu.ptr(),
+                    BYTES,
+                    seed,
+                    differs.ptr(),
+                    gpu_context.streams[0],
+                )?)
             }),
             _ => {
                 matrices.on_cpu(&mut result, 1);
@@ -71,20 +80,20 @@ pub fn run(lab: &Lab<'_>) -> Outcome<Jitter> {
         [false, true].map(|has_neighbour| WORKS.map(|work| empty(has_neighbour, work)));
     let mut conditions = [(false, false), (false, true), (true, false), (true, true)];
     let mut round = |round| {
-        (lab.progress)(round, ROUNDS, "jitter");
-        // In a new order each time, so that drift favours none.
+        (gpu_context.progress)(round, ROUNDS, "jitter");
+        // The order is shuffled each time, so that drift favours no condition.
         fastrand::shuffle(&mut conditions);
         conditions.into_iter().try_for_each(|(has_neighbour, is_pinned)| {
             let (ours, theirs) = if is_pinned { (own, rest) } else { (allowed, allowed) };
             let neighbours =
                 if has_neighbour { allowed.count().min(host::fair_share()) } else { 0 };
             ours.confine_this_thread();
-            beside(neighbours, theirs, || {
+            under_load(neighbours, theirs, || {
                 trials[usize::from(has_neighbour)].iter_mut().enumerate().try_for_each(
                     |(kind, trials)| {
                         let samples =
-                            (0..=SAMPLES).map(|_| lab.time(|| work(kind)).map(Nanos::from));
-                        let after_warm_up = samples.collect::<Outcome<Vec<_>>>()?.split_off(1);
+                            (0..=SAMPLES).map(|_| gpu_context.time(|| work(kind)).map(Nanos::from));
+                        let after_warm_up = samples.collect::<CaseResult<Vec<_>>>()?.split_off(1);
                         if is_pinned { &mut trials.pinned } else { &mut trials.free }
                             .push(after_warm_up);
                         Ok(())
@@ -93,12 +102,12 @@ pub fn run(lab: &Lab<'_>) -> Outcome<Jitter> {
             })
         })
     };
-    let measured: Outcome = (0..ROUNDS).try_for_each(&mut round);
+    let measured: CaseResult = (0..ROUNDS).try_for_each(&mut round);
     allowed.confine_this_thread();
     measured?;
     let mut flag = [1; 8];
     differs.read(&mut flag)?;
-    ensure_right(flag == [0; 8] && matrices.is_result(&result))?;
+    ensure_correct(flag == [0; 8] && matrices.is_result(&result))?;
     Ok(Jitter {
         allowed_cpus: allowed.to_string(),
         pinned_cpus: own.to_string(),
@@ -106,18 +115,19 @@ pub fn run(lab: &Lab<'_>) -> Outcome<Jitter> {
     })
 }
 
-/// The last few that are near the GPU, since interrupts favour the first. Half or more are left.
+/// Picks the last few cores near the GPU, since interrupts favour the first. At least half of the
+/// cores stay free.
 fn cores_to_pin(allowed: Cpus, near: Option<Cpus>) -> Option<Cpus> {
     let near = near
         .map(|near| near.intersection(&allowed))
         .filter(|near| near.count() > 0)
         .unwrap_or(allowed);
-    let count = (allowed.count() / 2).min(MOST_PINNED).min(near.count());
+    let count = (allowed.count() / 2).min(MAX_PINNED).min(near.count());
     (count > 0).then(|| near.iter().skip(near.count() - count).collect())
 }
 
 /// Runs `work` while other threads, on the given cores, stream through memory.
-fn beside<T>(threads: usize, cores: Cpus, work: impl FnOnce() -> T) -> T {
+fn under_load<T>(threads: usize, cores: Cpus, work: impl FnOnce() -> T) -> T {
     struct Stop<'a>(&'a AtomicBool);
     impl Drop for Stop<'_> {
         fn drop(&mut self) {

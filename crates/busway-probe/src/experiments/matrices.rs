@@ -3,7 +3,7 @@
 use std::thread;
 
 /// A thread costs about this many multiplications to start.
-const LEAST_SHARE: usize = 1 << 22;
+const MIN_SHARE: usize = 1 << 22;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Operation {
@@ -11,7 +11,8 @@ pub enum Operation {
     Sum,
 }
 
-/// Sixteenths from −1 to 1. A sum of 16,384 of their products needs 22 bits, in any order.
+/// The elements are sixteenths from −1 to 1. A sum of 16,384 of their products needs 22 bits, so it
+/// is exact in any order.
 pub struct Matrices {
     pub operation: Operation,
     pub size: usize,
@@ -46,7 +47,7 @@ impl Matrices {
         Self { operation, size, left, right, probe, expected }
     }
 
-    /// Of one matrix.
+    /// The size of one matrix.
     pub fn bytes(&self) -> usize {
         size_of_val(&self.left[..])
     }
@@ -59,7 +60,7 @@ impl Matrices {
         let size = self.size;
         let work_in_a_row =
             if self.operation == Operation::Product { size * size } else { 16 * size };
-        let share = size * size.div_ceil(most_threads).max(LEAST_SHARE / work_in_a_row);
+        let share = size * size.div_ceil(most_threads).max(MIN_SHARE / work_in_a_row);
         let mut parts =
             result.chunks_mut(share).zip(self.left.chunks(share)).zip(self.right.chunks(share));
         let work = |((result, left), right): ((&mut [f32], &[f32]), &[f32])| match self.operation {

@@ -9,15 +9,15 @@ use std::{
 use busway::cuda::{DeviceBuffer, Event, kernels::Kernels};
 use busway_data::experiments::Balance;
 
-use super::lab::{Lab, sample, summarise};
+use super::gpu_context::{GpuContext, sample, summarise};
 use crate::bench::{
-    error::{Outcome, ensure_right},
+    error::{CaseResult, ensure_correct},
     memory::HostMemory,
 };
 
 const RATIOS: [[u32; 2]; 9] =
     [[1, 16], [1, 8], [1, 4], [1, 2], [1, 1], [2, 1], [4, 1], [8, 1], [16, 1]];
-/// Of the slower side, for one batch.
+/// The time that the slower processor takes for one batch.
 const LONGEST: Duration = Duration::from_millis(4);
 const BATCH: usize = 1 << 20;
 const BATCHES: usize = 12;
@@ -34,26 +34,27 @@ enum Mode {
 }
 
 struct Bench<'a> {
-    lab: &'a Lab<'a>,
+    gpu_context: &'a GpuContext<'a>,
     kernels: Kernels<'a>,
-    /// Two batches each.
+    /// This buffer and the next each hold two batches.
     on_host: HostMemory,
     on_gpu: DeviceBuffer<'a>,
-    /// Its own address, for a kernel to follow; a place for where that ends; and a flag for wrong bytes.
+    /// Three words: a pointer to itself for a kernel to chase, the chase's result, and a mismatch
+    /// flag.
     words: DeviceBuffer<'a>,
     seed: Cell<u32>,
     cpu_time: Duration,
     gpu_steps: usize,
 }
 
-pub fn run(lab: &Lab<'_>) -> Outcome<Vec<Balance>> {
-    let mut words = DeviceBuffer::new(lab.context, 24)?;
+pub fn run(gpu_context: &GpuContext<'_>) -> CaseResult<Vec<Balance>> {
+    let mut words = DeviceBuffer::new(gpu_context.context, 24)?;
     words.write([words.ptr(), 0, 0].map(u64::to_le_bytes).as_flattened())?;
     let mut bench = Bench {
-        lab,
-        kernels: Kernels::load(lab.context)?,
+        gpu_context,
+        kernels: Kernels::load(gpu_context.context)?,
         on_host: HostMemory::pinned(2 * BATCH, 0)?,
-        on_gpu: DeviceBuffer::new(lab.context, 2 * BATCH)?,
+        on_gpu: DeviceBuffer::new(gpu_context.context, 2 * BATCH)?,
         words,
         seed: Cell::new(0),
         cpu_time: Duration::ZERO,
@@ -65,16 +66,16 @@ pub fn run(lab: &Lab<'_>) -> Outcome<Vec<Balance>> {
 
     let mut balances = Vec::new();
     for (done, ratio) in RATIOS.into_iter().enumerate() {
-        (lab.progress)(done, RATIOS.len(), "overlap");
+        (gpu_context.progress)(done, RATIOS.len(), "overlap");
         let [cpu, gpu] = ratio.map(|part| f64::from(part) / f64::from(ratio[0].max(ratio[1])));
         (bench.cpu_time, bench.gpu_steps) =
             (LONGEST.mul_f64(cpu), (steps_in_longest * gpu) as usize);
-        let alone = (0..2 * TURNS).map(|_| bench.steps_alone()).collect::<Outcome<Vec<_>>>()?;
-        let time = |mode| lab.time(|| bench.all_batches(mode));
+        let alone = (0..2 * TURNS).map(|_| bench.steps_alone()).collect::<CaseResult<Vec<_>>>()?;
+        let time = |mode| gpu_context.time(|| bench.all_batches(mode));
         let turn =
             |_| Ok([time(Mode::Serial)?, time(Mode::Interleaved)?, time(Mode::DoubleBuffered)?]);
         let [serial, interleaved, double_buffered] =
-            summarise(&(0..TURNS).map(turn).collect::<Outcome<Vec<_>>>()?);
+            summarise(&(0..TURNS).map(turn).collect::<CaseResult<Vec<_>>>()?);
         let [cpu, copy, gpu] = summarise(&alone);
         balances.push(Balance {
             ratio,
@@ -89,12 +90,12 @@ pub fn run(lab: &Lab<'_>) -> Outcome<Vec<Balance>> {
     }
     let mut words = [0; 24];
     bench.words.read(&mut words)?;
-    ensure_right(words[16..] == [0; 8]).map(|()| balances)
+    ensure_correct(words[16..] == [0; 8]).map(|()| balances)
 }
 
 impl Bench<'_> {
     /// Writes new contents, and stays busy for the rest of the CPU's time.
-    fn prepare(&self, slot: usize) -> Outcome {
+    fn prepare(&self, slot: usize) -> CaseResult {
         let started = Instant::now();
         self.seed.set(self.seed.get() + 1);
         self.on_host.span.part(slot * BATCH, BATCH).fill_on_this_thread(self.seed.get());
@@ -104,18 +105,26 @@ impl Bench<'_> {
         Ok(())
     }
 
-    fn upload(&self, slot: usize, stream: usize) -> Outcome {
+    fn upload(&self, slot: usize, stream: usize) -> CaseResult {
         let at = (slot * BATCH) as u64;
         // SAFETY: each side holds two batches.
         unsafe {
-            self.lab.copy(self.on_gpu.ptr() + at, self.on_host.span.address + at, BATCH, stream)
+            self.gpu_context.copy(
+                self.on_gpu.ptr() + at,
+                self.on_host.span.address + at,
+                BATCH,
+                stream,
+            )
         }
     }
 
     /// Stays busy for the GPU's time, and only then checks the batch, so that an early reuse shows.
-    fn compute(&self, slot: usize) -> Outcome {
-        let (words, batch, stream) =
-            (self.words.ptr(), self.on_gpu.ptr() + (slot * BATCH) as u64, self.lab.streams[0]);
+    fn compute(&self, slot: usize) -> CaseResult {
+        let (words, batch, stream) = (
+            self.words.ptr(),
+            self.on_gpu.ptr() + (slot * BATCH) as u64,
+            self.gpu_context.streams[0],
+        );
         // SAFETY: the ranges are within our buffers.
         unsafe {
             self.kernels.chase(words, self.gpu_steps, 0, words + 8, stream)?;
@@ -123,18 +132,18 @@ impl Bench<'_> {
         }
     }
 
-    fn steps_alone(&self) -> Outcome<[Duration; 3]> {
-        let lab = self.lab;
+    fn steps_alone(&self) -> CaseResult<[Duration; 3]> {
+        let gpu_context = self.gpu_context;
         Ok([
-            lab.time(|| self.prepare(0))?,
-            lab.time(|| self.upload(0, 0))?,
-            lab.time(|| self.compute(0))?,
+            gpu_context.time(|| self.prepare(0))?,
+            gpu_context.time(|| self.upload(0, 0))?,
+            gpu_context.time(|| self.compute(0))?,
         ])
     }
 
-    fn all_batches(&self, mode: Mode) -> Outcome {
-        let streams = self.lab.streams;
-        // SAFETY: the lab's context outlives them.
+    fn all_batches(&self, mode: Mode) -> CaseResult {
+        let streams = self.gpu_context.streams;
+        // SAFETY: the context outlives the events.
         let event = || unsafe { Event::new(false) };
         let (uploaded, computed) = ([event()?, event()?], [event()?, event()?]);
         for batch in 0..BATCHES {

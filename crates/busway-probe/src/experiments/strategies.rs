@@ -13,49 +13,49 @@ use busway::{
 use busway_data::{experiments::Strategy, stats::Timing};
 
 use super::{
-    lab::{Lab, sample},
+    gpu_context::{GpuContext, sample},
     matrices::{Matrices, Operation},
 };
 use crate::bench::{
-    error::{Outcome, cannot, ensure_right},
+    error::{CaseResult, cannot_run, ensure_correct},
     memory::HostMemory,
 };
 
-/// A matrix crosses in this many runs of rows.
+/// A matrix is copied in this many tiles of rows.
 const TILES: usize = 8;
 /// How many tiles of the left matrix go first, to give the GPU work while the right one arrives. The
-/// better count depends on how fast the GPU is beside its link, so each is tried.
+/// better count depends on the ratio of compute speed to PCIe bandwidth, so each is tried.
 const EARLY: [usize; 2] = [2, 4];
 const FLOATS_IN_A_PAGE: usize = 1024;
 
-pub struct Tools<'a> {
-    /// One for each of the lab's streams.
+pub struct Handles<'a> {
+    /// There is one handle for each stream.
     pub cublas: [Cublas<'a>; 2],
     pub engine: Engine,
     pub pipeline: Pipeline<'a>,
 }
 
-/// Addresses in threes are those of the left matrix, the right one and the result.
-pub struct Trip<'t, 'a> {
-    lab: &'t Lab<'a>,
-    tools: &'t mut Tools<'a>,
+/// Each array of three addresses has the left matrix, the right matrix and the result.
+pub struct MatrixJob<'t, 'a> {
+    gpu_context: &'t GpuContext<'a>,
+    handles: &'t mut Handles<'a>,
     matrices: &'t Matrices,
     buffers: [DeviceBuffer<'a>; 3],
     on_gpu: [DevicePtr; 3],
     result: Vec<f32>,
 }
 
-impl<'t, 'a> Trip<'t, 'a> {
+impl<'t, 'a> MatrixJob<'t, 'a> {
     pub fn new(
-        lab: &'t Lab<'a>,
-        tools: &'t mut Tools<'a>,
+        gpu_context: &'t GpuContext<'a>,
+        handles: &'t mut Handles<'a>,
         matrices: &'t Matrices,
-    ) -> Outcome<Self> {
-        let buffer = || DeviceBuffer::new(lab.context, matrices.bytes());
+    ) -> CaseResult<Self> {
+        let buffer = || DeviceBuffer::new(gpu_context.context, matrices.bytes());
         let (buffers, result) = ([buffer()?, buffer()?, buffer()?], vec![0.0; matrices.left.len()]);
         Ok(Self {
-            lab,
-            tools,
+            gpu_context,
+            handles,
             matrices,
             on_gpu: buffers.each_ref().map(DeviceBuffer::ptr),
             buffers,
@@ -63,20 +63,20 @@ impl<'t, 'a> Trip<'t, 'a> {
         })
     }
 
-    /// The times up, of the compute, down, and of all three.
-    pub fn pageable(&mut self) -> Outcome<[Timing; 4]> {
-        self.spoil()?;
+    /// Returns the times of the H2D copies, the compute, the D2H copy, and their sum.
+    pub fn pageable(&mut self) -> CaseResult<[Timing; 4]> {
+        self.poison()?;
         let on_host = self.in_pageable();
         let timings = sample(|| {
-            let up = self.lab.time(|| self.upload(on_host))?;
-            let compute = self.lab.time(|| self.compute(self.on_gpu))?;
-            let down = self.lab.time(|| self.download(on_host))?;
+            let up = self.gpu_context.time(|| self.upload(on_host))?;
+            let compute = self.gpu_context.time(|| self.compute(self.on_gpu))?;
+            let down = self.gpu_context.time(|| self.download(on_host))?;
             Ok([up, compute, down, up + compute + down])
         })?;
-        ensure_right(self.matrices.is_result(&self.result)).map(|()| timings)
+        ensure_correct(self.matrices.is_result(&self.result)).map(|()| timings)
     }
 
-    pub fn by(&mut self, strategy: Strategy) -> Outcome<Timing> {
+    pub fn by(&mut self, strategy: Strategy) -> CaseResult<Timing> {
         let first = self.time(strategy, EARLY[0])?;
         if strategy != Strategy::Pipeline {
             return Ok(first);
@@ -84,9 +84,9 @@ impl<'t, 'a> Trip<'t, 'a> {
         Ok(cmp::min_by_key(first, self.time(strategy, EARLY[1])?, |timing| timing.median))
     }
 
-    fn time(&mut self, strategy: Strategy, early: usize) -> Outcome<Timing> {
-        self.spoil()?;
-        let (lab, memory) = (self.lab, self.memory_for(strategy)?);
+    fn time(&mut self, strategy: Strategy, early: usize) -> CaseResult<Timing> {
+        self.poison()?;
+        let (gpu_context, memory) = (self.gpu_context, self.memory_for(strategy)?);
         let bytes = self.matrices.bytes() as u64;
         let on_host = match &memory {
             Some(memory) => [0, 1, 2].map(|place| memory.span.address + place * bytes),
@@ -102,21 +102,23 @@ impl<'t, 'a> Trip<'t, 'a> {
             floats(2).fill(f32::NAN);
         }
         if strategy == Strategy::Resident {
-            lab.time(|| self.upload(on_host))?;
+            gpu_context.time(|| self.upload(on_host))?;
         }
         let [timing] = sample(|| {
             if strategy == Strategy::Managed {
-                // As if the host had just made them.
+                // The inputs migrate to the host, as if it had just written them.
                 (0..2).for_each(|place| touch(floats(place)));
             }
-            Ok([lab.time(|| match strategy {
+            Ok([gpu_context.time(|| match strategy {
                 Strategy::Pageable | Strategy::Pinned => {
                     self.upload(on_host)?;
                     self.compute(self.on_gpu)?;
                     self.download(on_host)
                 }
                 Strategy::ZeroCopy => self.compute(on_host),
-                Strategy::Managed => lab.time(|| self.compute(on_host)).map(|_| touch(floats(2))),
+                Strategy::Managed => {
+                    gpu_context.time(|| self.compute(on_host)).map(|_| touch(floats(2)))
+                }
                 Strategy::DoubleBuffered => self.on_two_streams(on_host),
                 Strategy::Engine => self.through_engine(),
                 Strategy::Pipeline => self.through_pipeline(early),
@@ -125,40 +127,41 @@ impl<'t, 'a> Trip<'t, 'a> {
         })?;
         if strategy == Strategy::Resident {
             let on_host = self.in_pageable();
-            lab.time(|| self.download(on_host))?;
+            gpu_context.time(|| self.download(on_host))?;
         }
         let result = if memory.is_some() { floats(2) } else { &self.result[..] };
-        ensure_right(self.matrices.is_result(result)).map(|()| timing)
+        ensure_correct(self.matrices.is_result(result)).map(|()| timing)
     }
 
     /// Room for the three matrices, unless they stay in pageable memory.
-    fn memory_for(&self, strategy: Strategy) -> Outcome<Option<HostMemory>> {
-        let (len, context) = (3 * self.matrices.bytes(), self.lab.context);
+    fn memory_for(&self, strategy: Strategy) -> CaseResult<Option<HostMemory>> {
+        let (len, context) = (3 * self.matrices.bytes(), self.gpu_context.context);
         let migrates = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS;
         match strategy {
             Strategy::Pinned | Strategy::ZeroCopy | Strategy::DoubleBuffered => {
                 HostMemory::pinned(len, 0)
                     .map(Some)
-                    .or_else(|_| cannot("that much memory cannot be pinned"))
+                    .or_else(|_| cannot_run("that much memory cannot be pinned"))
             }
             Strategy::Managed if context.device()?.attribute(migrates)? == 0 => {
-                cannot("this platform does not migrate managed memory on demand")
+                cannot_run("this platform does not migrate managed memory on demand")
             }
-            // More than is free can hang a GPU.
+            // Oversubscribing device memory can hang a GPU.
             Strategy::Managed if 2 * len > context.free_memory()? => {
-                cannot("too little device memory is free")
+                cannot_run("too little device memory is free")
             }
             Strategy::Managed => HostMemory::managed(len).map(Some),
             _ => Ok(None),
         }
     }
 
-    /// So that what an earlier strategy left cannot pass the check.
-    fn spoil(&mut self) -> Outcome {
+    /// Overwrites the buffers with NaN, so that an earlier strategy's result cannot pass the check.
+    fn poison(&mut self) -> CaseResult {
         self.result.fill(f32::NAN);
-        let spoil =
-            |buffer| self.tools.engine.upload(buffer, &self.result, self.lab.streams[0]).map(drop);
-        Ok(self.buffers.iter_mut().try_for_each(spoil)?)
+        let poison = |buffer| {
+            self.handles.engine.upload(buffer, &self.result, self.gpu_context.streams[0]).map(drop)
+        };
+        Ok(self.buffers.iter_mut().try_for_each(poison)?)
     }
 
     fn in_pageable(&mut self) -> [u64; 3] {
@@ -166,20 +169,20 @@ impl<'t, 'a> Trip<'t, 'a> {
             .map(|start| start as u64)
     }
 
-    fn upload(&self, on_host: [u64; 3]) -> Outcome {
+    fn upload(&self, on_host: [u64; 3]) -> CaseResult {
         // SAFETY: each side holds a matrix.
         (0..2).try_for_each(|at| unsafe {
-            self.lab.copy(self.on_gpu[at], on_host[at], self.matrices.bytes(), 0)
+            self.gpu_context.copy(self.on_gpu[at], on_host[at], self.matrices.bytes(), 0)
         })
     }
 
-    fn download(&self, on_host: [u64; 3]) -> Outcome {
+    fn download(&self, on_host: [u64; 3]) -> CaseResult {
         // SAFETY: each side holds a matrix.
-        unsafe { self.lab.copy(on_host[2], self.on_gpu[2], self.matrices.bytes(), 0) }
+        unsafe { self.gpu_context.copy(on_host[2], self.on_gpu[2], self.matrices.bytes(), 0) }
     }
 
-    fn compute(&self, addresses: [DevicePtr; 3]) -> Outcome {
-        let (cublas, size) = (&self.tools.cublas[0], self.matrices.size);
+    fn compute(&self, addresses: [DevicePtr; 3]) -> CaseResult {
+        let (cublas, size) = (&self.handles.cublas[0], self.matrices.size);
         // SAFETY: each holds a matrix that the GPU can reach.
         Ok(unsafe {
             match self.matrices.operation {
@@ -189,32 +192,33 @@ impl<'t, 'a> Trip<'t, 'a> {
         }?)
     }
 
-    /// The usual form: the right matrix, and then tiles of the left on alternate streams.
-    fn on_two_streams(&self, on_host: [u64; 3]) -> Outcome {
-        let (lab, size, bytes) = (self.lab, self.matrices.size, self.matrices.bytes());
+    /// Copies the right matrix, and then tiles of the left one on alternating streams.
+    fn on_two_streams(&self, on_host: [u64; 3]) -> CaseResult {
+        let (gpu_context, size, bytes) =
+            (self.gpu_context, self.matrices.size, self.matrices.bytes());
         let [left, right, result] = self.on_gpu;
-        // SAFETY: each tile is within its matrix on both sides, and the lab's context outlives the event.
+        // SAFETY: each tile is within its matrix on both sides, and the context outlives the event.
         unsafe {
-            lab.copy(right, on_host[1], bytes, 0)?;
+            gpu_context.copy(right, on_host[1], bytes, 0)?;
             let arrived = Event::new(false)?;
             arrived
-                .record(lab.streams[0])
-                .and_then(|()| StreamRef::wait_for(lab.streams[1], &arrived))?;
+                .record(gpu_context.streams[0])
+                .and_then(|()| StreamRef::wait_for(gpu_context.streams[1], &arrived))?;
             (0..TILES).try_for_each(|tile| {
                 let (at, stream) = ((tile * bytes / TILES) as u64, tile % 2);
-                lab.copy(left + at, on_host[0] + at, bytes / TILES, stream)?;
-                self.tools.cublas[stream].multiply(rows_of(
+                gpu_context.copy(left + at, on_host[0] + at, bytes / TILES, stream)?;
+                self.handles.cublas[stream].multiply(rows_of(
                     [left + at, right, result + at],
                     size / TILES,
                     size,
                 ))?;
-                lab.copy(on_host[2] + at, result + at, bytes / TILES, stream)
+                gpu_context.copy(on_host[2] + at, result + at, bytes / TILES, stream)
             })
         }
     }
 
-    fn through_engine(&mut self) -> Outcome {
-        let (engine, stream) = (&self.tools.engine, self.lab.streams[0]);
+    fn through_engine(&mut self) -> CaseResult {
+        let (engine, stream) = (&self.handles.engine, self.gpu_context.streams[0]);
         engine.upload(&mut self.buffers[0], &self.matrices.left, stream)?;
         engine.upload(&mut self.buffers[1], &self.matrices.right, stream)?;
         self.compute(self.on_gpu)?;
@@ -223,9 +227,10 @@ impl<'t, 'a> Trip<'t, 'a> {
 
     /// Waiting for the whole right matrix would leave the GPU idle for a third of the copying. So the
     /// first tiles of the result are summed up as its tiles arrive.
-    fn through_pipeline(&mut self, early: usize) -> Outcome {
-        let Tools { cublas: [cublas, _], pipeline, .. } = self.tools;
-        let (lab, size, [left, right, result]) = (self.lab, self.matrices.size, self.on_gpu);
+    fn through_pipeline(&mut self, early: usize) -> CaseResult {
+        let Handles { cublas: [cublas, _], pipeline, .. } = self.handles;
+        let (gpu_context, size, [left, right, result]) =
+            (self.gpu_context, self.matrices.size, self.on_gpu);
         let (rows, tile, tile_bytes) =
             (size / TILES, size * size / TILES, self.matrices.bytes() / TILES);
         let at = |tile: usize| (tile * tile_bytes) as u64;
@@ -239,21 +244,21 @@ impl<'t, 'a> Trip<'t, 'a> {
         // SAFETY: each tile is within its matrix, and a step's own are as long as its slices.
         let compute = |step: Step<'_>| unsafe {
             match step.index.checked_sub(early) {
-                None => lab.copy(left + at(step.index), step.input, tile_bytes, 0),
+                None => gpu_context.copy(left + at(step.index), step.input, tile_bytes, 0),
                 Some(part @ ..TILES) => {
                     let columns = left + (part * rows * size_of::<f32>()) as u64;
                     let whole = rows_of([columns, step.input, result], early * rows, size);
                     cublas.multiply(Product { depth: rows, accumulates: part > 0, ..whole })?;
-                    lab.copy(right + at(part), step.input, tile_bytes, 0)?;
+                    gpu_context.copy(right + at(part), step.input, tile_bytes, 0)?;
                     match step.output_len {
                         0 => Ok(()),
-                        _ => lab.copy(step.output, result, early * tile_bytes, 0),
+                        _ => gpu_context.copy(step.output, result, early * tile_bytes, 0),
                     }
                 }
                 _ => Ok(cublas.multiply(rows_of([step.input, right, step.output], rows, size))?),
             }
         };
-        pipeline.run(inputs.zip(outputs), lab.streams[0], compute)
+        pipeline.run(inputs.zip(outputs), gpu_context.streams[0], compute)
     }
 }
 
@@ -261,7 +266,7 @@ fn rows_of([left, right, result]: [DevicePtr; 3], rows: usize, size: usize) -> P
     Product { left, right, result, rows, depth: size, stride: size, accumulates: false }
 }
 
-/// Brings each page to the host.
+/// Migrates each page of managed memory to the host.
 fn touch(floats: &mut [f32]) {
     floats.iter_mut().step_by(FLOATS_IN_A_PAGE).for_each(|value| *value = hint::black_box(*value));
 }

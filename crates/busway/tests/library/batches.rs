@@ -8,7 +8,7 @@ use half::{bf16, f16};
 use proptest::prelude::*;
 use test_support::{MIB, noise, on_gpu};
 
-use crate::{check, take_turn};
+use crate::{check, lock_driver};
 
 const FILLER: u8 = 0xEE;
 
@@ -66,7 +66,7 @@ fn round_trip(
 
 #[test]
 fn every_part_of_any_batch_arrives_and_nothing_else_changes() {
-    let (_turn, context) = take_turn();
+    let (_lock, context) = lock_driver();
     let (engine, bytes) = (Engine::new(*context).unwrap(), noise(1, 13 * MIB));
     let mut pinned = PinnedBuffer::new(&context, bytes.len()).unwrap();
     pinned.copy_from_slice(&bytes);
@@ -79,7 +79,7 @@ fn every_part_of_any_batch_arrives_and_nothing_else_changes() {
 #[test]
 fn a_failure_at_any_call_gives_the_right_bytes_or_an_error() {
     test_support::needs_test_driver();
-    let (_turn, context) = take_turn();
+    let (_lock, context) = lock_driver();
     let (engine, bytes) = (Engine::new(*context).unwrap(), noise(2, 13 * MIB));
     let calls =
         prop::sample::select(vec![c"cu", c"cuMemcpy", c"cuLaunch", c"cuEvent", c"cuMemHost"]);
@@ -97,7 +97,7 @@ fn a_failure_at_any_call_gives_the_right_bytes_or_an_error() {
 #[test]
 fn small_parts_share_a_kernel_and_do_not_wait_for_the_stream() {
     test_support::needs_test_driver();
-    let (_turn, context) = take_turn();
+    let (_lock, context) = lock_driver();
     let (engine, stream) = (Engine::new(*context).unwrap(), Stream::new(&context).unwrap());
     let mut buffers: Vec<_> = (0..100).map(|_| DeviceBuffer::new(&context, 64).unwrap()).collect();
     let mut source = noise(3, 64);
@@ -116,8 +116,8 @@ fn small_parts_share_a_kernel_and_do_not_wait_for_the_stream() {
 }
 
 #[test]
-fn small_downloads_pin_only_a_tray_which_outlives_a_reset() {
-    let (_turn, context) = take_turn();
+fn small_downloads_pin_only_a_small_buffer_which_outlives_a_reset() {
+    let (_lock, context) = lock_driver();
     let (engine, bytes) = (Engine::new(*context).unwrap(), noise(4, 4000));
     for is_last in [false, true] {
         let (mut buffer, mut found) = (DeviceBuffer::new(&context, 4000).unwrap(), vec![0u8; 4000]);
@@ -166,7 +166,7 @@ fn layouts() -> impl Strategy<Value = Layout> {
 
 #[test]
 fn a_strided_array_arrives_packed_either_way() {
-    let (_turn, context) = take_turn();
+    let (_lock, context) = lock_driver();
     let engine = Engine::new(*context).unwrap();
     check(300, (layouts(), any::<bool>()), |(from, keeps_order)| {
         let (dtype, first) = (from.dtype(), -from.extent().start);
@@ -205,7 +205,7 @@ pub fn uploaded(
 
 #[test]
 fn floats_round_and_integers_must_fit() {
-    let (_turn, context) = take_turn();
+    let (_lock, context) = lock_driver();
     let engine = Engine::new(*context).unwrap();
     let narrowed = |bytes: &[u8], from: Dtype, to| {
         let from = Layout::row_major(from, &[bytes.len() / from.size()]).unwrap();
@@ -238,7 +238,7 @@ fn floats_round_and_integers_must_fit() {
 
 #[test]
 fn what_does_not_fit_is_refused() {
-    let (_turn, context) = take_turn();
+    let (_lock, context) = lock_driver();
     let engine = Engine::new(*context).unwrap();
     let (mut buffer, mut bytes) = (DeviceBuffer::new(&context, 8).unwrap(), [0u8; 9]);
     assert!(Upload::new(&mut buffer, Source::slice(&bytes)).is_err());
@@ -274,7 +274,7 @@ fn what_does_not_fit_is_refused() {
 
 #[test]
 fn batches_that_follow_each_other_round_the_ring_stay_apart() {
-    let (_turn, context) = take_turn();
+    let (_lock, context) = lock_driver();
     let (engine, bytes) = (Engine::new(*context).unwrap(), noise(6, 41 * MIB));
     let streams = [Stream::new(&context).unwrap(), Stream::new(&context).unwrap()];
     let size = prop_oneof![3 => MIB..9 * MIB, 1 => 9 * MIB..40 * MIB];

@@ -1,4 +1,4 @@
-//! No call of the library's ruins a CUDA graph that is being captured.
+//! No call of the library's invalidates a CUDA graph that is being captured.
 
 use busway::{
     Download, Dtype, Engine, Error, Packed, Pipeline, Result, Source, Unpacker, Upload,
@@ -9,7 +9,7 @@ use busway::{
 };
 use test_support::{MIB, noise};
 
-use crate::take_turn;
+use crate::lock_driver;
 
 /// Makes every kind of copy on `stream` while `captured` is capturing, and gives their results.
 fn during_capture(
@@ -50,7 +50,7 @@ fn during_capture(
 
 #[test]
 fn a_capturing_stream_is_refused() {
-    let (_turn, context) = take_turn();
+    let (_lock, context) = lock_driver();
     let stream = Stream::new(&context).unwrap();
     let results = during_capture(&context, stream.handle(), stream.handle());
     assert!(results.iter().all(|result| matches!(result, Err(Error::Capturing))), "{results:?}");
@@ -58,7 +58,7 @@ fn a_capturing_stream_is_refused() {
 
 #[test]
 fn another_stream_copies_meanwhile() {
-    let (_turn, context) = take_turn();
+    let (_lock, context) = lock_driver();
     let [captured, stream] = [(); 2].map(|()| Stream::new(&context).unwrap());
     let results = during_capture(&context, captured.handle(), stream.handle());
     assert!(results.iter().all(Result::is_ok), "{results:?}");

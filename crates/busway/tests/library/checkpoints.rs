@@ -6,7 +6,7 @@ use busway::{Checkpoint, Dtype, Engine, Error};
 use serde_json::json;
 use test_support::{MIB, noise};
 
-use crate::{batches::uploaded, take_turn};
+use crate::{batches::uploaded, lock_driver};
 
 /// A file of int16 vectors.
 fn file(tensors: &[(&str, &[u8])]) -> Vec<u8> {
@@ -27,7 +27,7 @@ fn assert_refused(path: &Path, cause: &str) {
 
 #[test]
 fn shards_load_by_their_index_or_their_folder() {
-    let (_turn, context) = take_turn();
+    let (_lock, context) = lock_driver();
     let (engine, folder) = (Engine::new(*context).unwrap(), tempfile::tempdir().unwrap());
     let write = |name: &str, bytes: &[u8]| fs::write(folder.path().join(name), bytes).unwrap();
     let large = noise(1, 9 * MIB + 2);
@@ -76,7 +76,7 @@ fn shards_load_by_their_index_or_their_folder() {
 
 #[test]
 fn a_file_that_shrinks_while_it_is_read_is_an_error() {
-    let (_turn, context) = take_turn();
+    let (_lock, context) = lock_driver();
     let (engine, path) = (Engine::new(*context).unwrap(), tempfile::NamedTempFile::new().unwrap());
     fs::write(&path, file(&[("a", &noise(2, 6 * MIB))])).unwrap();
     let checkpoint = Checkpoint::open(&path).unwrap();

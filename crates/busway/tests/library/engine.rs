@@ -9,14 +9,14 @@ use busway::{
 use proptest::prelude::*;
 use test_support::{MIB, noise, on_gpu};
 
-use crate::{check, take_turn};
+use crate::{check, lock_driver};
 
-/// Past two laps of the largest ring.
+/// This wraps around the largest ring buffer more than twice.
 const MAX_LEN: usize = 100 * MIB;
 const MARGIN: usize = 4200;
 
 #[derive(Debug, Clone, Copy)]
-struct Trip {
+struct RoundTrip {
     len: usize,
     source_offset: usize,
     destination_offset: usize,
@@ -24,13 +24,13 @@ struct Trip {
     stream: usize,
 }
 
-fn trips() -> impl Strategy<Value = Trip> {
+fn round_trips() -> impl Strategy<Value = RoundTrip> {
     let near_a_boundary = (1..18usize, -2..=2isize)
         .prop_map(|(count, off)| (count * 2 * MIB).wrapping_add_signed(off));
     let len =
         prop_oneof![1 => 0..MIB, 3 => MIB..12 * MIB, 3 => near_a_boundary, 1 => 30 * MIB..MAX_LEN];
     (len, 0..MARGIN, 0..MARGIN, any::<bool>(), 0..3usize).prop_map(
-        |(len, source_offset, destination_offset, is_fresh, stream)| Trip {
+        |(len, source_offset, destination_offset, is_fresh, stream)| RoundTrip {
             len,
             source_offset,
             destination_offset,
@@ -40,8 +40,9 @@ fn trips() -> impl Strategy<Value = Trip> {
     )
 }
 
-impl Trip {
-    /// Checks each leg against the driver, so that two faults cannot cancel.
+impl RoundTrip {
+    /// Checks the H2D and the D2H copy separately against the driver, so that two faults cannot
+    /// cancel.
     fn make(self, context: &PrimaryContext, engine: &Engine, bytes: &[u8]) -> [Route; 2] {
         let own = Stream::new(context).unwrap();
         let stream = [StreamRef::LEGACY, StreamRef::PER_THREAD, own.handle()][self.stream];
@@ -73,9 +74,9 @@ impl Trip {
 
 #[test]
 fn any_size_alignment_and_stream_arrives_whole() {
-    let (_turn, context) = take_turn();
+    let (_lock, context) = lock_driver();
     let (engine, bytes) = (Engine::new(*context).unwrap(), noise(1, MAX_LEN + MARGIN));
-    check(64, trips(), |trip| {
+    check(64, round_trips(), |trip| {
         let routes = trip.make(&context, &engine, &bytes);
         match trip.len {
             ..MIB => assert_eq!(routes, [Route::Driver(Bypass::Small); 2]),
@@ -87,11 +88,11 @@ fn any_size_alignment_and_stream_arrives_whole() {
 
 #[test]
 fn threads_share_an_engine() {
-    let (_turn, context) = take_turn();
+    let (_lock, context) = lock_driver();
     let (engine, bytes) = (Engine::new(*context).unwrap(), noise(2, MAX_LEN + MARGIN));
-    check(8, prop::collection::vec(trips(), 2..8), |trips| {
+    check(8, prop::collection::vec(round_trips(), 2..8), |round_trips| {
         thread::scope(|scope| {
-            for trip in trips {
+            for trip in round_trips {
                 let (context, engine, bytes) = (&context, &engine, &bytes);
                 scope.spawn(move || trip.make(context, engine, bytes));
             }
@@ -102,7 +103,7 @@ fn threads_share_an_engine() {
 #[test]
 fn a_failure_at_any_call_falls_back_or_is_reported() {
     test_support::needs_test_driver();
-    let (_turn, context) = take_turn();
+    let (_lock, context) = lock_driver();
     let (engine, bytes) = (Engine::new(*context).unwrap(), noise(3, MAX_LEN));
     let calls = prop::sample::select(vec![
         c"cu",
@@ -143,7 +144,7 @@ fn a_failure_at_any_call_falls_back_or_is_reported() {
 
 #[test]
 fn pinned_memory_goes_straight_to_the_driver() {
-    let (_turn, context) = take_turn();
+    let (_lock, context) = lock_driver();
     let engine = Engine::new(*context).unwrap();
     let mut pinned = PinnedBuffer::new(&context, 8 * MIB).unwrap();
     let mut buffer = DeviceBuffer::new(&context, 8 * MIB).unwrap();
@@ -159,7 +160,7 @@ fn pinned_memory_goes_straight_to_the_driver() {
 
 #[test]
 fn dropping_an_engine_returns_its_pinned_memory() {
-    let (_turn, context) = take_turn();
+    let (_lock, context) = lock_driver();
     let mut buffer = DeviceBuffer::new(&context, 8 * MIB).unwrap();
     let bytes = noise(5, 8 * MIB);
     // More engines than the process's budget could serve at once.
@@ -176,7 +177,7 @@ fn dropping_an_engine_returns_its_pinned_memory() {
 
 #[test]
 fn an_engine_pins_again_after_a_device_reset() {
-    let (_turn, context) = take_turn();
+    let (_lock, context) = lock_driver();
     let (engine, bytes) = (Engine::new(*context).unwrap(), noise(6, 8 * MIB));
     for _ in 0..2 {
         let mut buffer = DeviceBuffer::new(&context, bytes.len()).unwrap();
@@ -190,7 +191,7 @@ fn an_engine_pins_again_after_a_device_reset() {
 
 #[test]
 fn an_engine_and_what_it_packed_keep_their_context_alive() {
-    let (_turn, context) = take_turn();
+    let (_lock, context) = lock_driver();
     let (device, handle) = (Device::get(0).unwrap(), *context);
     let is_alive = || PrimaryContext::if_active(device).unwrap().is_some();
     let engine = Engine::new(handle).unwrap();

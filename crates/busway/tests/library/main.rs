@@ -1,4 +1,5 @@
-//! The library's public API. The test driver's faults are process-wide, so the tests take turns.
+//! Tests of the library's public API. The test driver's faults are process-wide, so the tests run
+//! one at a time.
 
 #[macro_use]
 extern crate test_macros;
@@ -18,13 +19,13 @@ use proptest::{
     test_runner::{Config, RngSeed, TestRunner},
 };
 
-fn take_turn() -> (MutexGuard<'static, ()>, PrimaryContext) {
-    static TURN: Mutex<()> = Mutex::new(());
-    let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+fn lock_driver() -> (MutexGuard<'static, ()>, PrimaryContext) {
+    static LOCK: Mutex<()> = Mutex::new(());
+    let lock = LOCK.lock().unwrap_or_else(PoisonError::into_inner);
     // SAFETY: the default action ends a test that hangs.
     unsafe { libc::alarm(120) };
     test_support::load_driver();
-    (turn, PrimaryContext::retain(Device::get(0).unwrap()).unwrap())
+    (lock, PrimaryContext::retain(Device::get(0).unwrap()).unwrap())
 }
 
 fn check<S: Strategy>(cases: u32, strategy: S, test: impl Fn(S::Value)) {

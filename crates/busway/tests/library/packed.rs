@@ -8,7 +8,7 @@ use fastrand::Rng;
 use proptest::{prelude::*, sample::select};
 use test_support::{device_bytes, fail_calls, noise, on_gpu, pinned_bytes, stop_failing};
 
-use crate::{check, take_turn};
+use crate::{check, lock_driver};
 
 const MIB: usize = 1 << 20;
 
@@ -69,7 +69,7 @@ fn assert_unpacks(
 
 #[test]
 fn any_bits_of_any_type_come_back() {
-    let (_turn, context) = take_turn();
+    let (_lock, context) = lock_driver();
     let engine = Engine::new(*context).unwrap();
     let unpacker = std::cell::RefCell::new(Unpacker::new(&context, &engine).unwrap());
     let dtypes = prop_oneof![
@@ -91,7 +91,7 @@ fn any_bits_of_any_type_come_back() {
 
 #[test]
 fn each_kind_of_data_shrinks_as_far_as_it_should() {
-    let (_turn, context) = take_turn();
+    let (_lock, context) = lock_driver();
     let engine = Engine::new(*context).unwrap();
     type Next = fn(&mut Rng) -> u64;
     let cases: [(Dtype, Next, f64); 8] = [
@@ -119,7 +119,7 @@ fn each_kind_of_data_shrinks_as_far_as_it_should() {
 
 #[test]
 fn raw_and_packed_chunks_arrive_whether_or_not_they_can_be_pinned() {
-    let (_turn, context) = take_turn();
+    let (_lock, context) = lock_driver();
     let engine = Engine::new(*context).unwrap();
     let some = mixture(Dtype::Bf16, 3 * MIB + 2, 5);
     let bytes = [some.repeat(5), noise(1, 50 * MIB), some.repeat(23)].concat();
@@ -139,7 +139,7 @@ fn raw_and_packed_chunks_arrive_whether_or_not_they_can_be_pinned() {
 
 #[test]
 fn queued_uploads_share_the_slots_and_outlive_their_arrays() {
-    let (_turn, context) = take_turn();
+    let (_lock, context) = lock_driver();
     let engine = Engine::new(*context).unwrap();
     let mut unpacker = Unpacker::new(&context, &engine).unwrap();
     let streams = [(); 2].map(|()| Stream::new(&context).unwrap());
@@ -166,7 +166,7 @@ fn queued_uploads_share_the_slots_and_outlive_their_arrays() {
 
 #[test]
 fn a_source_is_gathered_and_narrowed_first() {
-    let (_turn, context) = take_turn();
+    let (_lock, context) = lock_driver();
     let engine = Engine::new(*context).unwrap();
     let (wide, layout) =
         (Vec::from_iter(0..200_000i64), Layout::new(Dtype::I64, &[100_000], &[16]).unwrap());
@@ -186,7 +186,7 @@ fn a_source_is_gathered_and_narrowed_first() {
 #[test]
 fn a_failure_of_any_call_is_reported_and_leaks_nothing() {
     test_support::needs_test_driver();
-    let (_turn, context) = take_turn();
+    let (_lock, context) = lock_driver();
     let (engine, bytes) = (Engine::new(*context).unwrap(), mixture(Dtype::Bf16, MIB, 9));
     let mut buffer = DeviceBuffer::new(&context, bytes.len()).unwrap();
     let before = (pinned_bytes(), device_bytes());

@@ -17,7 +17,7 @@ use busway::{
 use proptest::prelude::*;
 use test_support::{MIB, noise, on_gpu};
 
-use crate::{check, take_turn};
+use crate::{check, lock_driver};
 
 fn copy(step: Step<'_>) -> busway::Result<()> {
     // SAFETY: the step's ranges hold this many bytes.
@@ -28,7 +28,7 @@ fn copy(step: Step<'_>) -> busway::Result<()> {
 
 #[test]
 fn batches_of_any_size_come_back_in_order_at_any_depth() {
-    let (_turn, context) = take_turn();
+    let (_lock, context) = lock_driver();
     let (stream, bytes) = (Stream::new(&context).unwrap(), noise(1, 7 * MIB));
     let sizes = prop::collection::vec(prop_oneof![0..3usize, 0..100_000usize, 0..6 * MIB], 0..14);
     check(24, (sizes, 1..6usize), |(sizes, depth)| {
@@ -48,7 +48,7 @@ fn batches_of_any_size_come_back_in_order_at_any_depth() {
 
 #[test]
 fn the_stages_overlap_in_bounded_memory() {
-    let (_turn, context) = take_turn();
+    let (_lock, context) = lock_driver();
     let (stream, taken) = (Stream::new(&context).unwrap(), AtomicUsize::new(0));
     let (take, takes) = mpsc::channel();
     let batches = iter::repeat_with(|| {
@@ -68,7 +68,7 @@ fn the_stages_overlap_in_bounded_memory() {
 
 #[test]
 fn a_panic_or_a_failure_in_any_stage_ends_the_run_and_not_the_pipeline() {
-    let (_turn, context) = take_turn();
+    let (_lock, context) = lock_driver();
     let (stream, input) = (Stream::new(&context).unwrap(), noise(2, 20 * MIB));
     let mut pipeline = Pipeline::new(&context).unwrap();
     let mut run = |failing_stage: usize| {

@@ -1,4 +1,4 @@
-// Runs the scenes that its arguments name, and prints a checksum of its buffers.
+// Runs the scenarios that its arguments name, and prints a checksum of its buffers.
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <pthread.h>

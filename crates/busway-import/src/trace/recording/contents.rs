@@ -7,7 +7,7 @@ use foldhash::HashMap;
 
 use crate::trace::builder::{Builder, span};
 
-/// Gives the time that the hashing took.
+/// Returns the intervals that the hashing took.
 pub fn attach(builder: &mut Builder, hashes: &[(i64, Hashed)]) -> Intervals {
     let mut by_copy = HashMap::<_, VecDeque<_>>::default();
     for (_, hashed) in hashes {

@@ -9,7 +9,7 @@ use foldhash::HashMap;
 
 use crate::trace::builder::{Builder, span};
 
-/// The stream of kernels that only their counters tell of.
+/// The stream id for kernels that have counters but no activity record.
 const UNTRACED: u64 = u64::MAX - 1;
 
 /// Each launch comes with its time, its name and its site.
@@ -25,10 +25,10 @@ pub fn attach(builder: &mut Builder, launches: Vec<(i64, Counted, Name, Option<N
     let launch = |(issued, counted, name, site): (i64, Counted, Name, Option<Name>)| {
         let Counted { device, counts, allocated, .. } = counted;
         let correlation = Some((0, counted.correlation.into()));
-        builder.is_sane([issued; 2]).then_some(())?;
+        builder.check_time([issued; 2]).then_some(())?;
         let (kernels, duration) = traced.remove(&correlation).or_else(|| {
             let time = Some(span(issued, counts[Counter::Nanoseconds]?))
-                .filter(|&time| builder.is_sane(time))?;
+                .filter(|&time| builder.check_time(time))?;
             builder.named_activity(time, device, (UNTRACED, 0), name, Work::Kernel, correlation);
             Some((1, time[1] - time[0]))
         })?;

@@ -8,12 +8,13 @@ use busway_data::trace::{Activity, Call, CallKind, LAUNCH_LATENCY};
 
 use crate::trace::builder::Builder;
 
-/// Work that starts this soon after other work ends was waiting for it: on its own stream, and on another.
+/// Work that starts within this many nanoseconds of other work's end was queued behind it. The
+/// first limit is for the same stream, and the second for another.
 const QUEUED: [i64; 2] = [3_000, 10_000];
 
 struct Launch {
     correlation: u64,
-    /// Before its work started.
+    /// The latest time at which it can have been launched.
     latest: i64,
     was_queued: bool,
 }
@@ -42,7 +43,7 @@ pub fn infer(builder: &mut Builder) {
     builder.calls.extend(inferred);
 }
 
-/// In the order in which they were made.
+/// Returns the launches that have no recorded call, in launch order.
 fn unrecorded(builder: &Builder) -> Vec<Launch> {
     let mut ends: Vec<_> =
         builder.activities.iter().map(|(activity, _)| (activity.end, activity.stream)).collect();
@@ -67,7 +68,7 @@ fn unrecorded(builder: &Builder) -> Vec<Launch> {
     launches
 }
 
-/// Of the launches between the call `before` and the start of the call `after`.
+/// Estimates the times of the launches between the call `before` and the start of the call `after`.
 fn times(run: &mut [Launch], before: Option<Call>, after: Option<i64>) -> Vec<i64> {
     run.iter_mut().rev().fold(after.unwrap_or(i64::MAX), |limit, launch| {
         launch.latest = launch.latest.min(limit);

@@ -17,7 +17,7 @@ use busway_data::{
 
 use super::error::Error;
 use process::Process;
-pub use symbols::{Survey, survey};
+pub use symbols::{RecordingScan, scan};
 
 pub(super) fn read(input: impl Read) -> Result<Vec<Trace>, Error> {
     let (mut processes, mut machine) = (BTreeMap::<u64, Box<Process>>::new(), None);

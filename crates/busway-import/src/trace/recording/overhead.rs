@@ -1,9 +1,9 @@
-//! Takes the recorder's own time out of a trace, where it would pass for a slow host.
+//! Removes the recorder's overhead from a trace, where it would look like a slow host.
 
 use busway_data::{Intervals, trace::Trace};
 
 /// Removes those parts of `ours` in which every GPU was idle, and closes up the gaps.
-pub fn cut_out(trace: &mut Trace, ours: Intervals) {
+pub fn remove_overhead(trace: &mut Trace, ours: Intervals) {
     if ours.0.is_empty() {
         return;
     }

@@ -17,10 +17,10 @@ use crate::trace::{
 };
 
 /// A kernel's name is cut here, as templates can make one of any length.
-const LONGEST_NAME: usize = 512;
-/// The stream of migrations, which have none.
+const MAX_NAME: usize = 512;
+/// The stream id for page migrations, which belong to no stream.
 const MIGRATING: u64 = u64::MAX;
-/// This many copies with nothing on the GPU to show for them are more than failed or empty ones.
+/// This many copy calls without a GPU activity cannot all be failed or empty copies.
 const SUSPICIOUS_COPIES: usize = 16;
 
 #[derive(Default)]
@@ -28,9 +28,9 @@ pub struct Process {
     builder: Builder,
     texts: HashMap<Id, String>,
     kernels: HashMap<Id, Name>,
-    /// These wait for the end of the file, where native stacks get their lines.
+    /// Calls are kept until the end of the file, where native stacks get their source lines.
     calls: Vec<(i64, Call)>,
-    /// Each one's place among the activities, and its address.
+    /// Each migration's index among the activities, and its address.
     migrations: Vec<(usize, u64)>,
     counted: Vec<(i64, Counted)>,
     hashed: Vec<(i64, Hashed)>,
@@ -58,7 +58,7 @@ impl Process {
             Record::Name { id, text } => drop(self.texts.insert(id, text)),
             Record::Stack { id, frames } => {
                 let place = frames.first().map(|&(file, offset)| {
-                    super::symbols::bare_place(text(&self.texts, file), offset)
+                    super::symbols::file_and_offset(text(&self.texts, file), offset)
                 });
                 self.texts.extend(place.map(|place| (id, place)));
             }
@@ -138,7 +138,7 @@ impl Process {
         let open = std::mem::take(&mut self.open_ranges).into_values().flatten();
         open.for_each(|range| self.range(range, self.last_time));
         self.name_migrations();
-        self.join_takeovers();
+        self.merge_staged_copies();
         let mut known = HashMap::default();
         for (start, call) in std::mem::take(&mut self.calls) {
             let (kind, site) = *known.entry((call.function, call.site)).or_insert_with(|| {
@@ -159,7 +159,7 @@ impl Process {
         let hashing = contents::attach(&mut self.builder, &self.hashed);
         let mut trace = self.builder.finish();
         let ours = if trace.counted.is_some() { Intervals(vec![[0, i64::MAX]]) } else { hashing };
-        overhead::cut_out(&mut trace, ours);
+        overhead::remove_overhead(&mut trace, ours);
         trace
     }
 
@@ -196,8 +196,9 @@ impl Process {
         }
     }
 
-    /// `busway run` makes one copy with many calls and DMAs. They become one of each again.
-    fn join_takeovers(&mut self) {
+    /// `busway run` splits a copy into many calls and DMAs. This merges them into one call and one
+    /// copy.
+    fn merge_staged_copies(&mut self) {
         let (mut joined, mut firsts) = (Vec::<(i64, Call)>::new(), HashMap::default());
         let mut renumbered = HashMap::default();
         self.calls.retain(|&(start, call)| {
@@ -222,7 +223,7 @@ impl Process {
         });
         for ((_, call), whole) in joined.iter().zip(wholes) {
             if let Some((mut whole, copy)) = whole
-                && self.builder.is_sane([whole.start, whole.end])
+                && self.builder.check_time([whole.start, whole.end])
             {
                 (whole.name, whole.kind) =
                     (self.builder.name(&cupti::name_of(copy)), Work::Copy(copy));
@@ -256,13 +257,14 @@ impl Process {
     }
 }
 
-/// Without its parameters. A name that is not C++'s, or is past the limit, stays as it is.
+/// Demangles a name and drops its parameters. A name that is not C++'s stays as it is, and a long
+/// one is truncated.
 fn demangled(name: &str) -> String {
     struct Bounded(String);
     impl fmt::Write for Bounded {
         fn write_str(&mut self, text: &str) -> fmt::Result {
             self.0.push_str(text);
-            if self.0.len() <= LONGEST_NAME { Ok(()) } else { Err(fmt::Error) }
+            if self.0.len() <= MAX_NAME { Ok(()) } else { Err(fmt::Error) }
         }
     }
     let (mut short, options) =
@@ -274,7 +276,7 @@ fn demangled(name: &str) -> String {
         .map(|symbol| symbol.structured_demangle(&mut short, &options))
     {
         Some(Ok(())) => short.0,
-        Some(Err(_)) if short.0.len() > LONGEST_NAME => short.0 + "…",
+        Some(Err(_)) if short.0.len() > MAX_NAME => short.0 + "…",
         _ => name.to_owned(),
     }
 }

@@ -1,4 +1,4 @@
-//! Runs the cases that were asked for, and keeps what each gave or why it gave nothing.
+//! Runs the requested cases, and stores each one's measurements or its failure.
 
 use std::cell::{Cell, RefCell};
 
@@ -9,19 +9,19 @@ use busway_data::{
 };
 
 use super::{
-    error::{Outcome, Problem, cannot},
+    error::{CaseError, CaseResult, cannot_run},
     sampling::Times,
 };
 use crate::plan::Probe;
 
-pub struct Log<'a> {
+pub struct CaseRunner<'a> {
     pub probe: &'a Probe<'a>,
     machine: RefCell<&'a mut Machine>,
     last_started: RefCell<(String, Option<usize>)>,
     started: Cell<usize>,
 }
 
-impl<'a> Log<'a> {
+impl<'a> CaseRunner<'a> {
     pub fn new(probe: &'a Probe<'a>, machine: &'a mut Machine) -> Self {
         Self {
             probe,
@@ -36,7 +36,12 @@ impl<'a> Log<'a> {
     }
 
     /// Runs a case at each size, if it was asked for, until one fails.
-    pub fn run(&self, key: Key, sizes: &[usize], mut measure: impl FnMut(usize) -> Outcome<Times>) {
+    pub fn run(
+        &self,
+        key: Key,
+        sizes: &[usize],
+        mut measure: impl FnMut(usize) -> CaseResult<Times>,
+    ) {
         if !self.wants(&key.case) {
             return;
         }
@@ -55,7 +60,7 @@ impl<'a> Log<'a> {
                         Measurement { key: key.clone(), bytes: Bytes(len as u64), wall, on_gpu };
                     self.machine.borrow_mut().measurements.push(measurement);
                 }
-                Err(Problem { cause, reason }) => {
+                Err(CaseError { cause, reason }) => {
                     return self.machine.borrow_mut().failures.push(Failure { key, cause, reason });
                 }
             }
@@ -63,14 +68,14 @@ impl<'a> Log<'a> {
     }
 
     pub fn skip(&self, case: &str, gpu: Option<usize>, reason: &str) {
-        self.run(Key::new(case, gpu), &[0], |_| cannot(reason));
+        self.run(Key::new(case, gpu), &[0], |_| cannot_run(reason));
     }
 
-    /// Gives `outcome`'s value, or lists all of the GPU's cases with its problem.
-    pub fn unless_gpu_fails<T>(&self, gpu: usize, outcome: Outcome<T>) -> Option<T> {
-        let fail_all = |problem: &Problem| {
+    /// Returns the value, or marks all of the GPU's cases as failed with the error.
+    pub fn or_fail_all_cases<T>(&self, gpu: usize, outcome: CaseResult<T>) -> Option<T> {
+        let fail_all = |case_error: &CaseError| {
             cases::ALL.iter().for_each(|case| {
-                self.run(Key::new(case.0, Some(gpu)), &[0], |_| Err(problem.clone()))
+                self.run(Key::new(case.0, Some(gpu)), &[0], |_| Err(case_error.clone()))
             });
         };
         outcome.inspect_err(fail_all).ok()

@@ -9,9 +9,9 @@ use crate::common::printed;
 const DIRECT: &str = include_str!("programs/direct.c");
 const PLUGIN: &str = include_str!("programs/plugin.c");
 
-pub struct Workshop(pub TempDir);
+pub struct BuildDir(pub TempDir);
 
-impl Workshop {
+impl BuildDir {
     pub fn new() -> Self {
         Self(tempfile::tempdir().unwrap())
     }

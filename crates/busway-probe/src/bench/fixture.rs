@@ -1,4 +1,4 @@
-//! One GPU's streams, kernels and buffers, and the verified move that most cases are made of.
+//! One GPU's streams, kernels and buffers, and the verified copy that most cases time.
 
 use std::{
     slice,
@@ -20,79 +20,79 @@ use busway::{
 use busway_data::cases::{DOWN_PINNED, UP_PINNED};
 
 use super::{
-    error::{Outcome, ensure_right},
-    log::Log,
-    memory::{HostMemory, Reach, Span},
-    sampling::{Stopwatch, Times, timed},
+    error::{CaseResult, ensure_correct},
+    memory::{Access, HostMemory, Span},
+    runner::CaseRunner,
+    sampling::{StreamTimer, Times, timed},
 };
 use crate::plan::Sizes;
 
 const MIB: usize = 1 << 20;
 const LARGEST: usize = 1 << 30;
-const USUAL: usize = 256 * MIB;
+const DEFAULT_SIZE: usize = 256 * MIB;
 /// The small-copy and latency cases need this much.
-const LEAST_BUFFER: usize = 4 * MIB;
+const MIN_BUFFER: usize = 4 * MIB;
 
 #[derive(Debug, Clone, Copy)]
-pub enum Mover {
+pub enum CopyMethod {
     CopyEngine,
     Kernel,
     Engine(Direction),
-    /// To another GPU's context.
+    /// A peer-to-peer copy to another GPU's context.
     Peer(Context),
 }
 
 #[derive(Debug, Clone, Copy)]
-pub struct Move {
-    pub mover: Mover,
+pub struct CopyOp {
+    pub method: CopyMethod,
     pub to: Span,
     pub from: Span,
 }
 
-pub struct Rig<'c> {
+pub struct Fixture<'c> {
     pub index: usize,
     pub context: &'c PrimaryContext,
     pub kernels: Kernels<'c>,
-    /// The size of a case that has one.
+    /// The size of a case that is measured at a single size.
     pub size: usize,
-    /// The sizes of a case that draws a curve.
+    /// The sizes of a case that sweeps over them.
     pub curve: Vec<usize>,
     /// The size of a case within device memory, which must be far over the GPU's cache.
     pub device_size: usize,
-    /// For the timed work, and for the load beside it.
+    /// One stream has the timed work, and the other has the background load.
     streams: [Stream<'c>; 2],
     buffers: [DeviceBuffer<'c>; 2],
     engine: Engine,
-    /// The stopwatch's gate, and at 64 bytes a kernel's answer.
-    mailbox: HostMemory,
-    pinned: Outcome<HostMemory>,
+    /// The timer's gate is at offset 0, and a kernel's result is at offset 64.
+    pinned_words: HostMemory,
+    pinned: CaseResult<HostMemory>,
 }
 
-impl<'c> Rig<'c> {
+impl<'c> Fixture<'c> {
     pub fn new(
         index: usize,
         context: &'c PrimaryContext,
         sizes: Sizes,
         host_share: usize,
-        log: &Log<'_>,
-    ) -> Outcome<Self> {
+        runner: &CaseRunner<'_>,
+    ) -> CaseResult<Self> {
         let _current = context.enter()?;
         let fitted = |wanted: usize, room: usize| {
-            if wanted <= room { wanted } else { 1 << room.max(LEAST_BUFFER).ilog2() }
+            if wanted <= room { wanted } else { 1 << room.max(MIN_BUFFER).ilog2() }
         };
         let (usual, largest) = match sizes {
-            Sizes::Sweep => (USUAL, LARGEST),
+            Sizes::Sweep => (DEFAULT_SIZE, LARGEST),
             Sizes::One(bytes) => {
                 ((bytes.0 as usize).next_multiple_of(4), (bytes.0 as usize).next_multiple_of(4))
             }
-            Sizes::Quick => (USUAL, USUAL),
+            Sizes::Quick => (DEFAULT_SIZE, DEFAULT_SIZE),
         };
         let device_size = fitted(
             if sizes == Sizes::Quick { LARGEST } else { largest },
             context.free_memory()? / 4,
         );
-        let buffer = || DeviceBuffer::new(context, device_size.max(LEAST_BUFFER));
-        let mut rig = Self {
+        let buffer = || DeviceBuffer::new(context, device_size.max(MIN_BUFFER));
+        let mut fixture = Self {
             index,
             context,
             kernels: Kernels::load(context)?,
@@ -102,33 +102,36 @@ impl<'c> Rig<'c> {
             streams: [Stream::new(context)?, Stream::new(context)?],
             buffers: [buffer()?, buffer()?],
             engine: Engine::new(**context)?,
-            mailbox: HostMemory::pinned(4096, 0)?,
-            pinned: super::error::cannot("not yet allocated"),
+            pinned_words: HostMemory::pinned(4096, 0)?,
+            pinned: super::error::cannot_run("not yet allocated"),
         };
         let largest = fitted(
-            if sizes == Sizes::Quick { rig.quick_size()? } else { largest },
+            if sizes == Sizes::Quick { fixture.quick_size()? } else { largest },
             host_share.min(device_size),
         );
-        let draws_pinned_curve = log.wants(UP_PINNED) || log.wants(DOWN_PINNED);
-        rig.pinned = pin(
-            if draws_pinned_curve { largest } else { usual.min(largest) }.max(LEAST_BUFFER),
+        let draws_pinned_curve = runner.wants(UP_PINNED) || runner.wants(DOWN_PINNED);
+        fixture.pinned = pin(
+            if draws_pinned_curve { largest } else { usual.min(largest) }.max(MIN_BUFFER),
             0,
-            log,
+            runner,
         );
-        rig.size = usual.min(largest).min(rig.pinned().map_or(largest, |pinned| pinned.len));
+        fixture.size =
+            usual.min(largest).min(fixture.pinned().map_or(largest, |pinned| pinned.len));
         let steps = (1..)
             .map(|step| 1 << (2 * step))
             .take_while(|&len| len < largest && sizes == Sizes::Sweep);
-        rig.curve = steps.chain([if sizes == Sizes::Sweep { largest } else { rig.size }]).collect();
-        Ok(rig)
+        fixture.curve =
+            steps.chain([if sizes == Sizes::Sweep { largest } else { fixture.size }]).collect();
+        Ok(fixture)
     }
 
-    /// So that even a link at a hundredth of the usual rate is checked in seconds.
-    fn quick_size(&self) -> Outcome<usize> {
-        let Ok(trial) = HostMemory::pinned(LEAST_BUFFER, 0) else { return Ok(USUAL) };
-        let upload = Move {
-            mover: Mover::CopyEngine,
-            to: self.device(0).first(LEAST_BUFFER)?,
+    /// Picks a size at which even a link with a hundredth of the usual bandwidth is checked in
+    /// seconds.
+    fn quick_size(&self) -> CaseResult<usize> {
+        let Ok(trial) = HostMemory::pinned(MIN_BUFFER, 0) else { return Ok(DEFAULT_SIZE) };
+        let upload = CopyOp {
+            method: CopyMethod::CopyEngine,
+            to: self.device(0).first(MIN_BUFFER)?,
             from: trial.span,
         };
         let once = || {
@@ -139,9 +142,9 @@ impl<'c> Rig<'c> {
         };
         let seconds =
             [once()?, once()?, once()?].into_iter().min().unwrap_or_default().as_secs_f64();
-        // A link that is still waking seems slower than it is, so this errs on the large side.
-        Ok(((0.02 / seconds * LEAST_BUFFER as f64) as usize)
-            .clamp(2 * LEAST_BUFFER, USUAL)
+        // A link that is leaving its power-saving state seems slower than it is, so this rounds up.
+        Ok(((0.02 / seconds * MIN_BUFFER as f64) as usize)
+            .clamp(2 * MIN_BUFFER, DEFAULT_SIZE)
             .next_power_of_two())
     }
 
@@ -149,11 +152,11 @@ impl<'c> Rig<'c> {
         self.streams[0].handle()
     }
 
-    pub fn stopwatch(&self) -> Stopwatch<'_> {
-        Stopwatch {
+    pub fn timer(&self) -> StreamTimer<'_> {
+        StreamTimer {
             stream: self.stream(),
-            // SAFETY: the mailbox is aligned, and the host touches this word only atomically.
-            gate: unsafe { AtomicU32::from_ptr(self.mailbox.span.address as *mut u32) },
+            // SAFETY: the pinned buffer is aligned, and the host touches this word only atomically.
+            gate: unsafe { AtomicU32::from_ptr(self.pinned_words.span.address as *mut u32) },
         }
     }
 
@@ -161,17 +164,20 @@ impl<'c> Rig<'c> {
         Span {
             address: self.buffers[which].ptr(),
             len: self.buffers[which].len(),
-            reach: Reach::Gpu,
+            access: Access::Gpu,
         }
     }
 
-    pub fn pinned(&self) -> Outcome<Span> {
+    pub fn pinned(&self) -> CaseResult<Span> {
         self.pinned.as_ref().map(|memory| memory.span).map_err(Clone::clone)
     }
 
     /// Runs a kernel that leaves 64 bits at the address it is given, zero at first, and reads them.
-    pub fn answer_of<T>(&self, launch: impl FnOnce(u64) -> Outcome<T>) -> Outcome<(T, u64)> {
-        let answer = (self.mailbox.span.address + 64) as *mut u64;
+    pub fn with_kernel_result<T>(
+        &self,
+        launch: impl FnOnce(u64) -> CaseResult<T>,
+    ) -> CaseResult<(T, u64)> {
+        let answer = (self.pinned_words.span.address + 64) as *mut u64;
         // SAFETY: the word is ours, and no kernel runs when we touch it.
         unsafe {
             answer.write_volatile(0);
@@ -182,9 +188,9 @@ impl<'c> Rig<'c> {
     }
 
     /// Gives a span a pattern that nothing has held before, and returns its seed.
-    pub fn fill(&self, span: Span) -> Outcome<u32> {
+    pub fn fill(&self, span: Span) -> CaseResult<u32> {
         let seed = fastrand::u32(..);
-        if span.reach == Reach::Gpu {
+        if span.access == Access::Gpu {
             // SAFETY: the spans outlive the case, which waits for its stream.
             unsafe { self.kernels.fill(span.address, span.len, seed, self.stream()) }?;
             self.stream().synchronize()?;
@@ -194,26 +200,30 @@ impl<'c> Rig<'c> {
         Ok(seed)
     }
 
-    pub fn verify(&self, span: Span, seed: u32) -> Outcome {
-        if span.reach != Reach::Gpu {
-            return ensure_right(span.holds_on_cpu(seed));
+    pub fn verify(&self, span: Span, seed: u32) -> CaseResult {
+        if span.access != Access::Gpu {
+            return ensure_correct(span.verify_on_cpu(seed));
         }
         let _current = self.context.enter()?;
         let check = |differs| {
             // SAFETY: the spans outlive the case, which waits for its stream.
             Ok(unsafe { self.kernels.check(span.address, span.len, seed, differs, self.stream()) }?)
         };
-        ensure_right(self.answer_of(check)?.1 == 0)
+        ensure_correct(self.with_kernel_result(check)?.1 == 0)
     }
 
-    pub fn enqueue(&self, Move { mover, to, from }: Move, stream: StreamRef<'_>) -> Outcome {
+    pub fn enqueue(
+        &self,
+        CopyOp { method, to, from }: CopyOp,
+        stream: StreamRef<'_>,
+    ) -> CaseResult {
         let (len, raw) = (from.len, stream.as_raw());
         // SAFETY: the spans outlive the case, which waits for its stream.
         unsafe {
-            match mover {
-                Mover::CopyEngine => call!(cuMemcpyAsync(to.address, from.address, len, raw)),
-                Mover::Kernel => self.kernels.copy(to.address, from.address, len, stream),
-                Mover::Peer(peer) => call!(cuMemcpyPeerAsync(
+            match method {
+                CopyMethod::CopyEngine => call!(cuMemcpyAsync(to.address, from.address, len, raw)),
+                CopyMethod::Kernel => self.kernels.copy(to.address, from.address, len, stream),
+                CopyMethod::Peer(peer) => call!(cuMemcpyPeerAsync(
                     to.address,
                     peer.as_raw(),
                     from.address,
@@ -221,7 +231,7 @@ impl<'c> Rig<'c> {
                     len,
                     raw
                 )),
-                Mover::Engine(direction) => {
+                CopyMethod::Engine(direction) => {
                     let (host, device) =
                         if direction == Direction::Upload { (from, to) } else { (to, from) };
                     let (host, device) = (host.address as *mut u8, device.address);
@@ -241,60 +251,68 @@ impl<'c> Rig<'c> {
         Ok(())
     }
 
-    /// Times a move, and has `judge`, the rig that can reach its destination, check it.
-    pub fn measure_for(&self, judge: &Rig<'_>, step: Move) -> Outcome<Times> {
+    /// Times a copy. `verifier` checks the result, and must be able to access the destination.
+    pub fn measure_for(&self, verifier: &Fixture<'_>, step: CopyOp) -> CaseResult<Times> {
         let _current = self.context.enter()?;
         let seed = self.fill(step.from)?;
         let work = || self.enqueue(step, self.stream());
-        // A copy that the driver stages would never return from behind the gate.
-        let may_block = matches!(step.mover, Mover::Peer(_))
-            || [step.to, step.from].iter().any(|span| span.reach == Reach::Pageable);
+        // A copy that the driver stages blocks, so it would deadlock behind the timer's gate.
+        let may_block = matches!(step.method, CopyMethod::Peer(_))
+            || [step.to, step.from].iter().any(|span| span.access == Access::Pageable);
         let times = if may_block {
-            self.stopwatch().blocking(|| Ok(()), work)
+            self.timer().blocking(|| Ok(()), work)
         } else {
-            self.stopwatch().queued(work)
+            self.timer().queued(work)
         }?;
-        judge.verify(step.to, seed).map(|()| times)
+        verifier.verify(step.to, seed).map(|()| times)
     }
 
-    pub fn measure(&self, step: Move) -> Outcome<Times> {
+    pub fn measure(&self, step: CopyOp) -> CaseResult<Times> {
         self.measure_for(self, step)
     }
 
-    /// A move of `len` bytes between host memory and one of the two device buffers.
-    pub fn crossing(
+    /// An H2D or D2H copy of `len` bytes, with one of the two device buffers.
+    pub fn host_device_copy(
         &self,
-        mover: Mover,
+        method: CopyMethod,
         direction: Direction,
         host: Span,
         buffer: usize,
         len: usize,
-    ) -> Outcome<Move> {
+    ) -> CaseResult<CopyOp> {
         let (host, device) = (host.first(len)?, self.device(buffer).first(len)?);
-        let mover = if let Mover::Engine(_) = mover { Mover::Engine(direction) } else { mover };
+        let method =
+            if let CopyMethod::Engine(_) = method { CopyMethod::Engine(direction) } else { method };
         Ok(if direction == Direction::Upload {
-            Move { mover, to: device, from: host }
+            CopyOp { method, to: device, from: host }
         } else {
-            Move { mover, to: host, from: device }
+            CopyOp { method, to: host, from: device }
         })
     }
 
-    /// Runs `work` while this GPU repeats a move.
-    pub fn beside<T>(&self, load: Move, work: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
-        beside_all(slice::from_ref(&(self, load)), work)
+    /// Runs `work` while this GPU repeats a copy.
+    pub fn under_load<T>(
+        &self,
+        load: CopyOp,
+        work: impl FnOnce() -> CaseResult<T>,
+    ) -> CaseResult<T> {
+        under_loads(slice::from_ref(&(self, load)), work)
     }
 }
 
-/// Runs `work` while each GPU repeats its move, on a thread of its own.
-pub fn beside_all<T>(loads: &[(&Rig<'_>, Move)], work: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
+/// Runs `work` while each GPU repeats its copy, on a thread of its own.
+pub fn under_loads<T>(
+    loads: &[(&Fixture<'_>, CopyOp)],
+    work: impl FnOnce() -> CaseResult<T>,
+) -> CaseResult<T> {
     let (started, is_over) = (Barrier::new(loads.len() + 1), AtomicBool::new(false));
-    let repeat = |&(rig, load): &(&Rig<'_>, Move)| {
-        let (current, stream) = (rig.context.enter(), rig.streams[1].handle());
+    let repeat = |&(fixture, load): &(&Fixture<'_>, CopyOp)| {
+        let (current, stream) = (fixture.context.enter(), fixture.streams[1].handle());
         let round = || {
-            rig.enqueue(load, stream)?;
+            fixture.enqueue(load, stream)?;
             Ok(stream.synchronize()?)
         };
-        let mut outcome: Outcome =
+        let mut outcome: CaseResult =
             current.as_ref().map_err(|error| error.clone().into()).and_then(|_| round());
         started.wait();
         while outcome.is_ok() && !is_over.load(SeqCst) {
@@ -315,13 +333,13 @@ pub fn beside_all<T>(loads: &[(&Rig<'_>, Move)], work: impl FnOnce() -> Outcome<
 }
 
 /// Pins as much of `len` as the platform allows.
-pub fn pin(mut len: usize, flags: u32, log: &Log<'_>) -> Outcome<HostMemory> {
+pub fn pin(mut len: usize, flags: u32, runner: &CaseRunner<'_>) -> CaseResult<HostMemory> {
     loop {
         match HostMemory::pinned(len, flags) {
             Err(error) if error.code() == Some(CUresult::CUDA_ERROR_OUT_OF_MEMORY) => {
-                log.note_refused_pin(len);
+                runner.note_refused_pin(len);
                 len = len.next_power_of_two() / 2;
-                if len < LEAST_BUFFER {
+                if len < MIN_BUFFER {
                     return Err(error.into());
                 }
             }

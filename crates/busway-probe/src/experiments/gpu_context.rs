@@ -12,41 +12,43 @@ use busway_data::{
 };
 
 use crate::{
-    bench::error::{Outcome, Problem},
+    bench::error::{CaseError, CaseResult},
     plan::Progress,
 };
 
 /// One GPU, with its context current.
-pub struct Lab<'a> {
+pub struct GpuContext<'a> {
     pub gpu: usize,
     pub context: &'a PrimaryContext,
     pub streams: [StreamRef<'a>; 2],
-    /// Bytes.
+    /// The available host memory, in bytes.
     pub host_memory: usize,
     pub progress: Progress<'a>,
     pub failures: RefCell<Vec<Failure>>,
 }
 
-pub fn failure(case: &str, gpu: usize, Problem { cause, reason }: Problem) -> Failure {
+pub fn failure(case: &str, gpu: usize, CaseError { cause, reason }: CaseError) -> Failure {
     Failure { key: Key::new(case, Some(gpu)), cause, reason }
 }
 
-impl Lab<'_> {
-    /// Lists the case if it fails.
-    pub fn attempt<T>(&self, case: &str, work: impl FnOnce() -> Outcome<T>) -> Option<T> {
+impl GpuContext<'_> {
+    /// Runs `work`, and records the case's failure if it fails.
+    pub fn attempt<T>(&self, case: &str, work: impl FnOnce() -> CaseResult<T>) -> Option<T> {
         work()
-            .map_err(|problem| self.failures.borrow_mut().push(failure(case, self.gpu, problem)))
+            .map_err(|case_error| {
+                self.failures.borrow_mut().push(failure(case, self.gpu, case_error))
+            })
             .ok()
     }
 
-    /// Between any two kinds of memory.
-    pub unsafe fn copy(&self, to: u64, from: u64, len: usize, stream: usize) -> Outcome {
+    /// Queues a copy between any two kinds of memory.
+    pub unsafe fn copy(&self, to: u64, from: u64, len: usize, stream: usize) -> CaseResult {
         // SAFETY: passed on from the caller.
         Ok(unsafe { call!(cuMemcpyAsync(to, from, len, self.streams[stream].as_raw())) }?)
     }
 
-    /// Until both streams are idle, which they are after an error too.
-    pub fn time(&self, work: impl FnOnce() -> Outcome) -> Outcome<Duration> {
+    /// Times `work` until both streams are idle. It waits for them after an error too.
+    pub fn time(&self, work: impl FnOnce() -> CaseResult) -> CaseResult<Duration> {
         let started = Instant::now();
         let (worked, waited) = (work(), self.streams.map(StreamRef::synchronize));
         let time = started.elapsed();
@@ -55,10 +57,10 @@ impl Lab<'_> {
     }
 }
 
-/// After a warm-up, from three samples to thirty, as fit in a fifth of a second.
+/// Takes a warm-up and then 3 to 30 samples, as many as fit in 200 ms.
 pub fn sample<const N: usize>(
-    mut take: impl FnMut() -> Outcome<[Duration; N]>,
-) -> Outcome<[Timing; N]> {
+    mut take: impl FnMut() -> CaseResult<[Duration; N]>,
+) -> CaseResult<[Timing; N]> {
     take()?;
     let (started, mut samples) = (Instant::now(), Vec::new());
     while samples.len() < 3

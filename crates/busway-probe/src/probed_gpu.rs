@@ -16,27 +16,27 @@ use busway_data::{
 };
 use nvml_wrapper::Nvml;
 
-use crate::{error::Error, nvml::Sensors, sysfs};
+use crate::{error::Error, nvml::NvmlDevice, sysfs};
 
 /// How long a link may take to leave its power-saving state.
 const TRAINING_TIME: Duration = Duration::from_millis(600);
 
-pub fn find_in_nvml(nvml: &Nvml, device: Device) -> Option<Sensors<'_>> {
-    Sensors::find(nvml, &device.uuid().ok()?, device.pci_address().ok())
+pub fn find_in_nvml(nvml: &Nvml, device: Device) -> Option<NvmlDevice<'_>> {
+    NvmlDevice::find(nvml, &device.uuid().ok()?, device.pci_address().ok())
 }
 
 /// A GPU, and the means to read its link.
-pub struct Card<'a> {
+pub struct ProbedGpu<'a> {
     pub gpu: Gpu,
     pub device: Device,
     pub node: Option<NumaNode>,
     address: String,
     sysfs: &'a Path,
-    sensors: Option<Sensors<'a>>,
+    nvml_device: Option<NvmlDevice<'a>>,
     pub read_at: Instant,
 }
 
-impl<'a> Card<'a> {
+impl<'a> ProbedGpu<'a> {
     pub fn new(
         index: usize,
         device: Device,
@@ -44,7 +44,7 @@ impl<'a> Card<'a> {
         sysfs: &'a Path,
     ) -> Result<Self, Error> {
         let address = device.pci_address()?;
-        let sensors = nvml.and_then(|nvml| find_in_nvml(nvml, device));
+        let nvml_device = nvml.and_then(|nvml| find_in_nvml(nvml, device));
         let node = NumaNode::of_pci_device(sysfs, &address);
         let attribute = |attribute| {
             device
@@ -59,7 +59,7 @@ impl<'a> Card<'a> {
             index,
             address: Some(address.clone()),
             name: Some(device.name()?),
-            load: sensors.as_ref().map_or(Load::Idle, Sensors::load),
+            load: nvml_device.as_ref().map_or(Load::Idle, NvmlDevice::load),
             numa_node: node.map(|node| node.id),
             iommu: sysfs::iommu(sysfs, &address),
             memory: device.memory().ok().map(|bytes| Bytes(bytes as u64)),
@@ -70,18 +70,19 @@ impl<'a> Card<'a> {
             shares_host_memory: device.shares_host_memory()?,
             ..Gpu::default()
         };
-        let mut card = Self { gpu, device, node, address, sysfs, sensors, read_at: Instant::now() };
-        card.read_link();
-        Ok(card)
+        let mut probed =
+            Self { gpu, device, node, address, sysfs, nvml_device, read_at: Instant::now() };
+        probed.read_link();
+        Ok(probed)
     }
 
     fn read_link(&mut self) {
         self.gpu.path = sysfs::path(self.sysfs, &self.address);
-        self.gpu.driver_view = self.sensors.as_ref().map(Sensors::view);
+        self.gpu.driver_view = self.nvml_device.as_ref().map(NvmlDevice::view);
         self.gpu.replays = self
-            .sensors
+            .nvml_device
             .as_ref()
-            .and_then(Sensors::replays)
+            .and_then(NvmlDevice::replays)
             .map(|total| Counter { total, rise: 0 });
         self.read_at = Instant::now();
     }

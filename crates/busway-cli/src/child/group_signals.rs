@@ -1,5 +1,6 @@
-//! Tells a signal sent to busway alone from one sent to its whole group, as a terminal, Jupyter or
-//! systemd sends it. The kernel does not say, so an idle process in the group stands witness.
+//! Tells a signal sent to busway alone from one sent to its whole process group, as a terminal,
+//! Jupyter or systemd does. The kernel does not report this, so an idle process in the group is
+//! checked for the same signal.
 
 use std::{
     ffi::c_int,
@@ -13,23 +14,23 @@ use std::{
 /// systemd signals a service's processes one after another.
 const GRACE: Duration = Duration::from_millis(10);
 
-pub struct Witness {
+pub struct GroupSignalMonitor {
     blocked: libc::sigset_t,
-    /// `None` where there is no `cat`; every signal then counts as busway's alone.
+    /// It is `None` if `cat` is missing. Every signal then counts as sent to busway alone.
     process: Option<Child>,
-    /// A bit for each signal that a witness got and busway has not yet asked about.
-    unclaimed: u64,
+    /// It has a bit for each signal that the idle process got and busway has not yet asked about.
+    unreported: u64,
 }
 
-impl Witness {
+impl GroupSignalMonitor {
     pub fn new(blocked: libc::sigset_t) -> Self {
-        let mut witness = Self { blocked, process: None, unclaimed: 0 };
-        witness.process = witness.spawn();
-        witness
+        let mut monitor = Self { blocked, process: None, unreported: 0 };
+        monitor.process = monitor.spawn();
+        monitor
     }
 
-    /// `cat` holds blocked signals where `/proc` shows them, ends when we do, and has a name that
-    /// `pkill busway` does not match.
+    /// The idle process is `cat`: `/proc` shows its pending signals, it exits when we do, and
+    /// `pkill busway` does not match it.
     fn spawn(&self) -> Option<Child> {
         let (mut cat, blocked) = (Command::new("/bin/cat"), self.blocked);
         cat.env_clear().stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
@@ -52,32 +53,32 @@ impl Witness {
         .ok()
     }
 
-    pub fn also_got(&mut self, signal: c_int) -> bool {
+    pub fn was_sent_to_group(&mut self, signal: c_int) -> bool {
         let bit = 1 << (signal - 1);
-        if (self.unclaimed | self.pending().unwrap_or(0)) & bit == 0 {
+        if (self.unreported | self.pending().unwrap_or(0)) & bit == 0 {
             thread::sleep(GRACE);
         }
         if self.pending().unwrap_or(0) != 0 {
-            // Nothing clears another process's pending signals, so a new witness takes over.
-            let successor = self.spawn();
-            self.unclaimed |= self.pending().unwrap_or(0);
-            self.dismiss();
-            self.process = successor;
+            // Another process's pending signals cannot be cleared, so the process is replaced.
+            let replacement = self.spawn();
+            self.unreported |= self.pending().unwrap_or(0);
+            self.stop_process();
+            self.process = replacement;
         }
-        let got_it = self.unclaimed & bit != 0;
-        self.unclaimed &= !bit;
+        let got_it = self.unreported & bit != 0;
+        self.unreported &= !bit;
         got_it
     }
 
-    fn dismiss(&mut self) {
+    fn stop_process(&mut self) {
         if let Some(mut process) = self.process.take() {
             let _ = process.kill().and_then(|()| process.wait());
         }
     }
 }
 
-impl Drop for Witness {
+impl Drop for GroupSignalMonitor {
     fn drop(&mut self) {
-        self.dismiss();
+        self.stop_process();
     }
 }
