@@ -39,10 +39,10 @@ class Installed(unittest.TestCase):
             ("report t.gz", "Transfer-bound"),
             ("report t.gz --format html", "<title>busway report"),
             ("compare t.gz t.gz", "t.gz"),
-            ("compare m.json m.json", "m.json"),
+            ("compare m.json m.json", "agree"),
             ("check --machine m.json", "H200"),
             ("check --rate 12GB/s --link gen3x16", "Gen3 x16"),
-            ("fit --size 7GB --model-layers 32 --vram 24GB", "its"),
+            ("fit --size 7GB --model-layers 32 --vram 24GB", "fits"),
             ("demo", NEEDS),
             ("completions bash", "_busway"),
         ]:

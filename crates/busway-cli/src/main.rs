@@ -52,7 +52,13 @@ fn main() -> ExitCode {
         Command::Completions(completions) => completions.execute(Command::command()),
     };
     result.unwrap_or_else(|error| {
-        output::notice(format_args!("{error:#}"));
+        let advice = match error.downcast_ref() {
+            Some(busway_probe::Error::UnsupportedPlatform) => {
+                ". Here, use `report`, `compare`, `fit`, or `check` with --machine or --rate"
+            }
+            _ => "",
+        };
+        output::notice(format_args!("{error:#}{advice}"));
         exit::status_for(&error)
     })
 }

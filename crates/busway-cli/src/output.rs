@@ -146,7 +146,7 @@ impl<F: Formats> Output<F> {
         self.format() == Format::Text || !self.goes_to_stderr()
     }
 
-    /// As [`check`](Self::check), for a command that runs another.
+    /// Like [`check`](Self::check), for a command that runs another.
     pub fn check_against(
         &self,
         command: &[std::ffi::OsString],

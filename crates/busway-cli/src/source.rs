@@ -84,7 +84,7 @@ fn with_progress_bar<T>(work: impl FnOnce(Progress<'_>) -> anyhow::Result<T>) ->
     result
 }
 
-/// As [`read`], with the file's name in the error.
+/// Like [`read`], with the file's name in the error.
 pub fn read_named(path: &Path) -> anyhow::Result<Machine> {
     read(path).with_context(|| format!("cannot read {path:?}"))
 }

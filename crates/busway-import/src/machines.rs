@@ -12,7 +12,7 @@ use crate::{
     saved::{self, Part},
 };
 
-/// As [`read_machines`], for input that must be of one machine.
+/// Like [`read_machines`], for input that must be of one machine.
 pub fn read_machine(input: impl BufRead) -> Result<Machine, Error> {
     let [machine] =
         read_machines(input)?.try_into().map_err(|all: Vec<_>| Error::Several(all.len()))?;

@@ -12,7 +12,7 @@ pub enum Error {
     #[error(transparent)]
     Cuda(#[from] busway::cuda::Error),
     #[error(
-        "the bytes of the {route} copy came back changed. If the plain copy does this too, check the \
+        "the {route} copy corrupted its data. If the plain copy does this too, check the \
          card's seating and riser; if only busway's does, please report it"
     )]
     Corrupted { route: &'static str },

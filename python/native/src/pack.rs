@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 
 use crate::{dtypes::Narrowing, errors::exception, gpu::Gpu, packed::Packed, view};
 
-/// Gives `None` for an export that is not a plain array on the host.
+/// Returns `None` for an export that is not a plain array on the host.
 #[pyfunction]
 pub fn pack(
     export: Bound<'_, PyAny>,

@@ -61,7 +61,7 @@ fn merge_with_gaps<'py>(
     views.iter().map(|view| view.as_ref().and_then(|_| arrays.next())).collect()
 }
 
-/// Gives `None` for each export that is not a plain or packed array on the host, and says whether there was one.
+/// Returns `None` for each export that is not a plain or packed array on the host, and says whether there was one.
 #[pyfunction]
 pub fn upload<'py>(
     exports: Objects<'py>,
@@ -90,7 +90,7 @@ pub fn upload<'py>(
     Ok((arrays, has_gaps))
 }
 
-/// Fills `outs`, or else new arrays. Gives `None` for each export that is not a plain array on the GPU.
+/// Fills `outs`, or else new arrays. Returns `None` for each export that is not a plain array on the GPU.
 #[pyfunction]
 pub fn download<'py>(
     exports: Objects<'py>,

@@ -50,7 +50,7 @@ struct ArrayInterface {
 }
 
 /// Each export is a NumPy array with the name of its type, a DLPack capsule, or a tensor with DLPack's
-/// C functions. Gives `None` for `None`, and for one that is no plain array.
+/// C functions. Returns `None` for `None`, and for one that is no plain array.
 pub fn of_all<'py>(exports: &[Bound<'py, PyAny>]) -> PyResult<Vec<Option<View>>> {
     let mut known: Option<(Bound<'_, PyType>, Describe)> = None;
     let mut view = |export: &Bound<'py, PyAny>| {

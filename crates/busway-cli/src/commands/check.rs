@@ -68,7 +68,7 @@ struct GivenValues {
     /// The PCIe link to compare it with, such as gen3x16
     #[arg(long, conflicts_with_all = ["card", "slot"])]
     link: Option<Link>,
-    /// Or the card, by its link or its name, such as "RTX 5060 Ti"
+    /// Or the card, by its PCIe link or its name, such as "RTX 5060 Ti"
     #[arg(long, value_parser = parse_card)]
     card: Option<(Option<&'static str>, Link)>,
     /// And the slot that the card is in

@@ -110,7 +110,7 @@ fn cache_types() -> impl TypedValueParser<Value = (&'static str, f64)> {
         CACHE_TYPES
             .into_iter()
             .find(|kind| kind.0.eq_ignore_ascii_case(&name))
-            .context("it is no type")
+            .context("it is not a KV cache type")
     })
 }
 
@@ -127,7 +127,7 @@ fn parse_experts(text: &str) -> anyhow::Result<[u32; 2]> {
 fn parse_point(text: &str, llm: &Llm) -> anyhow::Result<Measured> {
     let (layers_text, speed) = text
         .split_once('=')
-        .context("it is no file, and no LAYERS=TOKENS_A_SECOND such as 20=7.5")?;
+        .context("it is neither a file nor LAYERS=TOKENS_A_SECOND such as 20=7.5")?;
     let count = |text: &str| text.trim().parse().context("the layers are a whole number");
     let placement = match layers_text.trim().to_lowercase().strip_prefix("moe:") {
         Some(_) if llm.experts.is_none() => {

@@ -46,7 +46,7 @@ pub struct Record {
     /// Record for this long, and report then. The command keeps running
     #[arg(long, value_name = "TIME")]
     duration: Option<Nanos>,
-    /// Hash what is copied, to find repeated uploads and round trips
+    /// Hash what is copied, to find repeated H2D copies and needless round trips
     #[arg(long)]
     contents: bool,
     /// Count what each kernel loads and stores, in system and device memory. Kernels then run one at a time

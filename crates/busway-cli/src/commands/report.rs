@@ -38,7 +38,7 @@ pub struct Report {
     /// Or take it from a machine saved with --save, or from a dump
     #[arg(long, value_name = "FILE", conflicts_with = "pinned_rate")]
     machine: Option<PathBuf>,
-    /// Predict the time on this link, such as gen4x8. May be repeated [default: gen3 to gen6, x16]
+    /// Predict the time on this PCIe link, such as gen4x8. May be repeated [default: gen3 to gen6, x16]
     #[arg(long)]
     link: Vec<Link>,
     /// Exit with 1 if H2D and D2H copies that overlap no kernel take over this share of a GPU's time, such as 20%

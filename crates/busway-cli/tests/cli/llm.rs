@@ -121,7 +121,7 @@ fn a_server_that_is_absent_slow_or_failing_is_named() {
             "503: Loading",
         ),
         (mock_json_server(|_| Some((200, json!([])))), "does not answer as Ollama"),
-        (mock_json_server(|_| None), "broke off"),
+        (mock_json_server(|_| None), "closed the connection"),
     ] {
         let timeout = if address.contains('@') { "200ms" } else { "1min" };
         let message = refusal(&mut bench(&address, &format!("--model m --timeout {timeout}")), 2);

@@ -4,7 +4,7 @@ use busway_data::recording::{Hashed, Record};
 use serde_json::{Value, json};
 
 use crate::{
-    record::RecordFixture,
+    record_fixture::RecordFixture,
     report::refusal,
     scenarios::{ROUNDS, SIZE, buffers_fixture, finding, line_marked, record_scenario, records},
 };

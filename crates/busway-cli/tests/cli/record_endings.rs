@@ -12,7 +12,7 @@ use serde_json::Value;
 
 use crate::{
     common::{busway, json, printed},
-    record::{RecordFixture, uploads},
+    record_fixture::{RecordFixture, uploads},
     scenarios::{buffers_fixture, record_scenario},
 };
 

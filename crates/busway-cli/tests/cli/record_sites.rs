@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, env, ffi::OsString, fs, path::PathBuf};
 
 use crate::{
     common::{printed, text},
-    record::{RecordFixture, STEPS},
+    record_fixture::{RecordFixture, STEPS},
 };
 
 const LINES: &str = include_str!("programs/lines.py");

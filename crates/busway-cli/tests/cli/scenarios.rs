@@ -12,7 +12,7 @@ use test_support::on_gpu;
 
 use crate::{
     common::{plain, printed, text},
-    record::RecordFixture,
+    record_fixture::RecordFixture,
 };
 
 const BUFFERS: &str = include_str!("programs/buffers.c");

@@ -7,7 +7,10 @@ use std::{
 
 use test_support::driver_function;
 
-use crate::{Rule, gpu::*, rule};
+use crate::{
+    gpu::*,
+    rule::{Rule, rule},
+};
 
 pub const RULES: &[Rule] = &[
     rule!(every_copy_by_dlsym, "uploads" = 8, "downloads" = 8, "processes" = 1),

@@ -5,7 +5,10 @@ use std::{
     sync::atomic::{AtomicPtr, Ordering::SeqCst},
 };
 
-use crate::{Rule, gpu::*, rule};
+use crate::{
+    gpu::*,
+    rule::{Rule, rule},
+};
 
 pub const RULES: &[Rule] = &[
     rule!(copies_in_and_out_of_pinned_memory, "host_copies" = 9).verified(),

@@ -2,7 +2,10 @@
 
 use std::{sync::mpsc, thread, time::Duration};
 
-use crate::{Rule, gpu::*, rule};
+use crate::{
+    gpu::*,
+    rule::{Rule, rule},
+};
 
 pub const RULES: &[Rule] = &[
     rule!(copies_follow_earlier_work, "uploads" = 6, "downloads" = 6),

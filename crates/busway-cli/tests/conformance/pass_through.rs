@@ -2,7 +2,10 @@
 
 use std::{ptr, slice, thread};
 
-use crate::{Rule, gpu::*, rule};
+use crate::{
+    gpu::*,
+    rule::{Rule, rule},
+};
 
 pub const RULES: &[Rule] = &[
     rule!(small_copies, "small" >= 2, "uploads" = 0, "downloads" = 0),

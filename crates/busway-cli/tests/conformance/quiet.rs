@@ -9,7 +9,10 @@ use std::{
 
 use busway::host::Cpus;
 
-use crate::{Rule, gpu::*, rule};
+use crate::{
+    gpu::*,
+    rule::{Rule, rule},
+};
 
 pub const RULES: &[Rule] = &[
     rule!(workers_block_signals_and_fall_asleep, "uploads" = 1),

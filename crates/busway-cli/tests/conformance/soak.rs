@@ -6,7 +6,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::{Rule, TIME_LIMIT_SECONDS, gpu::*, rule};
+use crate::{
+    gpu::*,
+    rule::{Rule, TIME_LIMIT_SECONDS, rule},
+};
 
 pub const RULES: &[Rule] =
     &[rule!(soak, "uploads" >= 1, "downloads" >= 1, "host_copies" >= 1, "failure" = 0).verified()];

@@ -7,7 +7,10 @@ use std::{
     thread,
 };
 
-use crate::{Rule, gpu::*, rule};
+use crate::{
+    gpu::*,
+    rule::{Rule, rule},
+};
 
 pub const RULES: &[Rule] = &[
     rule!(fork_in_mid_copy, "forked-child" = 10, "uploads" >= 1),

@@ -110,7 +110,7 @@ impl Tree {
         machine
     }
 
-    /// Why the devices cannot be all that the machine has.
+    /// Returns why the list of devices is incomplete, if it is.
     pub fn omission(&self) -> Option<String> {
         let last_bus = bus_of(self.devices.keys().next_back()?);
         let lacks_device = |bridge: &&Device| {

@@ -137,7 +137,7 @@ impl Listing {
         machine
     }
 
-    /// Why the entries cannot be the whole of every GPU's.
+    /// Returns why the listing is incomplete, if it is.
     fn omission(&self) -> Option<String> {
         let found = self.entries.len();
         let cut = self.entries.iter().enumerate().find(|(place, entry)| {

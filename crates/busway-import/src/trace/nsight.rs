@@ -71,7 +71,7 @@ pub fn read(path: &Path) -> Result<Trace, Error> {
     )?);
     // Only the strings that events name are fetched: the rest include the environment.
     if !export.has("StringIds", "value")? {
-        return Err(Error::WrongKind("an SQLite file that is no Nsight Systems export"));
+        return Err(Error::WrongKind("an SQLite file that is not an Nsight Systems export"));
     }
     let mut lookup = export.0.prepare("SELECT value FROM StringIds WHERE id = ?1")?;
     let mut strings = foldhash::HashMap::<_, std::rc::Rc<str>>::default();

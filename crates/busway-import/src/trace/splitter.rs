@@ -54,8 +54,8 @@ impl Splitter {
         }
     }
 
-    /// The whole of the value that [`peek`](Self::peek) found, by its brackets and quotes alone. `None`
-    /// if the stream ends first.
+    /// Takes the value that [`peek`](Self::peek) found, by matching its brackets and quotes.
+    /// Returns `None` if the stream ends first.
     pub fn take_value(&mut self) -> Result<Option<&[u8]>, Error> {
         let (mut len, mut depth, mut is_in_string, mut is_escaped) = (0, 0usize, false, false);
         loop {

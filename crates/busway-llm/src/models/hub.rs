@@ -59,14 +59,14 @@ pub fn read(name: &str) -> Result<Header> {
             [owner, repo, "tree" | "blob" | "resolve", revision, ref file @ ..] => {
                 (Repo::new(owner, repo, revision)?, file.first().copied().unwrap_or_default())
             }
-            _ => return Err("it is no file here, and no OWNER/REPO".to_owned()),
+            _ => return Err("it is neither a local file nor OWNER/REPO".to_owned()),
         };
         repo.read(file, tag)
     };
     fetch().map_err(|reason| unreadable_model(name, reason))
 }
 
-/// The saved token is huggingface.co's. One in the environment goes with the endpoint that is set there.
+/// The saved token is sent only to huggingface.co. `HF_TOKEN` is sent to whichever endpoint is set.
 fn token(is_the_hub: bool) -> Option<String> {
     let path = |name: &str| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     let cache = || path("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
@@ -86,7 +86,7 @@ impl Repo {
         let hub = Url::parse(endpoint.as_deref().unwrap_or(HUB))
             .ok()
             .filter(|hub| ["http", "https"].contains(&hub.scheme()));
-        let hub = hub.ok_or("HF_ENDPOINT is no URL. Start it with https://")?;
+        let hub = hub.ok_or("HF_ENDPOINT is not a URL. Start it with https://")?;
         Ok(Self {
             agent: http::agent(hub.host_str().unwrap_or_default(), http::METADATA_TIMEOUT),
             token: token(hub.origin().ascii_serialization() == HUB),
@@ -229,7 +229,7 @@ impl Repo {
                 }
                 (status @ (401 | 403 | 404), _) => {
                     return Err(format!(
-                        "{host} has no such model or file, or keeps it from you (status {status}). For a gated or private one, set HF_TOKEN"
+                        "{host} has no such model or file, or denies access to it (status {status}). For a gated or private one, set HF_TOKEN"
                     ));
                 }
                 (status, _) => {
@@ -239,13 +239,16 @@ impl Repo {
             let (mut body, mut bytes) = (response.body_mut().as_reader(), Vec::new());
             let read = io::copy(&mut body.by_ref().take(skipped), &mut io::sink())
                 .and_then(|_| body.take(len).read_to_end(&mut bytes));
-            return read.map(|_| bytes).map_err(|error| format!("{host} broke off ({error})"));
+            return read
+                .map(|_| bytes)
+                .map_err(|error| format!("{host} closed the connection ({error})"));
         }
         Err("the hub keeps redirecting".to_owned())
     }
 }
 
-/// A file from its start, in ranges that grow, since a header does not say how long it is.
+/// Reads a remote file from its start, in growing ranges, since a header does not say how long it
+/// is.
 struct RemoteFile<'a> {
     repo: &'a Repo,
     url: Url,

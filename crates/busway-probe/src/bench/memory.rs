@@ -22,9 +22,9 @@ const HUGE_PAGE: usize = 2 << 20;
 pub enum Access {
     /// Device memory, and pinned memory, whose lines would otherwise sit in the CPU's cache.
     Gpu,
-    /// Registered memory, which not every GPU sees at the host's address.
+    /// Registered memory, which the CPU fills because not every GPU sees it at the host's address.
     Cpu,
-    /// As `Cpu`, and a copy of it blocks its caller.
+    /// Pageable memory, which the CPU fills. A copy of it blocks its caller.
     Pageable,
 }
 

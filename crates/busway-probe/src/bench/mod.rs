@@ -1,7 +1,7 @@
 //! The PCIe benchmarks. Each case fills its source, times the copy, and verifies the destination.
 //!
 //! Buffers are handled as raw [`Span`](memory::Span)s. Each outlives the case that uses it, and every
-//! case waits for its stream before it returns: the `unsafe` blocks here rest on that.
+//! case waits for its stream before it returns: the `unsafe` blocks here rely on that.
 
 pub mod error;
 mod fixture;

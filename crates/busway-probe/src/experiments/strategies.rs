@@ -238,7 +238,7 @@ impl<'t, 'a> MatrixJob<'t, 'a> {
         let (first_out, later_out) = self.result.split_at_mut(early * tile);
         let inputs =
             [first_in, &self.matrices.right, later_in].into_iter().flat_map(|it| it.chunks(tile));
-        // The first tiles of the result are whole with the right matrix's last.
+        // The first tiles of the result are complete once the right matrix's last tile has arrived.
         let outputs = (1..early + TILES).map(|_| &mut [][..]).chain([first_out]);
         let outputs = outputs.chain(later_out.chunks_mut(tile));
         // SAFETY: each tile is within its matrix, and a step's own are as long as its slices.
