@@ -70,9 +70,7 @@ fn csv_has_a_row_for_each_result_and_failure_and_no_formula() {
 
 #[test]
 fn wrong_bytes_and_a_busy_gpu_show_in_the_status() {
-    if on_gpu() {
-        return;
-    }
+    test_support::needs_test_driver();
     for (setting, status, reason) in
         [("TEST_DRIVER_BAD_LINK", 1, "came out wrong"), ("TEST_DRIVER_BUSY", 3, "--load-busy")]
     {

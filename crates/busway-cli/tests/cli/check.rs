@@ -3,7 +3,6 @@
 use std::{fs, io::Write, process::Stdio};
 
 use serde_json::{Value, json};
-use test_support::on_gpu;
 
 use crate::common::{busway_with, json, printed, text};
 
@@ -166,9 +165,7 @@ fn bad_input_is_refused_with_its_fix_and_nothing_is_lost() {
 
 #[test]
 fn what_the_driver_shows_reaches_the_verdict() {
-    if on_gpu() {
-        return;
-    }
+    test_support::needs_test_driver();
     let check = |words: &str, settings: &[(&str, &str)]| {
         let settings = settings.iter().map(|(name, value)| (format!("TEST_DRIVER_{name}"), value));
         json(busway_with(words).envs(settings))["gpus"][0].take()

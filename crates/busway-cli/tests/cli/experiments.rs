@@ -62,9 +62,7 @@ fn all_runs_each_experiment_and_a_saved_run_shows_again() {
 
 #[test]
 fn wrong_output_fails_the_run_and_gives_no_figure() {
-    if on_gpu() {
-        return;
-    }
+    test_support::needs_test_driver();
     for (words, fault) in [("matmul --matrix 64", "BAD_ARITHMETIC"), ("overlap", "BAD_LINK")] {
         let output = bench(&format!("{words} --format json"))
             .env(format!("TEST_DRIVER_{fault}"), "1")

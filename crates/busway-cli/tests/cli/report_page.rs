@@ -1,6 +1,6 @@
 //! The report's page, in a real browser.
 
-use std::{env, fs, io::ErrorKind, process::Command};
+use std::{fs, process::Command};
 
 use crate::{
     common::{busway_with, printed},
@@ -21,6 +21,7 @@ document.title = [before, end(), painted, document.images.length].join("|");
 
 #[test]
 fn the_timeline_draws_and_zooms_and_names_stay_text() {
+    test_support::needs_tool("chromium", &["--version"]);
     let (trace, folder) =
         (trace_file([kernel(NAME, 0, 500), kernel("k", 700, 100)]), tempfile::tempdir().unwrap());
     let page = printed(busway_with("report --format html").arg(trace.path()).output().unwrap());
@@ -37,11 +38,6 @@ fn the_timeline_draws_and_zooms_and_names_stay_text() {
         .arg(format!("--user-data-dir={}/profile", folder.path().display()))
         .arg(format!("file://{}/page.html", folder.path().display()))
         .output();
-    if browser.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotFound)
-        && env::var_os("CI").is_none()
-    {
-        return eprintln!("skipped: chromium is not installed");
-    }
     let page = printed(browser.unwrap());
     assert!(page.contains("<title>800 µs|600 µs|255|0</title>"), "{page}");
     assert!(page.contains("remove()&gt;: 500 µs, at 0 ns</output>"), "{page}");
