@@ -1,4 +1,4 @@
-//! Sets of cores, and how many of them are ours to fill.
+//! Sets of cores, and how many of them this process may keep busy.
 
 use std::{env, fmt, sync::OnceLock, thread};
 

@@ -2,8 +2,8 @@
 
 use std::{mem::MaybeUninit, ptr};
 
-/// Blocks this thread's signals until dropped. Faults stay unblocked: guard-page handlers must run
-/// on the thread that faults.
+/// Blocks this thread's signals until dropped. SIGSEGV and SIGBUS stay unblocked, since the kernel
+/// kills a process whose thread faults with them blocked.
 pub struct BlockedSignals(libc::sigset_t);
 
 impl BlockedSignals {

@@ -4,8 +4,8 @@ use std::arch::{asm, x86_64::*};
 
 const LINE: usize = 64;
 const PAGE: usize = 4096;
-/// Pages read side by side. The hardware prefetcher stops at each page's end, so four streams keep
-/// a quarter more bytes moving than one.
+/// How many pages are read at once. The hardware prefetcher stops at each page's end, so four streams
+/// give a quarter more throughput than one.
 const STREAMS: usize = 4;
 const GROUP: usize = STREAMS * PAGE;
 
@@ -48,7 +48,7 @@ pub fn demote(start: *const u8, len: usize) {
     }
 }
 
-/// Not `memcpy`, which may be the very hook that called us.
+/// It avoids `memcpy`, which may be the hook that called us.
 unsafe fn move_string(to: *mut u8, from: *const u8, len: usize) {
     // SAFETY: the caller vouches for the ranges; the ABI keeps the direction flag clear.
     unsafe {
@@ -77,7 +77,7 @@ macro_rules! copy_loop {
                     }
                 }
                 if stores == Stores::Shared {
-                    // Any nearer, and some lines would be demoted before they are written.
+                    // With a shorter distance, some lines would be demoted before they are written.
                     demote(to.wrapping_add(at).wrapping_sub(GROUP), LINE);
                 }
             };

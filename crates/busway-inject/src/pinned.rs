@@ -11,7 +11,7 @@ use busway::Workers;
 /// Past this many ranges, further ones go untracked and their copies stay with the C library.
 const CAPACITY: usize = 4096;
 
-/// In `start`, while the entry's other fields are being written.
+/// The value of `start` while the entry's other fields are being written.
 const CLAIMED: usize = usize::MAX;
 
 struct Entry {
@@ -37,7 +37,7 @@ static SUSPENSIONS: AtomicUsize = AtomicUsize::new(0);
 
 struct Pinned {
     range: Range<usize>,
-    /// Who copies to and from it; nobody if it is small, write-combined or I/O memory.
+    /// The pool that copies to and from it, unless it is small, write-combined or I/O memory.
     workers: Option<&'static Workers>,
 }
 

@@ -157,7 +157,7 @@ pub(crate) fn join() {
     let find = || {
         let address = env::var(VARIABLE).ok()?;
         let (path, name) = address.split_once(':')?;
-        // The variable can outlive `busway run`, and the path then leads to a stranger's file.
+        // The variable can outlive `busway run`, and the path then leads to another process's file.
         fs::read_link(path).ok()?.to_str()?.strip_prefix("/memfd:")?.strip_prefix(name)?;
         map(&fs::File::options().read(true).write(true).open(path).ok()?.into()).ok()
     };

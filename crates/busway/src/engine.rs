@@ -21,7 +21,7 @@ use crate::{
     staging::{StagedCopy, Stager},
 };
 
-/// The way that a copy went.
+/// Whether busway staged a copy, or left it to the driver.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Route {
     Staged,
@@ -40,7 +40,7 @@ pub struct Engine {
     pub(crate) shares_host_memory: bool,
     backend: Backend,
     pub(crate) small_downloads: Mutex<Option<SmallDownloadBuffer>>,
-    /// The last field, so that the others are dropped while the context is alive.
+    /// This is the last field, so that the others are dropped while the context is alive.
     pub(crate) retained: Option<Arc<PrimaryContext>>,
 }
 
@@ -159,7 +159,7 @@ impl Engine {
         };
         // SAFETY: passed on from the caller; we wait below.
         let enqueued = unsafe { transfer.enqueue() };
-        // Even after an error, as part of a staged attempt may be on the stream.
+        // This waits after an error too, since part of a staged attempt may be on the stream.
         enqueued.and(transfer.stream.synchronize())?;
         Ok(Route::Driver(reason))
     }

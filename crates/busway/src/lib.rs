@@ -1,4 +1,5 @@
-//! Copies between ordinary (pageable) host memory and a CUDA GPU at the speed of the link.
+//! Copies between ordinary (pageable) host memory and a CUDA GPU at full PCIe bandwidth.
+//! An upload is a host-to-device (H2D) `cudaMemcpy`, and a download a device-to-host (D2H) one.
 //!
 //! The driver stages such copies on one thread. An [`Engine`] stages them through a pinned ring on
 //! many, and leaves to the driver whatever would not gain.
@@ -8,7 +9,7 @@
 //! | one slice | [`Engine::upload`], [`Engine::download`] |
 //! | many, or strided or narrowed arrays | [`Engine::upload_all`], [`Engine::download_all`] |
 //! | safetensors files | `Checkpoint`, with the default feature `checkpoints` |
-//! | fewer bytes, for data that crosses more than once | [`Packed`], [`Unpacker`] |
+//! | lossless compression, for data that is uploaded more than once | [`Packed`], [`Unpacker`] |
 //! | copies hidden behind compute | [`Pipeline`] |
 //! | another library's memory and streams | [`RawDeviceMemory`], [`cuda::StreamRef::from_raw`] |
 //!

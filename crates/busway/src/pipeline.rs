@@ -1,4 +1,4 @@
-//! Upload, compute and download, each busy with a different batch.
+//! Overlaps H2D copies, compute and D2H copies, each on a different batch.
 
 use std::{
     num::NonZeroUsize,
@@ -15,7 +15,7 @@ use bytemuck::Pod;
 
 use crate::{Engine, Error, Result, Source, Upload};
 
-/// Two keep a pair of stages busy, and two more cover for one that runs late.
+/// Two buffers let neighbouring stages overlap, and two more absorb a stage that runs late.
 const DEPTH: usize = 4;
 
 /// One batch on the GPU. Both ranges are valid for the work that is put on `stream`, and no other.
@@ -27,7 +27,7 @@ pub struct Step<'a> {
     pub input: DevicePtr,
     /// In elements, as is `output_len`.
     pub input_len: usize,
-    /// To be filled. It starts with unspecified contents.
+    /// The buffer to fill, whose contents are unspecified at first.
     pub output: DevicePtr,
     pub output_len: usize,
     pub stream: StreamRef<'a>,
@@ -36,7 +36,7 @@ pub struct Step<'a> {
 /// An input or an output on the GPU.
 struct Slot<'c> {
     buffer: DeviceBuffer<'c>,
-    /// The last stage's work on it.
+    /// An event behind the last work that used the buffer.
     used: Option<Arc<Event>>,
 }
 
@@ -57,18 +57,18 @@ struct Slot<'c> {
 /// ```
 pub struct Pipeline<'c> {
     context: &'c PrimaryContext,
-    /// One for each direction, so that both have a full ring.
-    up: (Engine, Stream<'c>),
-    down: (Engine, Stream<'c>),
+    /// Each direction has its own engine, so that both have a full-sized ring.
+    h2d: (Engine, Stream<'c>),
+    d2h: (Engine, Stream<'c>),
     depth: usize,
-    /// The inputs' and then the outputs', kept between runs.
+    /// The input buffers and then the output buffers, which are kept between runs.
     slots: Vec<Slot<'c>>,
 }
 
 impl<'c> Pipeline<'c> {
     pub fn new(context: &'c PrimaryContext) -> Result<Self> {
-        let lane = || Ok::<_, Error>((Engine::new(**context)?, Stream::new(context)?));
-        Ok(Self { context, up: lane()?, down: lane()?, depth: DEPTH, slots: Vec::new() })
+        let direction = || Ok::<_, Error>((Engine::new(**context)?, Stream::new(context)?));
+        Ok(Self { context, h2d: direction()?, d2h: direction()?, depth: DEPTH, slots: Vec::new() })
     }
 
     /// Sets how many inputs, and how many outputs, are on the GPU. The stages overlap from two.
@@ -111,28 +111,28 @@ impl<'c> Pipeline<'c> {
         mut compute: impl FnMut(Step<'_>) -> Result<(), E>,
         finish: impl FnMut(O) -> Result<(), F> + Send,
     ) -> Result<(), E> {
-        let _entered = self.up.0.enter(stream).map_err(Error::from)?;
+        let _entered = self.h2d.0.enter(stream).map_err(Error::from)?;
         while self.slots.len() < 2 * self.depth {
             self.slots.push(Slot::new(self.context)?);
         }
-        let (context, up, down, batches) =
-            (self.context, &self.up, &self.down, batches.into_iter());
-        let _synced = [SyncOnDrop(stream), SyncOnDrop(up.1.handle())];
+        let (context, h2d, d2h, batches) =
+            (self.context, &self.h2d, &self.d2h, batches.into_iter());
+        let _synced = [SyncOnDrop(stream), SyncOnDrop(h2d.1.handle())];
         let (inputs, outputs) = self.slots.split_at_mut(self.depth);
         thread::scope(|scope| {
-            // Each stage ends when a neighbour hangs up, which a return or a panic does.
+            // Each stage ends when a neighbour drops its channel, as a return or a panic does.
             let [(free_input, freed_inputs), (free_output, freed_outputs)] =
                 [inputs, outputs].map(pool);
             let ((ready, readied), (launch, launched)) = (channel(), channel());
-            let uploader = scope.spawn(move || upload(context, up, batches, freed_inputs, ready));
-            let downloader = scope.spawn(move || download(down, launched, free_output, finish));
+            let uploader = scope.spawn(move || upload(context, h2d, batches, freed_inputs, ready));
+            let downloader = scope.spawn(move || download(d2h, launched, free_output, finish));
             let computed = (move || {
                 let steps = readied.into_iter().zip(freed_outputs).enumerate();
                 for (index, ((from, input_len, mut output), to)) in steps {
                     let output_len = output.as_mut().len();
                     to.grow(context, size_of_val(output.as_mut()))?;
-                    // On the host, and with one event below: on a busy link, each mark in the stream
-                    // keeps its next kernel waiting for 5 µs.
+                    // The host waits, and both slots share one event, because on a busy link each
+                    // event in the stream delays its next kernel by 5 µs.
                     from.wait()?;
                     let (input, output_at) = (from.buffer.ptr(), to.buffer.ptr());
                     compute(Step {
@@ -143,7 +143,7 @@ impl<'c> Pipeline<'c> {
                         output_len,
                         stream,
                     })?;
-                    to.used = Some(mark(stream)?);
+                    to.used = Some(record_event(stream)?);
                     from.used.clone_from(&to.used);
                     let _ = free_input.send(from);
                     if launch.send((to, output)).is_err() {
@@ -170,7 +170,7 @@ impl<'c> Slot<'c> {
 
     fn grow(&mut self, context: &'c PrimaryContext, size: usize) -> Result<()> {
         if self.buffer.len() < size {
-            // The old one goes first, so that both need not fit.
+            // The old buffer is freed first, so that both need not fit at once.
             self.buffer = DeviceBuffer::new(context, 0)?;
             self.buffer = DeviceBuffer::new(context, size)?;
         }
@@ -178,7 +178,7 @@ impl<'c> Slot<'c> {
     }
 }
 
-fn mark(stream: StreamRef<'_>) -> Result<Arc<Event>> {
+fn record_event(stream: StreamRef<'_>) -> Result<Arc<Event>> {
     // SAFETY: a slot holds it, and keeps the context alive. A sleeping wait leaves its core to the copies.
     let event = unsafe { Event::new(true) }?;
     event.record(stream)?;
@@ -219,7 +219,7 @@ fn upload<'s, 'c, T: Pod, I: AsRef<[T]>, O>(
         let part = Upload::new(&mut slot.buffer, Source::slice(input))?;
         // SAFETY: the buffer changes only after a wait for its event, or for the stream.
         unsafe { engine.enqueue_uploads(&[part], stream.handle()) }?;
-        slot.used = Some(mark(stream.handle())?);
+        slot.used = Some(record_event(stream.handle())?);
         if ready.send((slot, input.len(), output)).is_err() {
             break;
         }

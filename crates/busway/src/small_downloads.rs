@@ -1,6 +1,7 @@
 //! Pinned memory for a batch of downloads that is too small for the ring.
 //!
-//! The driver waits for each download into pageable memory by itself. Here they queue up and share one wait.
+//! The driver synchronises for each download into pageable memory. Downloads into this buffer are
+//! queued, and share one synchronisation.
 
 use busway_cuda::{Context, PinnedMapping, Result};
 use busway_host::{Mapping, NumaNode, stores::Stores, workers::Job};

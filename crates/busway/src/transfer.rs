@@ -108,7 +108,7 @@ impl<'s> Transfer<'s> {
             MemoryKind::Managed => return Err(Bypass::Managed),
             MemoryKind::Device(_) => return Err(Bypass::SameSide),
         }
-        // On few cores most short copies end here, where the remaining checks would show.
+        // With few cores most short copies are declined, and the checks below would slow them.
         if let Some(threads) = Workers::largest_pool() {
             let may_be_fresh =
                 self.direction == Direction::Download && self.len >= 2 * pages::HUGE_PAGE;
@@ -120,7 +120,7 @@ impl<'s> Transfer<'s> {
         if pages::is_mapped(range) { Ok(()) } else { Err(Bypass::BadRange) }
     }
 
-    /// The driver refuses a bad range whole, where our chunks would write a part of it first.
+    /// The driver refuses a bad range before it writes anything, while staging would write a part first.
     fn check_device_range(&self) -> Result<Device, Bypass> {
         let first = PointerInfo::of(self.device)?;
         let device = match first.kind {

@@ -137,7 +137,7 @@ mod tests {
     use super::*;
     use crate::{Cpus, MIB};
 
-    /// More workers than cores and more callers than queues, so that threads are preempted anywhere.
+    /// It has more workers than cores and more callers than queues, so that threads are preempted anywhere.
     #[test]
     fn crowded_callers_each_get_their_own_bytes() {
         let workers = &*Box::leak(Box::new(Workers::new(12, None)));

@@ -72,7 +72,7 @@ impl<'w> JobQueue<'w> {
     /// How many bytes from the job's start are done.
     ///
     /// # Panics
-    /// If a task has, on whichever thread: its bytes must not pass for copied.
+    /// If a task has panicked on any thread, since its bytes were not copied.
     pub fn finished(&mut self) -> usize {
         let finished = self.collect();
         assert!(!self.has_panicked, "a part of the copy panicked");

@@ -7,7 +7,7 @@ use crate::{
 
 /// Work that is more than a plain copy.
 pub trait Job: Sync {
-    /// Does the `len` bytes from `offset` on, which are staged at `staged`.
+    /// Processes the `len` bytes from `offset` on, which are staged at `staged`.
     ///
     /// # Safety
     /// The staged range must be valid, with nothing else using it.

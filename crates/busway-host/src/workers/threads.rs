@@ -4,7 +4,7 @@ use std::thread;
 
 use crate::{BlockedSignals, Cpus};
 
-/// More threads than this only queue for the memory controller.
+/// More threads than this gain nothing, since memory bandwidth is the limit.
 const MAX_THREADS: usize = 16;
 
 pub fn spawn(count: usize, cpus: Cpus, work: impl Fn() + Copy + Send + 'static) {

@@ -29,7 +29,7 @@ use crate::{
 type Memcpy = unsafe extern "C" fn(*mut u8, *const u8, usize) -> *mut u8;
 type Memset = unsafe extern "C" fn(*mut u8, c_int, usize) -> *mut u8;
 
-/// Above the pieces that workers fill, which go through `memset` again.
+/// This is larger than a worker's piece, whose own `memset` must not be taken over again.
 const MIN_FILL: usize = 4 << 20;
 
 /// Calls of this length or more leave the fast path. Zero until the next functions are known.

@@ -11,7 +11,7 @@ use busway_host::hook_guard;
 use super::table::Hook;
 use crate::tally;
 
-/// Before CUDA 3.2 sizes had 32 bits, and those functions are not ours to know.
+/// Before CUDA 3.2 sizes had 32 bits, and busway does not hook those functions.
 const OLDEST_HOOKED_VERSION: c_int = 3020;
 
 fn replace_answer(

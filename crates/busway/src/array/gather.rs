@@ -21,7 +21,7 @@ pub struct Gather {
 }
 
 impl Gather {
-    /// Visits `from` in the order of `to`. `None` if that is simply upwards.
+    /// Visits `from` in the order of `to`. `None` if `from` is contiguous in that order.
     pub fn new(from: &Layout, to: &Layout) -> Option<Self> {
         if from.is_row_major() && to.is_row_major() {
             return None;
@@ -93,7 +93,7 @@ impl Gather {
 /// `from` must have `count` elements at that stride, and `to` room for them.
 unsafe fn gather_run<T>(from: *const u8, stride: isize, to: *mut T, count: usize) {
     const GROUP: usize = 8;
-    /// With a load for each element, a core by itself has too few lines on their way.
+    /// Without software prefetch, one load for each element keeps too few cache misses in flight.
     const AHEAD: isize = 256;
     let place = |at: usize| from.wrapping_offset(at as isize * stride);
     // SAFETY: passed on from the caller.

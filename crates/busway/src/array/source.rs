@@ -1,4 +1,4 @@
-//! The host's side of an upload.
+//! The source of an upload: host memory or part of a file.
 
 use std::{fs::File, io, marker::PhantomData, mem::MaybeUninit, os::fd::AsRawFd, path::Path};
 
@@ -29,7 +29,7 @@ enum Origin<'a> {
     File(InFile<'a>),
 }
 
-/// Read, not mapped, so that a file which shrinks gives an error and no SIGBUS.
+/// The file is read and not mapped, so that one which shrinks gives an error and no SIGBUS.
 #[derive(Debug)]
 struct InFile<'a> {
     file: &'a File,
@@ -59,8 +59,8 @@ impl<'a> Source<'a> {
         Self { origin, from: Dtype::U8, to: Dtype::U8, convert: None, size, borrowed: PhantomData }
     }
 
-    /// The array that lies in `data` as `from` says, with its first element at `data[first]`. It
-    /// arrives as `to` says, which is a [packed](Layout::packed) layout of the same shape, and may
+    /// The array in `data` with the layout `from`, and with its first element at `data[first]`. It
+    /// arrives with the layout `to`, which is a [packed](Layout::packed) layout of the same shape, and may
     /// have a narrower type.
     pub fn array<T: NoUninit>(
         data: &'a [T],
@@ -115,12 +115,12 @@ impl<'a> Source<'a> {
         Ok(Self { origin, from, to, convert, size, borrowed: PhantomData })
     }
 
-    /// The bytes that arrive.
+    /// The number of bytes that reach the GPU.
     pub fn size(&self) -> usize {
         self.size
     }
 
-    /// Of the first element, if that is in memory.
+    /// The address of the first element, unless it is in a file.
     pub(crate) fn address(&self) -> Option<*const u8> {
         match self.origin {
             Origin::Flat(start) | Origin::Strided(start, _) => Some(start),
@@ -128,8 +128,8 @@ impl<'a> Source<'a> {
         }
     }
 
-    /// Where those very bytes lie, if they do.
-    pub(crate) fn as_is(&self) -> Option<*const u8> {
+    /// The address of its bytes, if they need no gathering or conversion.
+    pub(crate) fn contiguous(&self) -> Option<*const u8> {
         match self.origin {
             Origin::Flat(start) if self.convert.is_none() => Some(start),
             _ => None,
@@ -155,7 +155,7 @@ impl<'a> Source<'a> {
         unsafe {
             match (&self.origin, self.convert) {
                 (Origin::Flat(start), None) => stores::copy(to, start.add(offset), len, stores),
-                // The kernel's stores stay in this core's cache, so streaming ones need a block.
+                // The kernel's stores stay in this core's cache, so non-temporal stores need an intermediate block.
                 (Origin::File(file), None) if stores != Stores::Streaming => {
                     file.read(offset, to, len)?;
                     if stores == Stores::Shared {

@@ -12,7 +12,7 @@ pub(crate) fn check_room(memory: &impl DeviceMemory, size: usize) -> Result<Devi
 }
 
 impl Engine {
-    /// A kernel would fault on another GPU's memory, and take the context with it.
+    /// Refuses another GPU's memory, on which a kernel would fault and so end the context.
     pub(crate) fn check_device(
         &self,
         parts: impl Iterator<Item = (DevicePtr, usize)>,

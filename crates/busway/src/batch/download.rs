@@ -68,7 +68,7 @@ impl<'a> Download<'a> {
         let extent = from.extent();
         let (device, size) = (source.wrapping_add_signed(extent.start as i64), extent.len());
         // SAFETY: it is never read.
-        if unsafe { Source::from_raw(destination, from, to) }?.as_is().is_some() {
+        if unsafe { Source::from_raw(destination, from, to) }?.contiguous().is_some() {
             return Ok(Self {
                 host: destination,
                 device,

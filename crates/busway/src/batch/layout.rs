@@ -13,7 +13,7 @@ use busway_host::{
 
 use crate::{Direction, Error, Result, Transfer, Waiting, plan, staging::StagedCopy};
 
-/// Each part starts on a cache line, so that no element lies across two pieces.
+/// Each part starts on a cache line, so that no element spans two pieces.
 const ALIGNMENT: usize = 64;
 
 pub trait Part: Sync {
@@ -40,7 +40,7 @@ pub trait Part: Sync {
 }
 
 pub struct BatchLayout<'a, P> {
-    /// Each with its offset. None is empty.
+    /// The parts that are not empty, each with its offset.
     parts: Vec<(usize, &'a P)>,
     len: usize,
     stream: StreamRef<'a>,

@@ -17,7 +17,7 @@ pub struct Upload<'a> {
 }
 
 impl<'a> Upload<'a> {
-    /// To the start of `destination`, which must be large enough.
+    /// An upload to the start of `destination`, which must be large enough.
     pub fn new(destination: &'a mut impl DeviceMemory, source: Source<'a>) -> Result<Self> {
         Ok(Self { device: check_room(destination, source.size())?, source })
     }
@@ -31,7 +31,7 @@ impl<'a> Upload<'a> {
 
     /// Whether a DMA can read all of it in place.
     fn is_wholly_pinned(&self) -> bool {
-        self.source.as_is().is_some_and(|start| {
+        self.source.contiguous().is_some_and(|start| {
             let holds_it =
                 |info: PointerInfo| info.allocation.end >= start as u64 + self.size() as u64;
             PointerInfo::of(start as u64).is_ok_and(holds_it)
@@ -96,7 +96,8 @@ impl Engine {
     }
 
     /// As [`upload_all`](Self::upload_all), but returns once the sources have been read, so that
-    /// the link stays busy from one call to the next. A batch of up to 8 MiB does not wait for the stream. After an error, nothing is in flight.
+    /// the link stays busy from one call to the next. A batch of up to 8 MiB does not wait for the
+    /// stream. After an error, nothing is in flight.
     ///
     /// # Safety
     /// The destinations must stay allocated until the stream has run the batch.
@@ -111,7 +112,7 @@ impl Engine {
             .iter()
             .partition(|part| part.size() >= Transfer::MIN_LEN && part.is_wholly_pinned());
         // The stream's earlier work may be filling a pinned source that the host is about to read.
-        if (others.len() > 1 || others.iter().any(|part| part.source.as_is().is_none()))
+        if (others.len() > 1 || others.iter().any(|part| part.source.contiguous().is_none()))
             && !stream.is_idle()?
             && others.iter().any(|part| part.is_pinned())
         {
@@ -155,7 +156,7 @@ impl Engine {
             // SAFETY: passed on from the caller.
             unsafe { Transfer { direction, host, device, len, stream, waiting }.enqueue() }
         };
-        if let Some(start) = part.source.as_is() {
+        if let Some(start) = part.source.contiguous() {
             return Ok(send(start, 0, part.size())?);
         }
         let mut chunk = vec![0; part.size().min(plan::CHUNK)];

@@ -21,8 +21,10 @@ use crate::{Engine, Error, Result, Source, shared::Pool};
 /// Chunks start on a cache line.
 const ALIGNMENT: usize = 64;
 
-/// An array, compressed without loss in pinned memory, which an [`Unpacker`](crate::Unpacker) unpacks on the GPU as it
-/// arrives. It is for data that is uploaded more than once.
+/// An array that is compressed without loss, in pinned memory. An [`Unpacker`](crate::Unpacker)
+/// decompresses it on the GPU as it arrives.
+///
+/// It is for data that is uploaded more than once.
 ///
 /// Where memory cannot be pinned, it stays pageable and goes through the engine's ring. Dropping it
 /// waits for the GPU.
@@ -40,14 +42,14 @@ const ALIGNMENT: usize = 64;
 /// ```
 pub struct Packed {
     memory: PinnedMapping,
-    /// Their places in the memory. One that did not shrink is raw.
+    /// Each chunk's offsets in the memory. A chunk that did not shrink is stored raw.
     chunks: Vec<Range<usize>>,
     pub(super) size: usize,
     pub(super) element: Element,
     pool: Pool,
     /// An event behind each upload that may be under way.
     uploads: Mutex<Vec<Event>>,
-    /// The last field, so that the memory is unpinned while the context is alive.
+    /// This is the last field, so that the memory is unpinned while the context is alive.
     retained: Option<Arc<PrimaryContext>>,
 }
 

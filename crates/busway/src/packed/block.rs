@@ -12,15 +12,15 @@
 //! float's is rotated by a bit, which makes the exponent of a bfloat16 or float32 a plane of its own.
 
 use busway_cuda::unpack::BLOCK;
+use busway_tensors::{Dtype, Kind};
 use bytemuck::Pod;
 use num_traits::{AsPrimitive, PrimInt, WrappingSub};
 
 use super::plane;
-use busway_tensors::{Dtype, Kind};
 
 const HEADER: usize = 12;
-/// Of a packed block, with what its writer needs to spare.
-pub const LONGEST: usize = HEADER + BLOCK + BLOCK / 8 + 9 * plane::SLACK;
+/// The largest size of a packed block, with the slack that its writer needs.
+pub const MAX_SIZE: usize = HEADER + BLOCK + BLOCK / 8 + 9 * plane::SLACK;
 
 /// What packing needs to know of a type. A complex number is two elements.
 #[derive(Debug, Clone, Copy)]
@@ -38,7 +38,7 @@ impl Element {
     }
 }
 
-/// A thread's room to pack in.
+/// A thread's working memory for packing.
 pub struct Scratch {
     values: [u64; BLOCK / 8],
     plane: [u8; BLOCK],
@@ -50,14 +50,19 @@ impl Scratch {
         Self { values: [0; BLOCK / 8], plane: [0; BLOCK], bitmap: [0; BLOCK / 64] };
 
     /// `input` is aligned for its elements. Returns how many bytes it wrote, which is whole words.
-    pub fn pack(&mut self, input: &[u8], element: Element, out: &mut [u8; LONGEST]) -> usize {
+    pub fn pack(&mut self, input: &[u8], element: Element, out: &mut [u8; MAX_SIZE]) -> usize {
         #[target_feature(enable = "avx2,bmi1,bmi2,popcnt")]
-        fn wide(scratch: &mut Scratch, input: &[u8], element: Element, out: &mut [u8]) -> usize {
+        fn with_avx2(
+            scratch: &mut Scratch,
+            input: &[u8],
+            element: Element,
+            out: &mut [u8],
+        ) -> usize {
             scratch.pack_any(input, element, out)
         }
         if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("bmi2") {
             // SAFETY: a processor with those two has the others.
-            return unsafe { wide(self, input, element, out) };
+            return unsafe { with_avx2(self, input, element, out) };
         }
         self.pack_any(input, element, out)
     }
@@ -135,7 +140,7 @@ fn mark_present<'a, T: PrimInt>(
     bitmap
 }
 
-/// The values that are not zero. Of a mask's, which are all the same, it gives only the first.
+/// The values that are not zero. If they are all equal, as in a mask, it gives only the first.
 #[inline(always)]
 fn gather<'a, T: PrimInt>(input: &[T], bitmap: &[u64], values: &'a mut [T]) -> &'a [T] {
     let any = input.iter().fold(T::zero(), |bits, &value| bits | value);
@@ -155,7 +160,7 @@ fn gather<'a, T: PrimInt>(input: &[T], bitmap: &[u64], values: &'a mut [T]) -> &
     values
 }
 
-/// Fills `out` from the block at the start of `input`. The GPU's kernel is held against this.
+/// Fills `out` from the block at the start of `input`. Tests compare the GPU's kernel with this.
 pub fn unpack(input: &[u8], element: Element, out: &mut [u8]) {
     let (count, is_sparse) = (usize::from(u16::from_le_bytes([input[0], input[1]])), input[2] == 1);
     let base = bytemuck::pod_read_unaligned::<u64>(&input[4..HEADER]);
@@ -167,16 +172,17 @@ pub fn unpack(input: &[u8], element: Element, out: &mut [u8]) {
     for byte in 0..width {
         input = plane::read(input, &mut planes[byte * count..][..count]);
     }
-    let mut kind = 0;
+    let mut next_value = 0;
     for (index, place) in out.chunks_mut(width).enumerate() {
         let mut value = 0;
         if bitmap[index / 8] >> (index % 8) & 1 == 1 {
-            let bytes = (0..width).map(|byte| u64::from(planes[byte * count + kind]) << (8 * byte));
+            let bytes =
+                (0..width).map(|byte| u64::from(planes[byte * count + next_value]) << (8 * byte));
             value = bytes.sum::<u64>().wrapping_add(base);
             if element.rotation == 1 {
                 value = value >> 1 | (value & 1) << (8 * width - 1);
             }
-            kind += 1;
+            next_value += 1;
         }
         place.iter_mut().zip(value.to_le_bytes()).for_each(|(place, byte)| *place = byte);
     }

@@ -1,6 +1,6 @@
 //! A chunk: the blocks that one DMA sends and one launch unpacks.
 //!
-//! It starts with each block's place, in words from the chunk's start, as 32 bits. The blocks follow
+//! It starts with each block's offset, in words from the chunk's start, as 32 bits. The blocks follow
 //! in the order in which threads finished them, and then [`PADDING`].
 
 use std::{
@@ -22,7 +22,8 @@ use busway_host::{
 use super::block::{self, Element, Scratch};
 use crate::{Error, Result, Source, shared::Pool};
 
-/// Bytes of a chunk once unpacked. Its DMA keeps the link 98% busy, and the last one unpacks briefly.
+/// A chunk's unpacked size. It is large enough to keep the link 98% busy, and small enough that
+/// unpacking the last one adds little.
 pub const CHUNK: usize = 16 * MIB;
 
 /// How much a thread takes at a time.
@@ -41,15 +42,15 @@ pub unsafe fn pack(
     to: *mut u8,
 ) -> Result<usize> {
     // The unpacking kernel would cost more than a smaller saving gains.
-    let room = (len - len / 32).saturating_sub(PADDING);
+    let capacity = (len - len / 32).saturating_sub(PADDING);
     let used = AtomicUsize::new(4 * len.div_ceil(BLOCK));
-    let reading = Reading { source, start, failure: OnceLock::new() };
-    let packing = Packing { reading: &reading, element, room, used };
+    let reading = ReadJob { source, start, failure: OnceLock::new() };
+    let packing = PackJob { reading: &reading, element, capacity, used };
     // SAFETY: passed on from the caller. The blocks and the padding stay within `len`.
     unsafe {
         pool.run_pieces(&packing, to, len, PIECE, Stores::Streaming);
         let size = match packing.used.into_inner() {
-            used if used <= room => used + PADDING,
+            used if used <= capacity => used + PADDING,
             _ => {
                 pool.run_pieces(&reading, to, len, PIECE, Stores::Streaming);
                 len
@@ -64,7 +65,7 @@ pub fn unpack(pool: Pool, chunk: &[u8], element: Element, out: &mut [u8]) {
     // SAFETY: the pieces tile `out`.
     unsafe {
         pool.run_pieces(
-            &Unpacking { chunk, element },
+            &UnpackJob { chunk, element },
             out.as_mut_ptr(),
             out.len(),
             PIECE,
@@ -73,13 +74,13 @@ pub fn unpack(pool: Pool, chunk: &[u8], element: Element, out: &mut [u8]) {
     }
 }
 
-struct Reading<'a> {
+struct ReadJob<'a> {
     source: &'a Source<'a>,
     start: usize,
     failure: OnceLock<Error>,
 }
 
-impl Job for Reading<'_> {
+impl Job for ReadJob<'_> {
     unsafe fn run(&self, offset: usize, to: *mut u8, len: usize, stores: Stores) {
         // SAFETY: passed on from the caller.
         if let Err(error) = unsafe { self.source.read(self.start + offset, to, len, stores) } {
@@ -88,17 +89,17 @@ impl Job for Reading<'_> {
     }
 }
 
-struct Packing<'a> {
-    reading: &'a Reading<'a>,
+struct PackJob<'a> {
+    reading: &'a ReadJob<'a>,
     element: Element,
-    room: usize,
-    /// It goes on past `room`, where nothing more is written.
+    capacity: usize,
+    /// The packed size so far. It keeps counting past `capacity`, though nothing is written there.
     used: AtomicUsize,
 }
 
-impl Job for Packing<'_> {
+impl Job for PackJob<'_> {
     unsafe fn run(&self, offset: usize, staged: *mut u8, len: usize, stores: Stores) {
-        // A copy, which stays the same even if the program writes to its array meanwhile.
+        // Packing reads a copy, since the program may write to its array meanwhile.
         let mut input = MaybeUninit::<[u64; PIECE / 8]>::uninit();
         let (chunk, input) = (staged.wrapping_sub(offset), input.as_mut_ptr().cast::<u8>());
         // SAFETY: a piece fits the input, which is read only if it was filled.
@@ -109,12 +110,12 @@ impl Job for Packing<'_> {
             }
             slice::from_raw_parts(input, len)
         };
-        let (mut scratch, mut out) = (Scratch::EMPTY, [0; block::LONGEST]);
+        let (mut scratch, mut out) = (Scratch::EMPTY, [0; block::MAX_SIZE]);
         for (number, input) in (offset / BLOCK..).zip(input.chunks(BLOCK)) {
             let size = scratch.pack(input, self.element, &mut out);
             let place = self.used.fetch_add(size, Relaxed);
-            if place + size <= self.room {
-                // SAFETY: the place and the block's entry are this thread's alone, and within the room.
+            if place + size <= self.capacity {
+                // SAFETY: the place and the block's entry are this thread's alone, and within the capacity.
                 unsafe {
                     stores::copy(chunk.add(place), out.as_ptr(), size, stores);
                     ptr::write_unaligned(chunk.cast::<u32>().add(number), place as u32 / 4);
@@ -124,12 +125,12 @@ impl Job for Packing<'_> {
     }
 }
 
-struct Unpacking<'a> {
+struct UnpackJob<'a> {
     chunk: &'a [u8],
     element: Element,
 }
 
-impl Job for Unpacking<'_> {
+impl Job for UnpackJob<'_> {
     unsafe fn run(&self, offset: usize, to: *mut u8, len: usize, _: Stores) {
         // SAFETY: passed on from the caller.
         let out = unsafe { slice::from_raw_parts_mut(to, len) };

@@ -5,19 +5,19 @@ use busway_cuda::unpack::LONGEST_CODE;
 pub struct Code {
     /// How many symbols have each length, from one bit up.
     pub by_length: [u8; LONGEST_CODE],
-    /// The commonest first, which is the order of their codes.
+    /// The symbols from the most frequent, which is the order of their codes.
     pub symbols: smallvec::SmallVec<[u8; 256]>,
 }
 
 impl Code {
     /// At least two counts must be above zero. `None` if all 256 symbols would get eight bits.
     pub fn new(counts: &[u32; 256]) -> Option<Self> {
-        // The count, and then the symbol.
+        // Each leaf has its count above its symbol, so that leaves sort by count.
         let present = (0..).zip(counts).filter(|pair| *pair.1 > 0);
         let mut leaves: smallvec::SmallVec<[u32; 256]> =
             present.map(|(symbol, count)| count << 8 | symbol).collect();
         leaves.sort_unstable();
-        // Rare symbols count as less rare, until no code is too long.
+        // Small counts are raised until no code is too long.
         let mut least = (counts.iter().sum::<u32>() >> LONGEST_CODE).max(1);
         let by_length = loop {
             match lengths(&leaves, least) {

@@ -55,7 +55,7 @@ fn finish([kind, detail]: [u8; 2], body: usize, out: &mut [u8]) -> usize {
 fn looks_random(plane: &[u8]) -> bool {
     const SAMPLE: usize = 512;
     let (mut seen, mut pairs) = ([0; 256], 0);
-    // An odd step, since rows are mostly a power of two long.
+    // The step is odd, since rows are mostly a power of two long.
     for &byte in plane.iter().step_by((plane.len() / SAMPLE).saturating_sub(1) | 1).take(SAMPLE) {
         pairs += seen[usize::from(byte)];
         seen[usize::from(byte)] += 1;
@@ -65,14 +65,17 @@ fn looks_random(plane: &[u8]) -> bool {
 
 #[inline(always)]
 fn count(plane: &[u8]) -> [u32; 256] {
-    // Apart, so that a run of one byte does not wait on one counter.
-    let mut tallies = [[0u32; 256]; 8];
+    // Separate histograms keep a run of equal bytes from waiting on one counter.
+    let mut histograms = [[0u32; 256]; 8];
     let (groups, rest) = plane.as_chunks::<8>();
     for group in groups {
-        tallies.iter_mut().zip(group).for_each(|(tally, &byte)| tally[usize::from(byte)] += 1);
+        histograms
+            .iter_mut()
+            .zip(group)
+            .for_each(|(histogram, &byte)| histogram[usize::from(byte)] += 1);
     }
-    rest.iter().for_each(|&byte| tallies[0][usize::from(byte)] += 1);
-    std::array::from_fn(|byte| tallies.iter().map(|tally| tally[byte]).sum())
+    rest.iter().for_each(|&byte| histograms[0][usize::from(byte)] += 1);
+    std::array::from_fn(|byte| histograms.iter().map(|histogram| histogram[byte]).sum())
 }
 
 /// `None` if it might not shrink.
@@ -111,7 +114,7 @@ fn write_coded(plane: &[u8], counts: &[u32; 256], code: &Code, out: &mut [u8]) -
     Some(finish([CODED, (code.symbols.len() - 1) as u8], table + streams + end, out))
 }
 
-/// Fills `plane` from the start of `input`, and returns what follows. It is written to be plain.
+/// Fills `plane` from the start of `input`, and returns what follows. It favours clarity over speed.
 pub fn read<'a>(input: &'a [u8], plane: &mut [u8]) -> &'a [u8] {
     let (kind, detail, words) = (input[0], input[1], u16::from_le_bytes([input[2], input[3]]));
     let (body, rest) = input[HEADER..].split_at(4 * usize::from(words));

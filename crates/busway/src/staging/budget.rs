@@ -8,7 +8,7 @@ use crate::plan::{FIRST_RING, SMALL_RING};
 
 const PROCESS_LIMIT: usize = 128 * MIB;
 
-/// Whether a ring is its engine's first, or serves copies that run beside that one's.
+/// Whether a ring is its engine's first, or an extra one for concurrent copies.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum RingKind {
     First,

@@ -11,7 +11,8 @@ use crate::{Direction, Transfer, plan};
 /// stuck, behind a blocked stream that shares its hardware queue.
 const SHORTEST_TIMEOUT: Duration = Duration::from_millis(1);
 
-/// The defaults are those of a batch. In each method, the `len` bytes from `offset` on are in the ring at `staged`.
+/// The defaults are those of a batch. In each method, the `len` bytes from `offset` on are in the
+/// ring at `staged`.
 pub trait StagedCopy {
     fn direction(&self) -> Direction;
     fn len(&self) -> usize;

@@ -25,7 +25,7 @@ impl<'w> Prefault<'w> {
         self.jobs.is_none()
     }
 
-    /// Sets workers on the pages before `limit`, and returns how many bytes are ready.
+    /// Has workers fault the pages before `limit`, and returns how many bytes are ready.
     pub fn advance(&mut self, limit: usize) -> usize {
         let len = self.range.len();
         let Some(jobs) = &mut self.jobs else { return len };

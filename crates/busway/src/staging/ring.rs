@@ -110,8 +110,8 @@ impl Ring {
             })
     }
 
-    /// Pinning a byte costs about what staging one saves, so the ring grows only to a quarter of
-    /// what it has staged, and even a single copy gains.
+    /// Pinning a byte costs about as much as staging one saves. So the ring grows only to a quarter
+    /// of what it has staged, and even a program with a single copy gains.
     fn active_len_for(&self, copy: &impl StagedCopy) -> usize {
         let total_staged = self.total_staged.saturating_add(copy.len());
         let allowed = (total_staged / 4).next_multiple_of(CHUNK).clamp(SMALL_RING, self.capacity);
@@ -120,7 +120,7 @@ impl Ring {
         plan::active_len(copy.direction(), len).min(allowed)
     }
 
-    /// Readies a ring that is idle, or that [can chain](Self::can_chain) the copy.
+    /// Prepares a ring that is idle, or that [can chain](Self::can_chain) the copy.
     pub fn pin_for(&mut self, copy: &impl StagedCopy, workers: &Workers) -> Result<(), Bypass> {
         self.active_len = self.active_len_for(copy);
         self.total_staged = self.total_staged.saturating_add(copy.len());

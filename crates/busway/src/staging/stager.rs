@@ -28,7 +28,7 @@ use crate::{Admitted, Bypass, Direction, plan};
 /// Copies that can be staged at a time, each through its own ring.
 const RINGS: usize = 4;
 
-/// After this many failures to pin memory, the platform is taken not to allow it.
+/// After this many failures to pin memory, the platform is assumed not to allow it.
 const MAX_PIN_FAILURES: usize = 16;
 
 pub struct Stager {
@@ -109,7 +109,7 @@ impl Stager {
             })
         };
         if !batch.is_chained() || (batch.len() > plan::SMALL_RING && !can_chain()) {
-            // It has to wait anyway, and an earlier batch then lets go of the large ring.
+            // This batch must wait anyway, and after the wait the large ring is free again.
             marker.record(batch.stream())?;
             marker.synchronize()?;
         }
