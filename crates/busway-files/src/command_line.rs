@@ -19,6 +19,8 @@ use crate::inputs::Inputs;
 const PUNCTUATION: &[u8] = b"=,:;|&<>()[]{}@'\"`\n";
 /// How deeply shell commands may nest, as in `sudo sh -c "bash -c '...'"`.
 const MAX_NESTING: usize = 4;
+/// Each pair of braces multiplies the work.
+const MAX_ALTERNATIVES: usize = 16;
 /// Each folder multiplies the work, and the one after `cd` or `-C` comes early.
 const MAX_WORKING_FOLDERS: usize = 8;
 
@@ -70,8 +72,32 @@ fn add_parts(word: &[u8], nesting: usize, parts: &mut Vec<PathBuf>) {
         parts.extend(paths.map(|path| PathBuf::from(OsStr::from_bytes(path))));
     }
     let Some(nesting) = nesting.checked_sub(1) else { return };
-    let by_shell = shlex::bytes::split(word).unwrap_or_default().into_iter().chain(expanded(word));
+    let words = shlex::bytes::split(word).unwrap_or_default();
+    // A multiplication has a second factor, and a command that is given every file often has none.
+    let ends_command = |next: Option<&Vec<u8>>| {
+        next.is_none_or(|next| next.first().is_some_and(|first| b"|&;<>".contains(first)))
+    };
+    let is_every_file = |(place, word): (usize, &Vec<u8>)| {
+        word.starts_with(b"*;") || (word == b"*" && ends_command(words.get(place + 1)))
+    };
+    if words.len() > 1 && words.iter().enumerate().any(is_every_file) {
+        parts.push("./*".into());
+    }
+    let alternatives = if words.len() == 1 { brace_alternatives(word) } else { Vec::new() };
+    let by_shell = words.into_iter().chain(expanded(word)).chain(alternatives);
     by_shell.filter(|inner| inner != word).for_each(|inner| add_parts(&inner, nesting, parts));
+}
+
+/// Expands the word's first `{a,b}`, as bash would. A range such as `{1..8}` becomes a wildcard.
+fn brace_alternatives(word: &[u8]) -> Vec<Vec<u8>> {
+    let parts = str::from_utf8(word).ok().and_then(|word| {
+        let (start, after) = word.split_once('}')?;
+        start.rsplit_once('{').map(|(before, inside)| (before, inside, after))
+    });
+    let Some((before, inside, after)) = parts else { return Vec::new() };
+    let inside = if inside.contains("..") { "*" } else { inside };
+    let choices = inside.split(',').take(MAX_ALTERNATIVES);
+    choices.map(|choice| format!("{before}{choice}{after}").into_bytes()).collect()
 }
 
 /// Expands `~` and variables, as a shell in the child would.
@@ -88,8 +114,8 @@ fn expanded(word: &[u8]) -> Option<Vec<u8>> {
 /// Returns the word at `path` as an absolute pattern. It is matched rather than expanded, which
 /// could take minutes on a data set.
 fn wildcard(word: &Path, path: &Path) -> Option<Pattern> {
-    // A lone star is more often a multiplication than a wildcard.
-    word.to_str().filter(|word| word.contains(['*', '?']) && word.contains(['.', '/']))?;
+    // A lone star is more often a multiplication, so `add_parts` says where it is a wildcard.
+    word.to_str().filter(|word| word.contains(['*', '?', '[']) && *word != "*")?;
     let here = Pattern::escape(env::current_dir().ok()?.to_str()?);
     Pattern::new(PathBuf::from_iter(Path::new(&here).join(path).components()).to_str()?).ok()
 }

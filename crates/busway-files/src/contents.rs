@@ -4,6 +4,8 @@ use std::{io::ErrorKind, path::Path};
 
 use busway_import::{Head, trace};
 
+use crate::os;
+
 /// A text file with one of these extensions is assumed to be the user's own work.
 const SOURCE_EXTENSIONS: [&str; 13] =
     ["py", "sh", "c", "cc", "cpp", "cu", "h", "rs", "yaml", "yml", "toml", "jinja", "csv"];
@@ -19,7 +21,7 @@ pub enum Contents {
     Dump,
     /// Every format of weights is binary, and so is anything compressed. No result is.
     Binary,
-    /// A result of busway's in JSON, HTML or Perfetto's format.
+    /// A result of busway's, known by its format or by the file's extended attribute.
     Result,
     /// Code, or another program's JSON.
     Source,
@@ -46,6 +48,7 @@ impl Contents {
             () if head.is_dump() => Self::Dump,
             () if head.is_binary() => Self::Binary,
             () if text.is_empty() => Self::Empty,
+            () if os::is_marked_as_result(path) == Some(true) => Self::Result,
             () if has_source_extension || text.trim_start().starts_with(['{', '[']) => Self::Source,
             () if text.starts_with("#!") => Self::Source,
             () => Self::Text,

@@ -12,6 +12,7 @@ use crate::{
     contents::Contents,
     destination::{Destination, STANDARD_STREAM},
     identity::{Identity, link_chain},
+    os,
 };
 
 #[derive(Default)]
@@ -91,12 +92,25 @@ impl Inputs {
         if self.wildcards.iter().any(matches) {
             return Some(format!("{path:?}, which a wildcard in the command line matches"));
         }
-        let holds_it = |folder: &&PathBuf| {
+        let folder = self.folder_holding(path).filter(|_| !contents.may_be_result())?;
+        Some(format!("{path:?}, which is in the input folder {folder:?}"))
+    }
+
+    /// The input folder in which `path` is plain text that busway is known not to have written.
+    pub(crate) fn folder_with_foreign_text(&self, path: &Path) -> Option<&PathBuf> {
+        let Destination::File(file) = Destination::of(path).ok()? else { return None };
+        let is_foreign = || {
+            Contents::of(&file) == Contents::Text && os::is_marked_as_result(&file) == Some(false)
+        };
+        self.folder_holding(path).filter(|_| is_foreign())
+    }
+
+    fn folder_holding(&self, path: &Path) -> Option<&PathBuf> {
+        let chain = link_chain(path).ok()?;
+        self.folders.iter().find(|folder| {
             let mut above = chain.iter().flat_map(|link| link.ancestors().skip(1));
             Identity::of(folder).is_ok_and(|folder| above.any(|above| folder.is_at(above)))
-        };
-        let folder = self.folders.iter().find(holds_it).filter(|_| !contents.may_be_result())?;
-        Some(format!("{path:?}, which is in the input folder {folder:?}"))
+        })
     }
 }
 

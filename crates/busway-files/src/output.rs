@@ -50,6 +50,12 @@ pub fn check(outputs: &[OutputPath<'_>], inputs: &Inputs) -> anyhow::Result<()> 
             }
             taken.push((flag, identity));
         }
+        if let Some(folder) = inputs.folder_with_foreign_text(path).filter(|_| !output.force) {
+            bail!(
+                "{path:?} is in the input folder {folder:?}, and busway did not write it. Give {flag} \
+                 another name, or add --force"
+            );
+        }
         output.check_replaceable(&destination)?;
         destination.check_writable().with_context(|| cannot_write(path))?;
     }
@@ -64,7 +70,13 @@ impl OutputPath<'_> {
         self.check_replaceable(&destination)?;
         match destination.write(Cursor::new(content)) {
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(None),
-            written => written.map(Some).with_context(|| cannot_write(self.path)),
+            written => {
+                let file = written.with_context(|| cannot_write(self.path))?;
+                if self.kind == OutputKind::Result && matches!(destination, Destination::File(_)) {
+                    os::mark_as_result(&file, content.len());
+                }
+                Ok(Some(file))
+            }
         }
     }
 

@@ -199,6 +199,39 @@ fn both_tools_dumps_are_one_machine_only_if_they_agree() {
 }
 
 #[test]
+fn a_node_whose_output_cannot_be_read_does_not_hide_beside_a_whole_one() {
+    let (good, bad) = (Node::new(&[1, 2], 16), Node::new(&[1, 2], 4));
+    let prefixed = |text: String| text.lines().map(|line| format!("node2: {line}\n")).collect();
+    for unread in [
+        "Failed to initialize NVML: Driver/library version mismatch\n".to_owned(),
+        "NVIDIA-SMI has failed because it couldn't communicate with the NVIDIA driver.\n".into(),
+        "No devices were found\n".into(),
+        "index, pcie.link.width.current\n0, 4\n".into(),
+        prefixed(bad.lspci()),
+        prefixed(bad.smi()),
+    ] {
+        for good in [good.lspci(), good.smi()] {
+            assert!(whole(&format!("{good}{unread}")).is_none(), "{unread}");
+            assert!(whole(&format!("{unread}{good}")).is_none(), "{unread}");
+        }
+    }
+}
+
+#[test]
+fn a_dump_that_stops_between_root_buses_lacks_the_first_iommu_groups() {
+    let root_bus = |bus: &str, group: usize| {
+        format!(
+            "{bus}:00.0 Host bridge [0600]: Advanced Micro Devices, Inc. [AMD] Device [1022:1480]
+\tControl: I/O- Mem- BusMaster-\n\tIOMMU group: {group}\n\n"
+        )
+    };
+    let node = Node::new(&[1], 16).lspci();
+    let start = root_bus("00", 12) + &node[node.find("\n00:01").unwrap() + 1..];
+    assert!(read(&start).omissions().any(|found| found.contains("IOMMU groups 0 to 11")));
+    assert!(whole(&(start + &root_bus("40", 0))).is_some());
+}
+
+#[test]
 fn a_gpu_that_the_driver_has_lost_is_an_omission() {
     let (node, rest) = (Node::new(&[1, 2], 16), Node::new(&[1], 16));
     for (text, reason) in [

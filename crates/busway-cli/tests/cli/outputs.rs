@@ -140,6 +140,11 @@ fn no_output_replaces_what_the_childs_command_line_names() {
         ("train.py", "sh -c 'echo $PWD/train.py'"),
         ("train.py", "sh -c 'echo *.py'"),
         ("train.py", "echo \"exec(open('train.py').read())\""),
+        ("train.py", "sh -c 'cat tr[ae]in.py'"),
+        ("train.py", "sh -c 'cat tr{e,a}in.{c,py}'"),
+        ("train.py", "sh -c 'cat tr{a..e}in.py'"),
+        ("train.py", "sh -c 'cat * | wc'"),
+        ("train.py", "sh -c 'cat tra*'"),
         ("train.py", "echo -m train"),
         ("train.py", "cat < train.py"),
         ("pkg/cli.py", "echo -m pkg.cli"),
@@ -215,6 +220,29 @@ fn a_command_can_be_run_again_with_the_same_output() {
     ] {
         Project::new().run(&format!("busway {line} && busway {line}"));
     }
+}
+
+#[test]
+fn plain_text_is_told_from_an_earlier_result_where_files_can_be_marked() {
+    let project = Project::new();
+    let path = project.path("model/merges.txt");
+    fs::write(&path, "a b\n").unwrap();
+    let has_attributes =
+        rustix::fs::setxattr(&path, "user.test", b"", rustix::fs::XattrFlags::empty()).is_ok();
+    for line in [
+        "compare nodes/* -o nodes/fleet.txt",
+        "report traces/* -o traces/report.txt",
+        "run -o pkg/summary.txt -- sh -c 'echo pkg/*.txt'",
+    ] {
+        project.run(&format!("busway {line}"));
+        assert_eq!(
+            project.output(&format!("busway {line}")).status.success(),
+            has_attributes,
+            "{line}"
+        );
+    }
+    project.output("busway fit model --vram 24GB --vram-rate 900GB/s -o model/merges.txt");
+    assert_eq!(project.read("model/merges.txt") == "a b\n", has_attributes);
 }
 
 #[test]

@@ -10,7 +10,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use rustix::fs::{Access, OFlags};
+use rustix::{
+    fs::{Access, OFlags, XattrFlags},
+    io::Errno,
+};
 use tempfile::NamedTempFile;
 
 pub use std::os::fd::AsFd as Stream;
@@ -91,5 +94,24 @@ pub fn copy_access(old: &Path, new: &File) {
         let _ = fchown(new, Some(old.uid()), Some(old.gid()))
             .or_else(|_| fchown(new, None, Some(old.gid())));
         let _ = new.set_permissions(old.permissions());
+    }
+}
+
+/// An extended attribute that holds the length of the result that busway wrote to a file.
+const RESULT_LEN: &str = "user.busway.result_length";
+
+/// Failures are ignored, since some file systems keep no extended attributes.
+pub fn mark_as_result(file: &File, len: usize) {
+    let _ =
+        rustix::fs::fsetxattr(file, RESULT_LEN, len.to_string().as_bytes(), XattrFlags::empty());
+}
+
+/// Whether busway wrote the file as it is now, or `None` if its file system cannot tell.
+pub fn is_marked_as_result(path: &Path) -> Option<bool> {
+    let mut value = [0; 20];
+    match rustix::fs::getxattr(path, RESULT_LEN, &mut value) {
+        Ok(len) => Some(value[..len] == *path.metadata().ok()?.len().to_string().as_bytes()),
+        Err(Errno::NOTSUP) => None,
+        Err(_) => Some(false),
     }
 }

@@ -75,3 +75,10 @@ pub fn new_draft(folder: &Path) -> io::Result<NamedTempFile> {
 
 /// The new file inherits its folder's access control list.
 pub fn copy_access(_: &Path, _: &File) {}
+
+pub fn mark_as_result(_: &File, _: usize) {}
+
+/// Results are not marked on Windows.
+pub fn is_marked_as_result(_: &Path) -> Option<bool> {
+    None
+}

@@ -58,6 +58,7 @@ pub struct Device {
     pub port: Port,
     pub secondary_bus: Option<String>,
     pub numa_node: Option<usize>,
+    pub iommu_group: Option<usize>,
     pub is_virtual: bool,
     /// How many lines follow its first.
     pub lines: usize,
@@ -203,6 +204,10 @@ impl Device {
             "LnkCtl2:" => port.target_generation = after(rest, "Speed: ").and_then(generation_in),
             "MaxPayload" => port.max_payload = after(rest, "").and_then(|bytes| bytes.parse().ok()),
             "ACSCtl:" => port.redirects_peers = Some(rest.contains("ReqRedir+")),
+            "IOMMU" => {
+                self.iommu_group =
+                    rest.strip_prefix("group: ").and_then(|group| group.parse().ok());
+            }
             "NUMA" => self.numa_node = after(rest, "node: ").and_then(|node| node.parse().ok()),
             "CESta:" | "UESta:" => {
                 for flag in rest.split(' ').filter_map(|flag| flag.strip_suffix('+')) {

@@ -34,6 +34,9 @@ impl Dump {
             self.is_in_entry = true;
         } else if let Some(cpu) = line.strip_prefix("model name : ") {
             self.cpu = Some(cpu.to_owned());
+        } else if rest.contains("LnkSta: ") || rest.contains("LnkCap: ") {
+            // A prefix, such as pdsh's or grep's, hides which device the line belongs to.
+            self.has_stray_lines = true;
         } else if let Some(device) =
             last.filter(|last| self.is_in_entry && !last.repeats(key, rest))
         {

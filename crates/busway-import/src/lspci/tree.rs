@@ -8,6 +8,10 @@ use super::device::{Device, bus_of};
 
 /// No real path is deeper, and a loop of bridges must end.
 const MAX_DEPTH: usize = 32;
+/// This many IOMMU groups may belong to devices that are not PCI devices.
+const FEW_GROUPS: usize = 4;
+/// The vendors of Intel's and AMD's host bridges.
+const X86_VENDORS: [u16; 2] = [Port::INTEL, 0x1022];
 
 #[derive(Default)]
 pub struct Tree {
@@ -110,6 +114,16 @@ impl Tree {
         machine
     }
 
+    /// Linux numbers the groups from zero, and on x86 servers often starts at the last root bus. So a
+    /// dump that stops between two root buses lacks the lowest numbers.
+    fn first_iommu_group(&self) -> Option<usize> {
+        let host = &self.devices.values().next()?.port;
+        let is_x86 = host.vendor.is_some_and(|vendor| X86_VENDORS.contains(&vendor))
+            || host.name.as_ref().is_some_and(|name| name.contains("[AMD]"));
+        let groups = self.devices.values().filter_map(|device| device.iommu_group);
+        groups.min().filter(|_| self.is_own_machine && is_x86)
+    }
+
     /// Returns why the list of devices is incomplete, if it is.
     pub fn omission(&self) -> Option<String> {
         let last_bus = bus_of(self.devices.keys().next_back()?);
@@ -131,6 +145,11 @@ impl Tree {
             Some(format!(
                 "The output of lspci stops before the devices below {}.",
                 above.port.address
+            ))
+        } else if let Some(lowest) = self.first_iommu_group().filter(|&group| group > FEW_GROUPS) {
+            Some(format!(
+                "The output of lspci lacks the devices of IOMMU groups 0 to {}.",
+                lowest - 1
             ))
         } else {
             (self.lacks_start

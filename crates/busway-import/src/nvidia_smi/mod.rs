@@ -11,6 +11,19 @@ use entry::{Entry, Line};
 /// What nvidia-smi prints in place of the entry of a GPU that does not answer.
 const NO_HANDLE: &str = "Unable to determine the device handle for";
 
+/// What it prints in place of its whole output when the driver does not answer.
+const FAILURES: [&str; 6] = [
+    "Failed to initialize NVML",
+    "NVIDIA-SMI has failed",
+    "NVIDIA-SMI couldn't find",
+    "No devices were found",
+    "nvidia-smi: command not found",
+    "nvidia-smi: not found",
+];
+
+/// Parts of its other formats, and of this one behind a prefix such as pdsh's.
+const UNREAD: [&str; 2] = ["pcie.link.", " Attached GPUs : "];
+
 #[derive(Default)]
 pub struct Dump {
     listings: Vec<Listing>,
@@ -31,6 +44,7 @@ struct Listing {
     /// It is from `--unit`, which lists no GPUs.
     is_of_units: bool,
     has_stray_lines: bool,
+    has_failed: bool,
     has_unreachable_gpu: bool,
 }
 
@@ -52,6 +66,10 @@ impl Dump {
             self.is_in_entry = true;
         } else if line.contains(NO_HANDLE) {
             self.listing(|_| false).has_unreachable_gpu = true;
+        } else if FAILURES.iter().any(|failure| line.contains(failure)) {
+            self.listing(|_| false).has_failed = true;
+        } else if UNREAD.iter().any(|part| line.contains(part)) {
+            self.listing(|_| false).has_stray_lines = true;
         } else if let Some((key, value)) = line.split_once(" : ") {
             self.read_value(key, value);
         } else if !line.is_empty() {
@@ -120,6 +138,7 @@ impl Dump {
             self.listings = Vec::from_iter(fullest.map(|listing| Listing {
                 has_unreachable_gpu,
                 has_stray_lines: false,
+                has_failed: false,
                 ..listing
             }));
         }
@@ -147,6 +166,7 @@ impl Listing {
             _ if self.has_unreachable_gpu => {
                 "nvidia-smi could not reach one of the GPUs.".to_owned()
             }
+            _ if self.has_failed => "It holds a run of nvidia-smi that failed.".to_owned(),
             (Some(attached), _) if attached != found => {
                 format!(
                     "The output of nvidia-smi says `Attached GPUs: {attached}`, and lists {found}."
@@ -157,7 +177,7 @@ impl Listing {
                 format!("The output of nvidia-smi stops within the entry for {address}.")
             }
             _ if self.has_stray_lines => {
-                "Some of nvidia-smi's lines come without their GPU's first line.".to_owned()
+                "Some of nvidia-smi's lines come without their GPU's first line, or in another format.".to_owned()
             }
             _ => return None,
         })
