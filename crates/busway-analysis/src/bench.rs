@@ -12,9 +12,8 @@ use serde::Serialize;
 
 use crate::check::{Check, check};
 
-#[derive(Debug, Clone, PartialEq, Serialize)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct Bench {
-    #[serde(flatten)]
     pub check: Check,
     pub results: Vec<Row>,
     pub curves: Vec<Curve>,

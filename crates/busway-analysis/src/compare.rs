@@ -3,35 +3,61 @@
 use std::collections::BTreeMap;
 
 use busway_data::{
-    Bytes, Nanos, cases,
-    machine::Machine,
+    Bytes, Link, Nanos, Rate, cases,
+    machine::{Iommu, Machine},
     measurement::{Key, Measurement},
+    trace::Direction,
 };
 use serde::Serialize;
 
 use crate::{
     Verdict,
-    check::{GpuCheck, check},
+    check::{GpuCheck, Unchecked, check},
+    findings::Finding,
 };
 
-/// Runs on one machine differ by this much.
+/// Repeated runs on one machine differ by up to this share.
 const NOISE: f64 = 0.05;
 
-#[derive(Debug, Clone, PartialEq, Serialize)]
+/// Every pair in a comparison has the first machine's value first.
+#[derive(Debug, Clone, PartialEq)]
 pub struct Comparison {
     pub files: [String; 2],
-    /// The answer, a sentence for each GPU that differs.
-    pub explanation: Vec<String>,
+    pub unchecked: [Vec<Unchecked>; 2],
+    pub gpu_counts: [usize; 2],
+    /// Only the GPUs that differ are listed.
+    pub gpus: Vec<GpuComparison>,
     pub differences: Vec<Difference>,
-    /// Cases that differ by more than their noise, largest change first.
+    /// The cases that differ by more than their noise, the largest change first.
     pub changes: Vec<Change>,
     pub unchanged_cases: usize,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize)]
-pub struct Difference {
-    pub what: String,
-    pub values: [Option<String>; 2],
+/// What explains the difference between the GPUs in the same position.
+#[derive(Debug, Clone, PartialEq)]
+pub struct GpuComparison {
+    pub index: usize,
+    /// The first direction in which pinned throughput clearly differs.
+    pub pinned_rates: Option<(Direction, [Rate; 2])>,
+    pub links: Option<[Link; 2]>,
+    /// The worst problem that only that machine has.
+    pub own_problems: [Option<Finding>; 2],
+}
+
+/// A property that the two machines do not share. The `usize` is a GPU's index.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Difference {
+    GpuCount([usize; 2]),
+    Cpu([Option<String>; 2]),
+    UsableCores([Option<usize>; 2]),
+    NumaNodes([Option<usize>; 2]),
+    IsVirtual([bool; 2]),
+    Kernel([Option<String>; 2]),
+    Driver([Option<String>; 2]),
+    Model(usize, [Option<String>; 2]),
+    Link(usize, [Option<Link>; 2]),
+    Iommu(usize, [Option<Iommu>; 2]),
+    Verdict(usize, [Verdict; 2]),
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize)]
@@ -46,85 +72,68 @@ pub struct Change {
 }
 
 pub fn compare(pair: [(&str, &Machine); 2]) -> Comparison {
-    let (names, machines) = (pair.map(|side| side.0), pair.map(|side| side.1));
+    let machines = pair.map(|side| side.1);
     let checks = machines.map(|machine| check(machine, None));
-    let mut explanation = Vec::new();
-    for (name, check) in names.iter().zip(&checks) {
-        explanation.extend(
-            check
-                .unchecked()
-                .map(|reason| format!("Only part of {name} can be compared. {reason}")),
-        );
+    let gpus = checks.each_ref().map(|check| &check.gpus[..]);
+    let gpu_pairs = || gpus[0].iter().zip(gpus[1]).map(<[_; 2]>::from);
+    let common = common_measurements(machines, gpus);
+    let mut changes: Vec<_> = common.iter().copied().filter_map(change).collect();
+    changes.sort_by(|a, b| b.ratio.ln().abs().total_cmp(&a.ratio.ln().abs()));
+    Comparison {
+        files: pair.map(|side| side.0.to_owned()),
+        unchecked: checks.each_ref().map(|check| check.unchecked().collect()),
+        gpu_counts: gpus.map(<[_]>::len),
+        gpus: gpu_pairs().filter_map(|gpus| compare_gpus(machines, gpus)).collect(),
+        differences: (host_differences(machines).into_iter())
+            .chain(gpu_pairs().flat_map(gpu_differences))
+            .flatten()
+            .collect(),
+        unchanged_cases: common.len() - changes.len(),
+        changes,
     }
-    let checks = checks.map(|check| check.gpus);
-    let mut differences = Vec::new();
-    let mut note = |what: String, values: [Option<String>; 2]| {
-        if values[0] != values[1] {
-            differences.push(Difference { what, values });
-        }
-    };
-    let text = |value: Option<usize>| value.map(|value| value.to_string());
+}
+
+fn if_different<T: PartialEq>(values: [T; 2]) -> Option<[T; 2]> {
+    (values[0] != values[1]).then_some(values)
+}
+
+fn host_differences(machines: [&Machine; 2]) -> [Option<Difference>; 7] {
     let hosts = machines.map(|machine| &machine.host);
-    note("GPUs".into(), machines.map(|machine| text(Some(machine.gpus.len()))));
-    note("CPU".into(), hosts.map(|host| host.cpu.clone()));
-    note("usable cores".into(), hosts.map(|host| text(host.usable_cores)));
-    note("NUMA nodes".into(), hosts.map(|host| text(host.numa_nodes)));
-    note(
-        "virtual machine".into(),
-        hosts.map(|host| Some(if host.is_virtual { "yes" } else { "no" }.to_owned())),
-    );
-    note("kernel".into(), hosts.map(|host| host.kernel.clone()));
-    note("driver".into(), hosts.map(|host| host.driver.clone()));
+    [
+        if_different(machines.map(|machine| machine.gpus.len())).map(Difference::GpuCount),
+        if_different(hosts.map(|host| host.cpu.clone())).map(Difference::Cpu),
+        if_different(hosts.map(|host| host.usable_cores)).map(Difference::UsableCores),
+        if_different(hosts.map(|host| host.numa_nodes)).map(Difference::NumaNodes),
+        if_different(hosts.map(|host| host.is_virtual)).map(Difference::IsVirtual),
+        if_different(hosts.map(|host| host.kernel.clone())).map(Difference::Kernel),
+        if_different(hosts.map(|host| host.driver.clone())).map(Difference::Driver),
+    ]
+}
 
-    if checks[0].len() != checks[1].len() {
-        explanation.push(format!(
-            "{} has {} GPUs, and {} has {}.",
-            names[0],
-            checks[0].len(),
-            names[1],
-            checks[1].len()
-        ));
-    }
-    for (first, second) in checks[0].iter().zip(&checks[1]) {
-        let (gpus, what) = ([first, second], |what| format!("GPU {}: {what}", first.index));
-        note(what("model"), gpus.map(|gpu| gpu.name.clone()));
-        note(what("link"), gpus.map(|gpu| gpu.link.map(|link| link.to_string())));
-        note(
-            what("IOMMU"),
-            gpus.map(|gpu| gpu.gpu.iommu.map(|iommu| format!("{iommu:?}").to_lowercase())),
-        );
-        note(what("verdict"), gpus.map(|gpu| Some(gpu.verdict.id().to_owned())));
-        explanation.extend(explain(names, machines, gpus));
-    }
+fn gpu_differences(gpus: [&GpuCheck; 2]) -> [Option<Difference>; 4] {
+    let index = gpus[0].index;
+    [
+        if_different(gpus.map(|gpu| gpu.name.clone())).map(|pair| Difference::Model(index, pair)),
+        if_different(gpus.map(|gpu| gpu.link)).map(|pair| Difference::Link(index, pair)),
+        if_different(gpus.map(|gpu| gpu.gpu.iommu)).map(|pair| Difference::Iommu(index, pair)),
+        if_different(gpus.map(|gpu| gpu.verdict)).map(|pair| Difference::Verdict(index, pair)),
+    ]
+}
 
-    // A GPU is matched with the one in the same place, whatever its number.
-    let renumber = |index: usize| {
-        Some(checks[0].get(checks[1].iter().position(|gpu| gpu.index == index)?)?.index)
-    };
-    let (first, second) = (largest_sizes(machines[0]), largest_sizes(machines[1]));
+/// Pairs up the cases that both machines measured. GPUs are matched by position, not by index.
+fn common_measurements<'a>(
+    machines: [&'a Machine; 2],
+    gpus: [&[GpuCheck]; 2],
+) -> Vec<[&'a Measurement; 2]> {
+    let renumber =
+        |index: usize| Some(gpus[0].get(gpus[1].iter().position(|gpu| gpu.index == index)?)?.index);
+    let [first, second] = machines.map(largest_sizes);
     let counterpart = |key: &Key| {
         let renumbered =
             |index: Option<usize>| index.map_or(Some(None), |index| renumber(index).map(Some));
         first.get(&Key { gpu: renumbered(key.gpu)?, peer: renumbered(key.peer)?, ..key.clone() })
     };
-    let pairs: Vec<_> =
-        second.iter().filter_map(|(key, &after)| Some([*counterpart(key)?, after])).collect();
-    let mut changes: Vec<_> = pairs.iter().copied().filter_map(change).collect();
-    changes.sort_by(|a, b| b.ratio.ln().abs().total_cmp(&a.ratio.ln().abs()));
-    if explanation.is_empty() {
-        explanation.push(match changes.first() {
-            None if pairs.is_empty() => "The links and their verdicts agree. There are no measurements in common.".to_owned(),
-            None => "The links and their rates agree.".to_owned(),
-            Some(_) => "The links agree, so the differences below come from the host, the GPU itself or the software.".to_owned(),
-        });
-    }
-    Comparison {
-        files: names.map(str::to_owned),
-        explanation,
-        differences,
-        unchanged_cases: pairs.len() - changes.len(),
-        changes,
-    }
+    second.iter().filter_map(|(key, &after)| Some([*counterpart(key)?, after])).collect()
 }
 
 fn largest_sizes(machine: &Machine) -> BTreeMap<&Key, &Measurement> {
@@ -144,46 +153,21 @@ fn change(pair: [&Measurement; 2]) -> Option<Change> {
     })
 }
 
-fn explain(names: [&str; 2], machines: [&Machine; 2], gpus: [&GpuCheck; 2]) -> Option<String> {
-    let mut parts = Vec::new();
-    let rates = |case| {
-        Some([
-            machines[0].rate(case, Some(gpus[0].index))?,
-            machines[1].rate(case, Some(gpus[1].index))?,
-        ])
-    };
-    let differing = [("uploads", cases::UP_PINNED), ("downloads", cases::DOWN_PINNED)]
+fn compare_gpus(machines: [&Machine; 2], gpus: [&GpuCheck; 2]) -> Option<GpuComparison> {
+    let pinned_rates = [(Direction::Up, cases::UP_PINNED), (Direction::Down, cases::DOWN_PINNED)]
         .into_iter()
-        .find_map(|(what, case)| {
-            Some((what, rates(case).filter(|[a, b]| (b.0 / a.0).ln().abs() > 2.0 * NOISE)?))
+        .find_map(|(direction, case)| {
+            let rate = |side: usize| machines[side].rate(case, Some(gpus[side].index));
+            let [first, second] = [rate(0)?, rate(1)?];
+            ((second.0 / first.0).ln().abs() > 2.0 * NOISE).then_some((direction, [first, second]))
         });
-    if let Some((what, [first, second])) = differing {
-        parts.push(format!(
-            "Pinned {what} reach {second} in {}, {:.2}× the {first} in {}.",
-            names[1],
-            second.0 / first.0,
-            names[0]
-        ));
-    }
-    match gpus[0].link.zip(gpus[1].link) {
-        Some((first, second)) if first != second => {
-            parts.push(format!(
-                "The link is {second} in {}, and {first} in {}: {:.2}× the line rate.",
-                names[1],
-                names[0],
-                second.rate().0 / first.rate().0
-            ));
-        }
-        Some((link, _)) if !parts.is_empty() => parts.push(format!("Both links are {link}.")),
-        _ => {}
-    }
-    for side in 0..2 {
-        let is_own = |id| gpus[1 - side].findings.iter().all(|other| other.id != id);
-        let own = gpus[side]
-            .findings
-            .iter()
-            .find(|finding| finding.verdict != Verdict::Healthy && is_own(finding.id));
-        parts.extend(own.map(|finding| format!("Only in {}: {}", names[side], finding.headline)));
-    }
-    (!parts.is_empty()).then(|| format!("GPU {}: {}", gpus[0].index, parts.join(" ")))
+    let links = gpus[0].link.zip(gpus[1].link).map(<[_; 2]>::from);
+    let own_problems = [0, 1].map(|side| {
+        let is_own = |id| gpus[1 - side].findings.iter().all(|other| other.id() != id);
+        gpus[side].findings.iter().find(|found| found.is_problem() && is_own(found.id())).cloned()
+    });
+    let differs = pinned_rates.is_some()
+        || links.and_then(if_different).is_some()
+        || own_problems.iter().any(Option::is_some);
+    differs.then_some(GpuComparison { index: gpus[0].index, pinned_rates, links, own_problems })
 }

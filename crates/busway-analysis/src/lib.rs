@@ -1,4 +1,6 @@
-//! busway's verdicts and findings. Each is a pure function of saved data.
+//! busway's verdicts and findings, as typed data. Each is a pure function of saved data.
+//!
+//! Nothing here is a sentence: `busway-render` has the wording, and the JSON that contains it.
 
 #![forbid(unsafe_code)]
 
@@ -7,17 +9,13 @@ pub mod check;
 pub mod compare;
 pub mod experiments;
 pub mod figure;
-mod findings;
+pub mod findings;
 pub mod fit;
 pub mod fleet;
 pub mod gate;
-pub mod ladder;
 pub mod path;
 pub mod report;
+pub mod throughput;
+mod verdict;
 
-pub use findings::{Finding, Fix, Verdict};
-
-/// Such as `87%`.
-pub fn percent(share: f64) -> String {
-    format!("{:.0}%", 100.0 * share)
-}
+pub use verdict::Verdict;

@@ -46,7 +46,18 @@ pub struct Path {
 }
 
 impl Hop {
-    pub fn is_real(&self) -> bool {
+    fn between(port: &Port, device: &Port) -> Self {
+        Self {
+            kind: HopKind::Uplink,
+            best: port.capability.zip(device.capability).map(|(port, device)| port.with(device)),
+            state: device.state.or(port.state),
+            port: port.clone(),
+            device: device.clone(),
+            is_narrowest: false,
+        }
+    }
+
+    pub fn is_physical(&self) -> bool {
         matches!(self.kind, HopKind::Slot | HopKind::Uplink)
     }
 }
@@ -90,19 +101,23 @@ impl Path {
             Link::new(view.card_generation.unwrap_or(card.generation()), card.width())
         });
 
-        let real = || hops.iter().filter(|hop| hop.is_real());
+        let physical = || hops.iter().filter(|hop| hop.is_physical());
         let is_whole = ports.len() % 2 == 0 && ports.first().is_some_and(|top| top.is_root);
-        let best_of_hops = narrowest(real().filter_map(|hop| hop.best));
-        let ceiling = best_of_hops.filter(|_| is_whole && real().all(|hop| hop.best.is_some()));
+        let best_of_hops = narrowest(physical().filter_map(|hop| hop.best));
+        let ceiling = best_of_hops.filter(|_| is_whole && physical().all(|hop| hop.best.is_some()));
         let own_state = view.state.or(card_port.and_then(|port| port.state));
-        let state = narrowest(own_state.into_iter().chain(real().filter_map(|hop| hop.state)));
+        let state = narrowest(own_state.into_iter().chain(physical().filter_map(|hop| hop.state)));
         if let Some(hop) = hops
             .iter_mut()
-            .find(|hop| hop.is_real() && hop.best.is_some() && hop.best == best_of_hops)
+            .find(|hop| hop.is_physical() && hop.best.is_some() && hop.best == best_of_hops)
         {
             hop.is_narrowest = true;
         }
         Self { card, ceiling, best_seen: best_of_hops.or(view.best).or(card), state, hops }
+    }
+
+    pub fn has_tunnel(&self) -> bool {
+        self.hops.iter().any(|hop| hop.kind == HopKind::Tunnel)
     }
 
     pub fn slot(&self) -> Option<&Hop> {
@@ -110,21 +125,8 @@ impl Path {
     }
 
     /// The link that a copy meets: as trained if that was read under load, else the best.
-    pub fn in_effect(&self, gpu: &Gpu) -> Option<Link> {
+    pub fn effective_link(&self, gpu: &Gpu) -> Option<Link> {
         self.state.filter(|_| gpu.load.is_loaded()).or(self.best_seen)
-    }
-}
-
-impl Hop {
-    fn between(port: &Port, device: &Port) -> Self {
-        Self {
-            kind: HopKind::Uplink,
-            best: port.capability.zip(device.capability).map(|(port, device)| port.with(device)),
-            state: device.state.or(port.state),
-            port: port.clone(),
-            device: device.clone(),
-            is_narrowest: false,
-        }
     }
 }
 

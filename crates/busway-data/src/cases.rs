@@ -66,3 +66,7 @@ cases! {
 pub fn is_latency(case: &str) -> bool {
     case.starts_with("latency/")
 }
+
+pub fn is_pinned_copy(case: &str) -> bool {
+    [UP_PINNED, DOWN_PINNED].contains(&case)
+}

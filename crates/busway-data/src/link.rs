@@ -42,6 +42,8 @@ impl Link {
     pub const SUSPECT: f64 = 0.60;
     /// A shorter copy is timed largely by its latency.
     pub const FILLING_COPY: Bytes = Bytes(4 << 20);
+    /// The link that predictions use when the input shows none.
+    pub const ASSUMED: Self = Self { generation: 4, width: 16 };
     pub const FASTEST: Self = Self { generation: GENERATIONS.len() as u8, width: 16 };
 
     pub fn new(generation: u8, width: u8) -> Option<Self> {
@@ -104,7 +106,7 @@ impl Link {
     }
 
     /// The lesser links on which `rate` would be healthy, changing only the speed or only the width.
-    pub fn lesser_fitting(self, rate: Rate) -> Vec<Self> {
+    pub fn slower_matching(self, rate: Rate) -> Vec<Self> {
         let slower = (1..self.generation).map(|generation| Self { generation, ..self });
         let narrower = [1, 2, 4, 8]
             .into_iter()
@@ -114,7 +116,7 @@ impl Link {
     }
 
     /// DCGM's limit: 8 replays a minute on Gen3 x16, and in proportion on other links.
-    pub fn allowed_replays_a_minute(self) -> f64 {
+    pub fn allowed_replays_per_minute(self) -> f64 {
         (8.0 * self.rate().0 / Self { generation: 3, width: 16 }.rate().0).max(1.0)
     }
 }

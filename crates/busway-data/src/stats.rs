@@ -4,6 +4,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::Nanos;
 
+/// A speed-up below this ratio is not reported as a gain.
+pub const CLEAR_GAIN: f64 = 1.1;
+
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Timing {
     #[serde(rename = "median_ns")]
@@ -14,6 +17,15 @@ pub struct Timing {
 }
 
 impl Timing {
+    /// The median in nanoseconds. It is at least one, so that it can be a divisor.
+    pub fn nanos(self) -> f64 {
+        self.median.0.max(1) as f64
+    }
+
+    pub fn per_second(self) -> f64 {
+        1e9 / self.nanos()
+    }
+
     /// `None` without samples.
     pub fn of(samples: &[Nanos]) -> Option<Self> {
         let times: Vec<_> = samples.iter().map(|time| time.0 as f64).collect();

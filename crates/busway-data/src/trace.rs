@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, num::NonZeroU64, sync::Arc};
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
 
 use crate::{
     counters::{Allocated, Counts},
@@ -220,6 +220,18 @@ impl Direction {
 impl HostMemory {
     pub fn id(self) -> &'static str {
         ["pageable", "pinned", "managed", "staged", "unknown", "none"][self as usize]
+    }
+}
+
+impl Serialize for Direction {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.id().serialize(serializer)
+    }
+}
+
+impl Serialize for HostMemory {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.id().serialize(serializer)
     }
 }
 

@@ -46,6 +46,13 @@ impl Bytes {
     }
 }
 
+impl Nanos {
+    /// A negative time becomes zero.
+    pub fn clamped(nanoseconds: i64) -> Self {
+        Self(nanoseconds.max(0) as u64)
+    }
+}
+
 impl From<Duration> for Nanos {
     fn from(time: Duration) -> Self {
         Self(time.as_nanos().try_into().unwrap_or(u64::MAX))

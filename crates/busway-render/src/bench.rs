@@ -11,8 +11,14 @@ use busway_data::{
     Rate, cases,
     measurement::{Cause, Failure, Key, Measurement},
 };
+use serde::Serialize;
 
-use crate::{Block, Document, Render, check, document::Chart, or_blank};
+use crate::{
+    check,
+    document::{Block, Chart, Document, Render},
+    format::{or_blank, percent},
+    json::{ToJson, object},
+};
 
 impl Render for Bench {
     fn document(&self) -> Document {
@@ -28,6 +34,18 @@ impl Render for Bench {
         failures(&self.failures, &mut document);
         check::describe_host(&self.check.host, &mut document);
         document
+    }
+}
+
+impl ToJson for Bench {
+    fn to_json(&self) -> impl Serialize {
+        object! {
+            #[serde(flatten)]
+            check: self.check.to_json(),
+            results: &self.results,
+            curves: &self.curves,
+            failures: &self.failures,
+        }
     }
 }
 
@@ -94,7 +112,7 @@ fn curves(bench: &Bench, gpu: &GpuCheck, document: &mut Document) {
         row("fitted latency".to_owned(), &|curve| or_blank(curve.model.map(|model| model.latency))),
         row("fitted rate".to_owned(), &|curve| or_blank(curve.model.map(|model| model.rate))),
         row("worst misfit".to_owned(), &|curve| {
-            or_blank(curve.model.map(|model| busway_analysis::percent(model.worst_error)))
+            or_blank(curve.model.map(|model| percent(model.worst_error)))
         }),
     ];
     let header: Vec<_> =

@@ -2,10 +2,9 @@
 
 use busway_analysis::bench::Bench;
 use busway_data::measurement::Key;
-use serde::Serialize;
 use serde_json::Value;
 
-use crate::or_blank;
+use crate::{format::or_blank, json::ToJson};
 
 const HEADER: [&str; 13] = [
     "case",
@@ -60,7 +59,7 @@ pub fn to_csv(bench: &Bench) -> String {
 }
 
 /// A row for each figure of the JSON, under its path there. Their shapes differ too much for columns.
-pub fn figures_to_csv(result: &impl Serialize) -> String {
+pub fn figures_to_csv(result: &impl ToJson) -> String {
     fn add(path: String, value: &Value, rows: &mut Vec<Vec<String>>) {
         let within = |name: &dyn ToString| format!("{path}/{}", name.to_string());
         match value {
@@ -76,7 +75,11 @@ pub fn figures_to_csv(result: &impl Serialize) -> String {
         }
     }
     let mut rows = vec![vec!["path".to_owned(), "value".to_owned()]];
-    add(String::new(), &serde_json::to_value(result).expect("a result is JSON"), &mut rows);
+    add(
+        String::new(),
+        &serde_json::to_value(result.to_json()).expect("a result is JSON"),
+        &mut rows,
+    );
     write(rows.into_iter())
 }
 

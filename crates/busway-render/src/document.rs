@@ -1,7 +1,9 @@
 //! The one shape that every result takes before it is drawn.
 
-use busway_analysis::{Finding, Verdict};
+use busway_analysis::Verdict;
 use busway_data::{Bytes, Rate};
+
+use crate::message::Message;
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Document(pub Vec<Block>);
@@ -22,7 +24,7 @@ pub enum Block {
         purpose: String,
         command: String,
     },
-    Findings(Vec<Finding>),
+    Findings(Vec<Callout>),
     /// Drawn to one scale.
     Bars(Vec<Bar>),
     /// From the GPU towards the CPU.
@@ -32,9 +34,41 @@ pub enum Block {
     /// Any other lines, which text also leaves to a table.
     Plot(Plot),
     /// Only HTML draws it.
-    Timeline(crate::report::Timeline),
+    Timeline(Timeline),
     /// Text leaves it to the table beside it.
     Memories(Box<MemoryChart>),
+}
+
+/// A finding as it is drawn. With a `Healthy` verdict it is drawn as a note.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Callout {
+    pub verdict: Verdict,
+    pub message: Message,
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Timeline {
+    pub span: i64,
+    /// The first stands for merged work.
+    pub labels: Vec<String>,
+    pub lanes: Vec<Lane>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Lane {
+    pub title: String,
+    /// An index into the kinds of lane, which picks the colour.
+    pub kind: usize,
+    pub spans: Vec<Span>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Span {
+    pub start: i64,
+    pub end: i64,
+    /// The part of it in which nothing ran.
+    pub idle: i64,
+    pub label: usize,
 }
 
 /// A kernel, L2 and the memories behind it.

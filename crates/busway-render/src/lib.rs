@@ -9,9 +9,10 @@ mod csv;
 mod document;
 mod experiments;
 mod fit;
+mod format;
 mod html;
 mod json;
-mod prometheus;
+mod message;
 pub mod report;
 mod round_trip;
 mod run_summary;
@@ -20,10 +21,11 @@ pub mod trace_report;
 pub mod traffic;
 
 pub use crate::csv::{figures_to_csv, to_csv};
+pub use check::to_prometheus;
 pub use document::{Block, Document, Render};
 pub use html::to_html;
-pub use json::versioned;
-pub use prometheus::to_prometheus;
+pub use json::{ToJson, versioned};
+pub use message::Describe;
 pub use text::{printable, to_text};
 
 /// Whether a file's text starts as a result in JSON, HTML or Perfetto's format does.
@@ -32,13 +34,4 @@ pub fn is_result(text: &str) -> bool {
         text.strip_prefix('{').is_some_and(|rest| rest.trim_start().starts_with("\"schema\":"));
     let is_page = text.starts_with(maud::DOCTYPE.0) && text.contains("<title>busway ");
     is_json || is_page || report::is_export(text)
-}
-
-/// Such as `1 GPU` or `8 GPUs`.
-fn counted(count: usize, noun: &str) -> String {
-    format!("{} {noun}{}", busway_data::Count(count as u64), if count == 1 { "" } else { "s" })
-}
-
-fn or_blank(value: Option<impl ToString>) -> String {
-    value.map(|value| value.to_string()).unwrap_or_default()
 }

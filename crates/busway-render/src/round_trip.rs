@@ -2,21 +2,18 @@
 
 use busway_data::{
     round_trip::{Legs, RoundTrip},
-    stats::Timing,
+    stats::{CLEAR_GAIN, Timing},
 };
 
-use crate::{Document, Render};
-
-/// A smaller ratio than this is not called a gain.
-const CLEAR_GAIN: f64 = 1.1;
+use crate::{
+    document::{Document, Render},
+    format::{or_blank, with_spread},
+};
 
 impl Render for RoundTrip {
     fn document(&self) -> Document {
         let speed_up = |legs: &Legs| self.plain.total().0 as f64 / legs.total().0.max(1) as f64;
-        let rate = |leg: Timing| {
-            let rate = self.bytes.per(leg.median).map(|rate| rate.to_string()).unwrap_or_default();
-            format!("{rate} ±{:2.0}%", 100.0 * leg.spread)
-        };
+        let rate = |copy: Timing| with_spread(or_blank(self.bytes.per(copy.median)), copy);
         let row = |(route, legs): (&str, &Legs)| {
             vec![
                 route.to_owned(),

@@ -5,7 +5,7 @@ use busway_data::{
     run_summary::{Copies, RunSummary},
 };
 
-use crate::{Document, Render};
+use crate::document::{Document, Render};
 
 impl Render for RunSummary {
     fn document(&self) -> Document {

@@ -1,13 +1,10 @@
 //! Documents as terminal text.
 
-use busway_analysis::{Finding, Verdict};
+use busway_analysis::Verdict;
 use comfy_table::{CellAlignment, Table, presets};
 use textwrap::Options;
 
-use crate::{
-    Block, Document,
-    document::{Bar, figure_columns},
-};
+use crate::document::{Bar, Block, Callout, Document, figure_columns};
 
 const WIDTH: usize = 100;
 const BAR_CELLS: f64 = 16.0;
@@ -62,16 +59,13 @@ fn wrapped(text: &str, first: &str, rest: &str) -> String {
     textwrap::fill(&printable(text), options.word_splitter(textwrap::WordSplitter::NoHyphenation))
 }
 
-fn finding((index, finding): (usize, &Finding)) -> String {
-    let mark = if finding.verdict == Verdict::Healthy {
-        "·  ".to_owned()
-    } else {
-        format!("{}. ", index + 1)
-    };
+fn finding((index, Callout { verdict, message }): (usize, &Callout)) -> String {
+    let mark =
+        if *verdict == Verdict::Healthy { "·  ".to_owned() } else { format!("{}. ", index + 1) };
     let fixes =
-        finding.fixes.iter().map(|fix| printable(&format!("   {}:  {}", fix.purpose, fix.command)));
+        message.fixes.iter().map(|fix| printable(&format!("   {}:  {}", fix.purpose, fix.command)));
     let paragraphs =
-        [&finding.headline, &finding.detail].into_iter().filter(|text| !text.is_empty());
+        [&message.headline, &message.detail].into_iter().filter(|text| !text.is_empty());
     let prose = paragraphs.zip([&mark, "   "]).map(|(text, first)| wrapped(text, first, "   "));
     prose.chain(fixes).collect::<Vec<_>>().join("\n")
 }

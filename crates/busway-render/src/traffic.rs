@@ -1,9 +1,8 @@
 //! The lines of `busway watch`. They come one at a time, so their columns have fixed widths.
 
-use busway_analysis::percent;
 use busway_data::{Rate, traffic::Traffic};
 
-use crate::{counted, or_blank};
+use crate::format::{counted, or_blank, percent};
 
 fn columns(cells: [&str; 8]) -> String {
     let [time, gpu, up, up_share, down, down_share, busy, link] = cells;

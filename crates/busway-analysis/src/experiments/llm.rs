@@ -1,9 +1,7 @@
 //! A model's speeds, each against the same model.
 
-use busway_data::{experiments, stats::Timing};
+use busway_data::experiments;
 use serde::Serialize;
-
-use super::time;
 
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct Llm {
@@ -32,22 +30,18 @@ pub struct Concurrent {
     pub tok_per_s: f64,
 }
 
-fn per_second(token: Timing) -> f64 {
-    1e9 / time(token)
-}
-
 pub fn analyse(found: &experiments::Llm) -> Llm {
     let placement = |times: &experiments::Placement| Placement {
         vram_share: times
             .bytes_in_vram
             .zip(times.bytes)
             .map(|(part, all)| part.0 as f64 / all.0.max(1) as f64),
-        prefill_tok_per_s: per_second(times.prefill),
-        decode_tok_per_s: per_second(times.decode),
+        prefill_tok_per_s: times.prefill.per_second(),
+        decode_tok_per_s: times.decode.per_second(),
         times: times.clone(),
     };
     let concurrent = |times: &experiments::Concurrent| Concurrent {
-        tok_per_s: per_second(times.token),
+        tok_per_s: times.token.per_second(),
         times: times.clone(),
     };
     Llm {

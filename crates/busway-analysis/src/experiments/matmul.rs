@@ -6,10 +6,9 @@ use busway_data::{
     Rate, cases,
     experiments::{Strategy, Workload},
     machine::Machine,
+    stats::Timing,
 };
 use serde::Serialize;
-
-use super::time;
 
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct Matmul {
@@ -64,21 +63,20 @@ impl Matmul {
 impl Row {
     /// Whether the GPU is faster than the CPU with its data there, and with its copies.
     pub fn beats_cpu(&self) -> Option<[bool; 2]> {
-        let (cpu, times) = (time(self.times.cpu?), &self.times);
-        Some([time(times.compute) < cpu, round_trip(times) < cpu])
+        let (cpu, times) = (self.times.cpu?.nanos(), &self.times);
+        Some([times.compute.nanos() < cpu, round_trip(times) < cpu])
     }
 }
 
 fn round_trip(times: &Workload) -> f64 {
-    let steps = || [times.up, times.compute, times.down].map(time).iter().sum();
-    times.strategies.get(&Strategy::Pageable).map_or_else(steps, |&whole| time(whole))
+    let steps = || [times.up, times.compute, times.down].map(Timing::nanos).iter().sum();
+    times.strategies.get(&Strategy::Pageable).map_or_else(steps, |&whole| whole.nanos())
 }
 
 fn row(times: &Workload, flops_in_an_element: f64) -> Row {
     let (whole, flops) = (round_trip(times), flops_in_an_element * f64::from(times.size).powi(2));
-    let resident =
-        time(times.strategies.get(&Strategy::Resident).copied().unwrap_or(times.compute));
-    let transfers = time(times.up) + time(times.down);
+    let resident = times.strategies.get(&Strategy::Resident).unwrap_or(&times.compute).nanos();
+    let transfers = times.up.nanos() + times.down.nanos();
     let gain = |own: f64| Gain {
         speed_up: whole / own,
         recovered: (whole - own) / (whole - resident).max(1.0),
@@ -86,15 +84,15 @@ fn row(times: &Workload, flops_in_an_element: f64) -> Row {
         tflop_per_s: flops / own / 1e3,
     };
     Row {
-        idle_share: transfers / (transfers + time(times.compute)),
-        tflop_per_s: flops / time(times.compute) / 1e3,
+        idle_share: transfers / (transfers + times.compute.nanos()),
+        tflop_per_s: flops / times.compute.nanos() / 1e3,
         round_trip_tflop_per_s: flops / whole / 1e3,
         // Three matrices of float32.
         flop_per_byte: flops_in_an_element / 12.0,
         gains: times
             .strategies
             .iter()
-            .map(|(&strategy, &own)| (strategy, gain(time(own))))
+            .map(|(&strategy, &own)| (strategy, gain(own.nanos())))
             .collect(),
         times: times.clone(),
     }

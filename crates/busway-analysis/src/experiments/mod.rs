@@ -7,13 +7,12 @@ pub mod matmul;
 pub mod overlap;
 
 use busway_data::{machine::Machine, measurement::Failure};
-use serde::Serialize;
 
 pub use advice::Advice;
 
 use crate::bench::{Bench, bench};
 
-#[derive(Debug, Clone, PartialEq, Serialize)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct Study {
     /// The name of the GPU.
     pub gpu: Option<String>,
@@ -40,11 +39,10 @@ pub fn study(machine: &Machine, has_link: bool) -> Study {
         advice: Vec::new(),
         failures: machine.failures.clone(),
     };
-    study.advice = advice::from(&study);
+    study.advice = (study.matmul.iter().flat_map(advice::on_matmul))
+        .chain(advice::on_overlap(&study.overlap))
+        .chain(study.jitter.iter().map(advice::on_jitter))
+        .chain(study.llm.iter().flat_map(advice::on_llm))
+        .collect();
     study
-}
-
-/// The median in nanoseconds, and never zero.
-fn time(timing: busway_data::stats::Timing) -> f64 {
-    timing.median.0.max(1) as f64
 }

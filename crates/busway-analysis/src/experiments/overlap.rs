@@ -1,9 +1,7 @@
 //! The gain from overlapping, beside the most that the balance allows.
 
-use busway_data::experiments::Balance;
+use busway_data::{experiments::Balance, stats::Timing};
 use serde::Serialize;
-
-use super::time;
 
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct Row {
@@ -17,9 +15,9 @@ pub struct Row {
 
 pub fn analyse(times: &Balance) -> Row {
     let (steps, batches) =
-        ([times.cpu, times.copy, times.gpu].map(time), f64::from(times.batches.max(1)));
+        ([times.cpu, times.copy, times.gpu].map(Timing::nanos), f64::from(times.batches.max(1)));
     let (all, slowest) = (steps.iter().sum::<f64>(), steps.into_iter().fold(0.0, f64::max));
-    let saving = |overlapped| 1.0 - time(overlapped) / time(times.serial);
+    let saving = |overlapped: Timing| 1.0 - overlapped.nanos() / times.serial.nanos();
     Row {
         interleaved_saving: saving(times.interleaved),
         double_buffered_saving: saving(times.double_buffered),

@@ -1,150 +1,159 @@
-//! Damage: wrong bytes, errors on a port, and replays.
+//! Corrupt or failed copies, PCIe errors and replays.
 
 use busway_data::{
-    Count, Link, cases,
+    Count, Link, Nanos, cases,
     machine::{Counter, Gpu, Port},
-    measurement::{Cause, Failure},
+    measurement::Cause,
 };
 
-use super::{Finding, Subject, Verdict::*};
+use super::context::Context;
+use crate::Verdict::{self, *};
 
-const RESEAT: &str = "Reseat the card, and try it without any riser or at a lower PCIe speed.";
-const KERNEL_LOG: &str = "sudo dmesg | grep -Ei 'aer|xid|dmar|amd-vi'";
+/// Fewer errors than this in a few seconds are too few to give a rate.
+const MIN_RISE: u64 = 3;
+/// Corrected errors and replays since boot are mentioned from this total.
+const NOTABLE_TOTAL: u64 = 1000;
 
-/// Fewer than this in a few seconds is no measure of a rate.
-const LEAST_RISE: u64 = 3;
-/// A lifetime total worth a mention.
-const MANY: u64 = 1000;
+#[derive(Debug, Clone, PartialEq)]
+pub enum ErrorFinding {
+    /// Verification failed in this benchmark case.
+    CorruptCopies {
+        case: String,
+    },
+    /// The driver returned an error for a pinned copy.
+    CopyError {
+        reason: String,
+    },
+    /// The kernel logged the loss, or the GPU's configuration space does not answer, or both.
+    OffTheBus {
+        is_logged: bool,
+        is_unresponsive: bool,
+    },
+    /// Peer-to-peer copies were corrupt. `acs_port` is the first port with ACS redirection on.
+    PeerFailure {
+        peers: Vec<usize>,
+        acs_port: Option<String>,
+    },
+    /// A port's AER counters rose while busway watched.
+    LinkErrors {
+        port: String,
+        corrected: Count,
+        uncorrected: Count,
+        watched: Nanos,
+        under_load: bool,
+    },
+    Replays {
+        per_minute: f64,
+        allowed: f64,
+        under_load: bool,
+    },
+    PastErrors(Vec<PastError>),
+}
 
-pub fn find(subject: &Subject<'_>) -> Vec<Finding> {
-    let (gpu, mut findings) = (subject.gpu, Vec::new());
-    let corrupt = || {
-        subject.machine.failures.iter().filter(|failure| {
-            failure.cause == Cause::WrongBytes && failure.key.gpu == Some(gpu.index)
-        })
-    };
-    if let Some(failure) = corrupt().find(|failure| failure.key.peer.is_none()) {
-        let headline = format!("Copies came out with wrong bytes ({}).", failure.key.case);
-        let detail = format!(
-            "Results from this GPU cannot be trusted. {RESEAT} If that does not help, test the host's memory."
-        );
-        findings.push(
-            Finding::new("corrupt-copies", Faulty, headline, detail)
-                .fix("See the kernel's log", KERNEL_LOG),
-        );
-    }
-    let is_refused = |failure: &&Failure| {
-        let is_pinned = [cases::UP_PINNED, cases::DOWN_PINNED].contains(&failure.key.case.as_str());
-        is_pinned && failure.cause == Cause::DriverError && failure.key.gpu == Some(gpu.index)
-    };
-    if let Some(failure) = subject.machine.failures.iter().find(is_refused) {
-        let headline = format!("The GPU could not make a plain copy: {}.", failure.reason);
-        let detail = "Another program may hold it or its memory. If none does, the GPU or its driver has failed.";
-        findings.push(
-            Finding::new("copy-error", CannotTell, headline, detail)
-                .fix("See the kernel's log", KERNEL_LOG),
-        );
-    }
-    findings.extend(off_the_bus(gpu));
-    let mut peers: Vec<_> = corrupt().filter_map(|failure| failure.key.peer).collect();
-    peers.sort_unstable();
-    peers.dedup();
-    if !peers.is_empty() {
-        let peers: Vec<_> = peers.iter().map(usize::to_string).collect();
-        let headline = format!(
-            "Peer access to GPU {} is advertised, but a verified copy failed.",
-            peers.join(", ")
-        );
-        let redirecting = gpu.path.iter().find(|port| port.redirects_peers == Some(true));
-        let seen =
-            redirecting.map(|port| format!(" ACS is on at {}.", port.address)).unwrap_or_default();
-        let detail = format!(
-            "The IOMMU or ACS usually causes this.{seen} Boot with iommu=pt, or turn ACS off in the firmware."
-        );
-        let finding = Finding::new("peer-failure", Faulty, headline, detail)
-            .fix("See ACS", "sudo lspci -vvv | grep ACSCtl");
-        findings.push(finding.fix("Until then", "export NCCL_P2P_DISABLE=1"));
-    }
+/// Errors since boot that did not rise while busway watched.
+#[derive(Debug, Clone, PartialEq)]
+pub enum PastError {
+    Flags { port: String, flags: Vec<String> },
+    Counted { port: String, corrected: Count, uncorrected: Count },
+    Replays(Count),
+}
 
-    let allowed = subject.link.unwrap_or(Link::FASTEST).allowed_replays_a_minute();
-    let a_minute = |counter: Counter| counter.rise as f64 * 60e9 / gpu.watched.0.max(1) as f64;
-    let is_too_fast =
-        |counter: &Counter| counter.rise >= LEAST_RISE && a_minute(*counter) > allowed;
-    let is_rising = |port: &&Port| {
-        port.corrected_errors.as_ref().is_some_and(is_too_fast)
-            || port.uncorrected_errors.is_some_and(|errors| errors.rise > 0)
-    };
-    let errors = |port: &Port| {
-        [port.corrected_errors, port.uncorrected_errors].map(Option::unwrap_or_default)
-    };
-    let verdict = if gpu.load.is_loaded() { Faulty } else { CannotTell };
-    let already = findings.len();
-    for port in gpu.path.iter().filter(is_rising) {
-        let [corrected, uncorrected] = errors(port).map(|errors| Count(errors.rise));
-        let headline = format!(
-            "Errors rose on {}: {corrected} corrected and {uncorrected} uncorrected in {}.",
-            port.address, gpu.watched
-        );
-        let detail = format!("Either end of a link can count its errors. {RESEAT}");
-        findings.push(
-            Finding::new("link-errors", verdict, headline, detail)
-                .fix("See the kernel's log", KERNEL_LOG),
-        );
-    }
-    if let Some(replays) = gpu.replays.filter(is_too_fast) {
-        let headline = format!(
-            "The link replays {:.0} packets a minute, where {allowed:.0} are allowed.",
-            a_minute(replays)
-        );
-        let detail = format!("Each replay is a packet that arrived damaged. {RESEAT}");
-        findings.push(
-            Finding::new("replays", verdict, headline, detail).fix("Watch it", "busway watch"),
-        );
-    }
-
-    let history = |port: &Port| match errors(port) {
-        _ if !port.error_flags.is_empty() => {
-            Some(format!("{} on {}", port.error_flags.join(", "), port.address))
+impl ErrorFinding {
+    pub(super) fn classify(&self) -> (&'static str, Verdict) {
+        let faulty_if = |is_certain| if is_certain { Faulty } else { CannotTell };
+        match *self {
+            Self::CorruptCopies { .. } => ("corrupt-copies", Faulty),
+            Self::CopyError { .. } => ("copy-error", CannotTell),
+            Self::OffTheBus { is_logged, is_unresponsive } => {
+                ("off-the-bus", faulty_if(is_logged && is_unresponsive))
+            }
+            Self::PeerFailure { .. } => ("peer-failure", Faulty),
+            Self::LinkErrors { under_load, .. } => ("link-errors", faulty_if(under_load)),
+            Self::Replays { under_load, .. } => ("replays", faulty_if(under_load)),
+            Self::PastErrors(_) => ("past-errors", Healthy),
         }
-        [corrected, uncorrected] if corrected.total >= MANY || uncorrected.total > 0 => {
-            Some(format!(
-                "{} corrected and {} uncorrected on {}",
-                Count(corrected.total),
-                Count(uncorrected.total),
-                port.address
-            ))
-        }
-        _ => None,
-    };
-    let replayed = gpu
-        .replays
-        .filter(|replays| replays.total >= MANY)
-        .map(|replays| format!("{} replays", Count(replays.total)));
-    let past: Vec<_> = gpu.path.iter().filter_map(history).chain(replayed).collect();
-    if findings.len() == already && !past.is_empty() {
-        let headline = format!("There have been errors since boot: {}.", past.join("; "));
-        let detail = "Training and power saving leave a few. They matter if they rise under load.";
-        findings.push(Finding::new("past-errors", Healthy, headline, detail));
     }
+}
+
+pub fn find(context: &Context<'_>) -> Vec<ErrorFinding> {
+    let (mut findings, rising) = (failed_copies(context), rising_errors(context));
+    if rising.is_empty() {
+        findings.extend(past_errors(context.gpu));
+    }
+    findings.extend(rising);
     findings
 }
 
-fn off_the_bus(gpu: &Gpu) -> Option<Finding> {
-    let is_silent = gpu.path.last().is_some_and(|port| port.is_silent);
-    let (verdict, headline) = match (gpu.fell_off_the_bus, is_silent) {
-        (true, true) => (Faulty, "The GPU has fallen off the bus."),
-        (true, false) => (
-            CannotTell,
-            "The log says that the GPU fell off the bus, perhaps before the last boot.",
-        ),
-        (false, true) => {
-            (CannotTell, "The GPU does not answer: it is powered off, or has fallen off the bus.")
-        }
-        (false, false) => return None,
+fn failed_copies(context: &Context<'_>) -> Vec<ErrorFinding> {
+    let gpu = context.gpu;
+    let failures = |cause| {
+        let all = context.machine.failures.iter();
+        all.filter(move |failure| failure.cause == cause && failure.key.gpu == Some(gpu.index))
     };
-    let detail = "Falling off usually comes from power, heat or seating: check the supply and its cables, the cooling, and any riser.";
-    Some(
-        Finding::new("off-the-bus", verdict, headline, detail)
-            .fix("See the kernel's log", KERNEL_LOG),
-    )
+    let corrupt = failures(Cause::WrongBytes)
+        .find(|failure| failure.key.peer.is_none())
+        .map(|failure| ErrorFinding::CorruptCopies { case: failure.key.case.clone() });
+    let refused = failures(Cause::DriverError)
+        .find(|failure| cases::is_pinned_copy(&failure.key.case))
+        .map(|failure| ErrorFinding::CopyError { reason: failure.reason.clone() });
+    let (is_logged, is_unresponsive) =
+        (gpu.fell_off_the_bus, gpu.path.last().is_some_and(|port| port.is_silent));
+    let lost = (is_logged || is_unresponsive)
+        .then_some(ErrorFinding::OffTheBus { is_logged, is_unresponsive });
+    let mut peers: Vec<_> =
+        failures(Cause::WrongBytes).filter_map(|failure| failure.key.peer).collect();
+    peers.sort_unstable();
+    peers.dedup();
+    let peer_failure = (!peers.is_empty()).then(|| {
+        let redirecting = gpu.path.iter().find(|port| port.redirects_peers == Some(true));
+        ErrorFinding::PeerFailure { peers, acs_port: redirecting.map(|port| port.address.clone()) }
+    });
+    [corrupt, refused, lost, peer_failure].into_iter().flatten().collect()
+}
+
+fn counters(port: &Port) -> [Counter; 2] {
+    [port.corrected_errors, port.uncorrected_errors].map(Option::unwrap_or_default)
+}
+
+fn rising_errors(context: &Context<'_>) -> Vec<ErrorFinding> {
+    let (gpu, under_load) = (context.gpu, context.gpu.load.is_loaded());
+    let allowed = context.link.unwrap_or(Link::FASTEST).allowed_replays_per_minute();
+    let per_minute = |counter: Counter| counter.rise as f64 * 60e9 / gpu.watched.0.max(1) as f64;
+    let is_too_fast =
+        |counter: &Counter| counter.rise >= MIN_RISE && per_minute(*counter) > allowed;
+    let on_port = |port: &Port| {
+        let [corrected, uncorrected] = counters(port);
+        (is_too_fast(&corrected) || uncorrected.rise > 0).then(|| ErrorFinding::LinkErrors {
+            port: port.address.clone(),
+            corrected: Count(corrected.rise),
+            uncorrected: Count(uncorrected.rise),
+            watched: gpu.watched,
+            under_load,
+        })
+    };
+    let replays = gpu.replays.filter(is_too_fast).map(|replays| ErrorFinding::Replays {
+        per_minute: per_minute(replays),
+        allowed,
+        under_load,
+    });
+    gpu.path.iter().filter_map(on_port).chain(replays).collect()
+}
+
+fn past_errors(gpu: &Gpu) -> Option<ErrorFinding> {
+    let on_port = |port: &Port| {
+        let [corrected, uncorrected] = counters(port).map(|counter| Count(counter.total));
+        let (flags, port) = (port.error_flags.clone(), port.address.clone());
+        if !flags.is_empty() {
+            return Some(PastError::Flags { port, flags });
+        }
+        (corrected.0 >= NOTABLE_TOTAL || uncorrected.0 > 0).then_some(PastError::Counted {
+            port,
+            corrected,
+            uncorrected,
+        })
+    };
+    let replays = gpu.replays.filter(|replays| replays.total >= NOTABLE_TOTAL);
+    let replays = replays.map(|replays| PastError::Replays(Count(replays.total)));
+    let past: Vec<_> = gpu.path.iter().filter_map(on_port).chain(replays).collect();
+    (!past.is_empty()).then_some(ErrorFinding::PastErrors(past))
 }

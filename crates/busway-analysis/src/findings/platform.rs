@@ -1,61 +1,77 @@
-//! Limits of the system around the GPU, none of which is the link's fault.
+//! Limits of the system around the GPU. None of them is a fault in the link.
 
-use busway_data::machine::Load;
+use busway_data::{Bytes, machine::Load};
 
-use super::{Finding, Subject, Verdict::*};
+use super::context::Context;
+use crate::Verdict;
 
-/// With fewer cores `busway run` cannot fill a fast link.
-const FEW_CORES: usize = 4;
+/// With fewer cores than this, `busway run` cannot saturate a fast link.
+const MIN_CORES: usize = 4;
 
-pub fn find(subject: &Subject<'_>) -> Vec<Finding> {
-    let (host, gpu, mut findings) = (&subject.machine.host, subject.gpu, Vec::new());
+#[derive(Debug, Clone, PartialEq)]
+pub enum PlatformFinding {
+    /// A pinned allocation of `size` failed.
+    PinningCap {
+        size: Bytes,
+        cause: PinningCap,
+    },
+    FewCores {
+        usable: usize,
+        all: usize,
+    },
+    /// A port's maximum payload size is 128 bytes.
+    SmallPayload,
+    /// Another program had the GPU, so busway timed no copies.
+    InUse,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum PinningCap {
+    Wsl2,
+    LockLimit(Bytes),
+    ContainerLimit(Bytes),
+    Unknown,
+}
+
+impl PlatformFinding {
+    pub(super) fn classify(&self) -> (&'static str, Verdict) {
+        let id = match self {
+            Self::PinningCap { .. } => "pinning-cap",
+            Self::FewCores { .. } => "few-cores",
+            Self::SmallPayload => "small-payload",
+            Self::InUse => "in-use",
+        };
+        (id, Verdict::Healthy)
+    }
+}
+
+pub fn find(context: &Context<'_>) -> Vec<PlatformFinding> {
+    let (host, gpu, mut findings) = (&context.machine.host, context.gpu, Vec::new());
     if let Some(size) = host.refused_pin {
-        let headline = format!(
-            "Pinning {} of host memory failed, so smaller buffers were used.",
-            size.binary()
-        );
-        let finding = |detail: String| Finding::new("pinning-cap", Healthy, headline, detail);
-        findings.push(match (host.lock_limit, host.memory_limit) {
-            _ if host.is_wsl2 => finding("WSL2 caps pinned memory; the GPU's own memory is not the cause. Keep pinned buffers small.".to_owned()),
-            (Some(limit), _) if limit <= size => finding(format!("The locked-memory limit is {}.", limit.binary())).fix("Raise it", "ulimit -l unlimited"),
-            (_, Some(limit)) => finding(format!("The container may use {} of memory in all.", limit.binary())),
-            _ => finding("The host is short of memory, or the platform caps pinning.".to_owned()),
-        });
+        let cause = match (host.lock_limit, host.memory_limit) {
+            _ if host.is_wsl2 => PinningCap::Wsl2,
+            (Some(limit), _) if limit <= size => PinningCap::LockLimit(limit),
+            (_, Some(limit)) => PinningCap::ContainerLimit(limit),
+            _ => PinningCap::Unknown,
+        };
+        findings.push(PlatformFinding::PinningCap { size, cause });
     }
     if let Some((usable, all)) =
-        host.usable_cores.zip(host.cores).filter(|&(usable, all)| usable < FEW_CORES.min(all))
+        host.usable_cores.zip(host.cores).filter(|&(usable, all)| usable < MIN_CORES.min(all))
     {
-        let headline = format!("This process may use {usable} of {all} cores.");
-        findings.push(Finding::new(
-            "few-cores",
-            Healthy,
-            headline,
-            "Pageable copies under busway run need about a core for each 5 GB/s.",
-        ));
+        findings.push(PlatformFinding::FewCores { usable, all });
     }
     if gpu.path.iter().any(|port| port.max_payload == Some(128))
-        && subject.path.ceiling.is_some()
+        && context.path.ceiling.is_some()
         && !gpu.path.iter().any(|port| port.is_external)
     {
-        let detail = "That costs about a tenth of the rate. The firmware sets it, for the weakest device under the same root port.";
-        findings.push(Finding::new(
-            "small-payload",
-            Healthy,
-            "Packets on this path carry at most 128 bytes.",
-            detail,
-        ));
+        findings.push(PlatformFinding::SmallPayload);
     }
     if gpu.address.is_some()
         && host.kernel.is_some()
         && matches!(gpu.load, Load::Held | Load::Working)
     {
-        let finding = Finding::new(
-            "in-use",
-            Healthy,
-            "Another program is using this GPU, so no copies were timed.",
-            "The link is judged by what its ports report.",
-        );
-        findings.push(finding.fix("Measure anyway", "busway check --load-busy"));
+        findings.push(PlatformFinding::InUse);
     }
     findings
 }

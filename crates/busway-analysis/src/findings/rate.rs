@@ -1,96 +1,118 @@
-//! Pinned rates that do not fit their link, and pageable ones far below them.
+//! Pinned throughput that does not match its link, and pageable throughput far below pinned.
 
 use busway_data::{
     Link, Rate, cases,
     machine::{Iommu, Load, Port},
+    stats::CLEAR_GAIN,
+    trace::Direction,
 };
 
-use super::{Finding, Subject, Verdict::*};
-use crate::{path::HopKind, percent};
+use super::context::Context;
+use crate::Verdict::{self, *};
 
-/// Pageable copies at less than this share of the pinned rate are worth a note.
-const HALVED: f64 = 0.6;
+/// Pageable copies get a note below this share of the pinned throughput.
+const SLOW_PAGEABLE_SHARE: f64 = 0.6;
 
-pub fn find(subject: &Subject<'_>) -> Vec<Finding> {
-    let judged =
-        subject.link.zip(subject.pinned_rate()).filter(|_| !subject.gpu.shares_host_memory);
-    judged
-        .and_then(|(link, rate)| misfit(subject, link, rate))
-        .into_iter()
-        .chain(slow_pageable(subject))
-        .collect()
+#[derive(Debug, Clone, PartialEq)]
+pub enum RateFinding {
+    /// The throughput is above the link's bandwidth. `halved` is half of it, if that is possible.
+    Impossible {
+        rate: Rate,
+        link: Link,
+        halved: Option<Rate>,
+    },
+    /// `matching_links` are the slower links on which this throughput would be healthy.
+    SlowLink {
+        rate: Rate,
+        link: Link,
+        cause: SlowLinkCause,
+        matching_links: Vec<Link>,
+    },
+    SlowPageable {
+        direction: Direction,
+        pageable: Rate,
+        pinned: Rate,
+        under_run: UnderRun,
+    },
 }
 
-/// Why a pinned rate is too high or too low for its link.
-pub fn misfit(subject: &Subject<'_>, link: Link, rate: Rate) -> Option<Finding> {
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum SlowLinkCause {
+    SharedGpu,
+    Tunnel,
+    HiddenHop,
+    Chipset,
+    HostMemory,
+    Iommu,
+    Unexplained,
+}
+
+/// What `busway run` does for slow pageable copies.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum UnderRun {
+    Reaches(Rate),
+    NoGain,
+    NotMeasured,
+}
+
+impl RateFinding {
+    pub(super) fn classify(&self) -> (&'static str, Verdict) {
+        match self {
+            Self::Impossible { .. } => ("impossible-rate", CannotTell),
+            Self::SlowLink { cause, .. } => {
+                let verdict = match cause {
+                    SlowLinkCause::SharedGpu => CannotTell,
+                    SlowLinkCause::Unexplained => Faulty,
+                    _ => Limited,
+                };
+                ("slow-link", verdict)
+            }
+            Self::SlowPageable { .. } => ("pageable", Healthy),
+        }
+    }
+}
+
+pub fn find(context: &Context<'_>) -> Vec<RateFinding> {
+    let pinned =
+        context.link.zip(context.pinned_rate()).filter(|_| !context.gpu.shares_host_memory);
+    let pinned = pinned.and_then(|(link, rate)| mismatch(context, link, rate));
+    pinned.into_iter().chain(slow_pageable(context)).collect()
+}
+
+/// Explains a pinned throughput that is too high or too low for its link.
+pub fn mismatch(context: &Context<'_>, link: Link, rate: Rate) -> Option<RateFinding> {
     let share = link.share_of(rate);
     if share > 1.0 {
-        let headline =
-            format!("{rate} one way is impossible on {link}, which carries {}.", link.rate());
-        let half = Rate(rate.0 / 2.0);
-        let detail = match link.share_of(half) {
-            half_share if half_share <= 1.0 => format!(
-                "Reads and writes were probably added: half of it is {half}, {} of the link. Or the link is misread, or the clock stopped before the copy did.",
-                percent(half_share)
-            ),
-            _ => "The clock may have stopped before the copy did, or the copy stayed in device memory.".to_owned(),
-        };
-        return Some(
-            Finding::new("impossible-rate", CannotTell, headline, detail)
-                .fix("Measure it", "busway check"),
-        );
+        let halved = Some(Rate(rate.0 / 2.0)).filter(|&half| link.share_of(half) <= 1.0);
+        return Some(RateFinding::Impossible { rate, link, halved });
     }
-    if share >= Link::SUSPECT {
-        return None;
-    }
-    let (gpu, host) = (subject.gpu, &subject.machine.host);
-    let host_copy = subject.machine.rate(cases::HOST_COPY, None);
-    let (verdict, cause) = if gpu.load == Load::ProbedShared {
-        (CannotTell, "Another program was using the GPU.")
-    } else if subject.path.hops.iter().any(|hop| hop.kind == HopKind::Tunnel) {
-        (Limited, "The tunnel's cable carries less than the enclosure's slot.")
-    } else if host.is_virtual || subject.path.ceiling.is_none() {
-        (Limited, "The narrow hop is in the part of the path that cannot be seen from here.")
-    } else if gpu.path.first().is_some_and(is_intel_chipset) {
-        (
-            Limited,
-            "The slot hangs from the chipset, whose link to the CPU is not shown, and is shared.",
-        )
-    } else if host_copy
-        .is_some_and(|copy| 2.0 * copy.0 < Link::HEALTHY.start() * link.rate().0 && rate.0 > copy.0)
-    {
-        (Limited, "The host's memory is about as slow. Check that every memory channel is filled.")
-    } else if gpu.iommu == Some(Iommu::Translating) {
-        (
-            Limited,
-            "The IOMMU translates every access, which can cost this much. Try booting with iommu=pt.",
-        )
-    } else {
-        (
-            Faulty,
-            "Nothing that can be seen explains it. Reseat the card, and check the firmware's PCIe and power settings.",
-        )
-    };
-    let headline =
-        format!("Pinned copies reach {rate}, only {} of {link}'s {}.", percent(share), link.rate());
-    Some(
-        Finding::new(
-            "slow-link",
-            verdict,
-            headline,
-            format!("{cause}{}", lesser_links(link, rate)),
-        )
-        .fix("Measure more", "busway bench link"),
-    )
+    (share < Link::SUSPECT).then(|| RateFinding::SlowLink {
+        rate,
+        link,
+        cause: slow_link_cause(context, link, rate),
+        matching_links: link.slower_matching(rate),
+    })
 }
 
-/// A sentence that names the links on which the rate would be healthy, or nothing.
-pub fn lesser_links(link: Link, rate: Rate) -> String {
-    let links: Vec<_> = link.lesser_fitting(rate).iter().map(Link::to_string).collect();
-    if links.is_empty() {
-        String::new()
+fn slow_link_cause(context: &Context<'_>, link: Link, rate: Rate) -> SlowLinkCause {
+    let gpu = context.gpu;
+    let is_host_memory_slow = context.machine.rate(cases::HOST_COPY, None).is_some_and(|copy| {
+        2.0 * copy.0 < Link::HEALTHY.start() * link.rate().0 && rate.0 > copy.0
+    });
+    if gpu.load == Load::ProbedShared {
+        SlowLinkCause::SharedGpu
+    } else if context.path.has_tunnel() {
+        SlowLinkCause::Tunnel
+    } else if context.machine.host.is_virtual || context.path.ceiling.is_none() {
+        SlowLinkCause::HiddenHop
+    } else if gpu.path.first().is_some_and(is_intel_chipset) {
+        SlowLinkCause::Chipset
+    } else if is_host_memory_slow {
+        SlowLinkCause::HostMemory
+    } else if gpu.iommu == Some(Iommu::Translating) {
+        SlowLinkCause::Iommu
     } else {
-        format!(" The rate would fit {}.", links.join(" or "))
+        SlowLinkCause::Unexplained
     }
 }
 
@@ -102,21 +124,23 @@ fn is_intel_chipset(root: &Port) -> bool {
             .any(|device| root.address.contains(&format!(":00:{device}.")))
 }
 
-fn slow_pageable(subject: &Subject<'_>) -> Option<Finding> {
+fn slow_pageable(context: &Context<'_>) -> Option<RateFinding> {
     let directions = [
-        ("uploads", cases::UP_PAGEABLE, cases::UP_PINNED, cases::UP_ENGINE),
-        ("downloads", cases::DOWN_PAGEABLE, cases::DOWN_PINNED, cases::DOWN_ENGINE),
+        (Direction::Up, cases::UP_PAGEABLE, cases::UP_PINNED, cases::UP_ENGINE),
+        (Direction::Down, cases::DOWN_PAGEABLE, cases::DOWN_PINNED, cases::DOWN_ENGINE),
     ];
     directions.into_iter().find_map(|(direction, pageable, pinned, engine)| {
-        let (pageable, pinned) = (subject.rate(pageable)?, subject.rate(pinned)?);
-        (pageable.0 < HALVED * pinned.0).then_some(())?;
-        let headline = format!("Pageable {direction} reach {pageable}, {} of the pinned rate.", percent(pageable.0 / pinned.0));
-        let detail = "The link is not the cause: the driver copies through a buffer on one thread, at the pace of the host's memory and of any sandbox.";
-        let finding = Finding::new("pageable", Healthy, headline, detail);
-        Some(match subject.rate(engine) {
-            Some(engine) if engine.0 < 1.1 * pageable.0 => finding,
-            Some(engine) => finding.fix(&format!("Get {engine} with no code change"), "busway run -- COMMAND"),
-            None => finding.fix("With no code change", "busway run -- COMMAND"),
+        let (pageable, pinned) = (context.rate(pageable)?, context.rate(pinned)?);
+        let under_run = match context.rate(engine) {
+            Some(engine) if engine.0 < CLEAR_GAIN * pageable.0 => UnderRun::NoGain,
+            Some(engine) => UnderRun::Reaches(engine),
+            None => UnderRun::NotMeasured,
+        };
+        (pageable.0 < SLOW_PAGEABLE_SHARE * pinned.0).then_some(RateFinding::SlowPageable {
+            direction,
+            pageable,
+            pinned,
+            under_run,
         })
     })
 }

@@ -1,99 +1,113 @@
-//! Links that trained below what both of their ends can do.
+//! Links that trained below what both of their ends support.
 
 use busway_data::Link;
 
-use super::{Finding, Subject, Verdict::*, inspect};
+use super::context::Context;
+use crate::Verdict::{self, *};
 
-pub fn find(subject: &Subject<'_>) -> Vec<Finding> {
-    let (gpu, path) = (subject.gpu, subject.path);
+/// In each variant, `state` is the link as trained and `best` is what it should reach.
+/// `target_generation` is the port's target speed, if that is set below `best`.
+#[derive(Debug, Clone, PartialEq)]
+pub enum TrainingFinding {
+    /// The link was read while the GPU may have been saving power.
+    IdleLink {
+        state: Link,
+        best: Link,
+        target_generation: Option<u8>,
+    },
+    LostLanes {
+        port: String,
+        state: Link,
+        best: Link,
+    },
+    StuckSpeed {
+        port: String,
+        state: Link,
+        best: Link,
+        target_generation: Option<u8>,
+    },
+    /// The link is below the card's maximum, and the input does not show the slot.
+    ReducedLink {
+        state: Link,
+        best: Link,
+    },
+}
+
+impl TrainingFinding {
+    pub(super) fn classify(&self) -> (&'static str, Verdict) {
+        match self {
+            Self::IdleLink { .. } => {
+                ("idle-link", if self.may_have_lost_lanes() { CannotTell } else { Healthy })
+            }
+            Self::LostLanes { .. } => ("lost-lanes", Faulty),
+            Self::StuckSpeed { .. } => ("stuck-speed", Faulty),
+            Self::ReducedLink { .. } => ("reduced-link", Limited),
+        }
+    }
+
+    /// Power saving lowers the speed along with the width, so it does not explain a narrow link
+    /// at full speed.
+    pub(crate) fn may_have_lost_lanes(&self) -> bool {
+        matches!(self, Self::IdleLink { state, best, .. } if state.generation() >= best.generation())
+    }
+}
+
+pub fn find(context: &Context<'_>) -> Vec<TrainingFinding> {
+    let (gpu, path) = (context.gpu, context.path);
     if gpu.shares_host_memory {
         return Vec::new();
     }
-    let hops = path.hops.iter().filter(|hop| hop.is_real());
+    let hops = path.hops.iter().filter(|hop| hop.is_physical());
     let mut findings: Vec<_> = hops
         .filter_map(|hop| Some((hop, hop.state?, hop.best?)))
         .flat_map(|(hop, state, best)| {
             let target = hop.port.target_generation.filter(|&target| target < best.generation());
-            judge(subject, &hop.port.address, state, best, target)
+            check_link(context, &hop.port.address, state, best, target)
         })
         .collect();
 
-    // With the slot out of sight, only the driver's maximum speed is known to be the slot's too.
+    // When the slot is hidden, only the driver's maximum speed is known to apply to it too.
     if let (None, Some(state), Some(best)) = (path.slot(), path.state, path.best_seen) {
         let knows_slot_speed = gpu.driver_view.is_some_and(|view| view.best.is_some())
-            && !subject.machine.host.is_virtual;
-        let certain = Link::new(
-            if knows_slot_speed { best.generation() } else { state.generation() },
-            state.width(),
-        )
-        .unwrap_or(state);
+            && !context.machine.host.is_virtual;
+        let generation = if knows_slot_speed { best.generation() } else { state.generation() };
+        let certain = Link::new(generation, state.width()).unwrap_or(state);
         let address = gpu.address.as_deref().unwrap_or_default();
         if !gpu.load.is_loaded() {
-            findings.extend(judge(subject, address, state, best, None));
+            findings.extend(check_link(context, address, state, best, None));
         } else {
-            findings.extend(judge(subject, address, state, certain, None));
+            findings.extend(check_link(context, address, state, certain, None));
             if !certain.is_at_least(best) {
-                let headline = format!(
-                    "Under load the link is {state} ({}), where the card can do {best}.",
-                    state.rate()
-                );
-                let detail = "The slot cannot be seen from here, so a lesser slot and a fault look alike. Run this on the host itself, or ask its owner.";
-                findings.push(Finding::new("reduced-link", Limited, headline, detail));
+                findings.push(TrainingFinding::ReducedLink { state, best });
             }
         }
     }
     findings
 }
 
-fn judge(
-    subject: &Subject<'_>,
+fn check_link(
+    context: &Context<'_>,
     port: &str,
     state: Link,
     best: Link,
-    target: Option<u8>,
-) -> Vec<Finding> {
-    let target = target
-        .map(|generation| format!(" The port's target speed is set to Gen{generation}."))
-        .unwrap_or_default();
-    let mut findings = Vec::new();
+    target_generation: Option<u8>,
+) -> Vec<TrainingFinding> {
     if state.is_at_least(best) {
-        return findings;
+        return Vec::new();
     }
-    if !subject.gpu.load.is_loaded() {
-        // Power saving that takes lanes takes speed too.
-        let verdict = if state.generation() >= best.generation() { CannotTell } else { Healthy };
-        let headline =
-            format!("The link was at {state} of {best}, but the GPU was not known to be working.");
-        let detail = format!("Speed and width both drop at idle to save power.{target}");
-        return vec![
-            Finding::new("idle-link", verdict, headline, detail)
-                .fix("Read it under load, on that machine", "busway check"),
-        ];
+    if !context.gpu.load.is_loaded() {
+        return vec![TrainingFinding::IdleLink { state, best, target_generation }];
     }
-    if state.width() < best.width() {
-        let headline = format!(
-            "Under load the link at {port} has {} lanes, where both ends have {}.",
-            state.width(),
-            best.width()
-        );
-        let detail = "Reseat the card, and try it without any riser or adapter. If the board can split this slot's lanes, check that setting.";
-        findings.push(
-            Finding::new("lost-lanes", Faulty, headline, detail).fix("See the link", inspect(port)),
-        );
-    }
-    if state.generation() < best.generation() {
-        let headline = format!(
-            "Under load the link at {port} is stuck at Gen{}, where both ends can do Gen{}.",
-            state.generation(),
-            best.generation()
-        );
-        let detail = format!(
-            "Set the slot's speed in the firmware, update the firmware, and try the card without any riser.{target}"
-        );
-        findings.push(
-            Finding::new("stuck-speed", Faulty, headline, detail)
-                .fix("See the link", inspect(port)),
-        );
-    }
-    findings
+    let narrow = (state.width() < best.width()).then(|| TrainingFinding::LostLanes {
+        port: port.to_owned(),
+        state,
+        best,
+    });
+    let slow = (state.generation() < best.generation()).then(|| TrainingFinding::StuckSpeed {
+        port: port.to_owned(),
+        state,
+        best,
+        target_generation,
+    });
+    narrow.into_iter().chain(slow).collect()
 }

@@ -1,57 +1,65 @@
 //! What the input does not show, and whether that leaves the verdict open.
 
-use super::{Finding, Subject, Verdict::*, figure};
+use super::context::Context;
+use crate::Verdict;
 
-pub fn find(subject: &Subject<'_>, has_verdict: bool) -> Option<Finding> {
-    let (gpu, path, host) = (subject.gpu, subject.path, &subject.machine.host);
-    let is_moot = gpu.shares_host_memory
-        || figure::is_of_device_memory(subject)
-        || (subject.figure.is_some() && subject.link.is_none());
-    if path.ceiling.is_some() || is_moot {
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct VisibilityFinding {
+    pub hidden: Hidden,
+    /// Whether other evidence decides the verdict, which makes this only a note.
+    pub is_decided: bool,
+}
+
+/// Why the path from the GPU to the CPU is not fully known.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Hidden {
+    VirtualMachine {
+        has_rate: bool,
+    },
+    /// lspci ran without root.
+    AccessDenied,
+    /// The user described a card but no slot.
+    SlotNotGiven,
+    PartialPath,
+    NoLink,
+}
+
+impl VisibilityFinding {
+    pub(super) fn classify(&self) -> (&'static str, Verdict) {
+        let id = if self.hidden == Hidden::AccessDenied { "needs-root" } else { "hidden-path" };
+        (id, if self.is_decided { Verdict::Healthy } else { Verdict::CannotTell })
+    }
+}
+
+pub fn find(context: &Context<'_>, has_problem: bool) -> Option<VisibilityFinding> {
+    let (gpu, path, host) = (context.gpu, context.path, &context.machine.host);
+    let is_path_irrelevant = gpu.shares_host_memory
+        || context.is_figure_of_device_memory()
+        || (context.figure.is_some() && context.link.is_none());
+    if path.ceiling.is_some() || is_path_irrelevant {
         return None;
     }
     let has_rate =
-        subject.link.is_some() && (subject.pinned_rate().is_some() || subject.figure.is_some());
-    // The driver's maximum speed covers the slot, and a link at full width has all its lanes.
-    let driver_vouches = !host.is_virtual
+        context.link.is_some() && (context.pinned_rate().is_some() || context.figure.is_some());
+    // The driver's maximum speed includes the slot's limit, and a full-width link lost no lanes.
+    let is_confirmed_by_driver = !host.is_virtual
         && gpu
             .driver_view
             .and_then(|view| view.best.zip(view.state))
             .is_some_and(|(best, state)| state.width() >= best.width());
-    let verdict = if has_verdict || has_rate || driver_vouches { Healthy } else { CannotTell };
-    let whole_dump = "sudo lspci -vv | busway check --machine -";
-    Some(if host.is_virtual {
-        let detail = "The host's slot, switches, NUMA placement and error counters are out of sight, so only a measured rate can judge the path.";
-        let finding = Finding::new(
-            "hidden-path",
-            verdict,
-            "This is a virtual machine, which hides the path above the GPU.",
-            detail,
-        );
-        if has_rate { finding } else { finding.fix("Measure it, in that machine", "busway check") }
+    let hidden = if host.is_virtual {
+        Hidden::VirtualMachine { has_rate }
     } else if gpu.path.iter().any(|port| port.was_denied) {
-        Finding::new(
-            "needs-root",
-            verdict,
-            "lspci ran without root, so it shows no links.",
-            "Its capabilities say <access denied>.",
-        )
-        .fix("Run it again", whole_dump)
+        Hidden::AccessDenied
     } else if gpu.address.is_none() {
-        Finding::new(
-            "hidden-path",
-            verdict,
-            "Only the card is known, and its slot may be slower.",
-            "Add --slot, such as --slot gen3x16.",
-        )
+        Hidden::SlotNotGiven
+    } else if path.card.is_some() {
+        Hidden::PartialPath
     } else {
-        let headline = if path.card.is_some() {
-            "The input does not show the whole path to the CPU."
-        } else {
-            "The input shows no link for this GPU."
-        };
-        let detail =
-            "A narrower slot or uplink could be hidden. It takes every device's entry, in full.";
-        Finding::new("hidden-path", verdict, headline, detail).fix("See all of it", whole_dump)
+        Hidden::NoLink
+    };
+    Some(VisibilityFinding {
+        hidden,
+        is_decided: has_problem || has_rate || is_confirmed_by_driver,
     })
 }

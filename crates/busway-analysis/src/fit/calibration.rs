@@ -8,9 +8,9 @@ use super::{
 };
 
 /// Where the measurements do not decide a factor, it stays near one.
-const PULL: f64 = 1e-6;
+const REGULARISATION: f64 = 1e-6;
 /// Beyond this, a figure or its unit is wrong.
-const MOST_FACTOR: f64 = 30.0;
+const MAX_FACTOR: f64 = 30.0;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Measured {
@@ -18,6 +18,12 @@ pub struct Measured {
     pub decode_tok_per_s: f64,
     pub prefill_tok_per_s: Option<f64>,
     pub load: Option<Nanos>,
+}
+
+/// The measured speeds are more than `max_factor` times off what the model and machine allow.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct ImplausibleSpeeds {
+    pub max_factor: f64,
 }
 
 impl Measured {
@@ -32,11 +38,10 @@ pub fn measured_in(saved: &experiments::Llm, llm: &Llm) -> Vec<Measured> {
     let one = |run: &experiments::Placement| {
         let share = run.bytes_in_vram?.0 as f64 / run.bytes?.0.max(1) as f64;
         let asked = run.gpu_layers.filter(|_| share > 0.0).map(|layers| layers as usize);
-        let per_second = |token: busway_data::stats::Timing| 1e9 / token.median.0.max(1) as f64;
         Some(Measured {
             placement: Placement::layers(asked.unwrap_or((share * all as f64).round() as usize)),
-            decode_tok_per_s: per_second(run.decode),
-            prefill_tok_per_s: Some(per_second(run.prefill)).filter(|_| share > 0.0),
+            decode_tok_per_s: run.decode.per_second(),
+            prefill_tok_per_s: Some(run.prefill.per_second()).filter(|_| share > 0.0),
             load: run.load.filter(|_| share > 0.0).map(|load| load.median),
         })
     };
@@ -44,25 +49,30 @@ pub fn measured_in(saved: &experiments::Llm, llm: &Llm) -> Vec<Measured> {
 }
 
 /// Least squares of the relative errors, with a factor on the GPU's time and one on the CPU's.
-pub fn calibrate(speed: Speed<'_>, measured: &[Measured]) -> Result<Calibration, String> {
+pub fn calibrate(
+    speed: Speed<'_>,
+    measured: &[Measured],
+) -> Result<Calibration, ImplausibleSpeeds> {
     let all = speed.llm.layers.len();
     // As in llama.cpp, 99 means all.
     let placed = |one: &Measured| Placement {
         gpu_layers: one.placement.gpu_layers.min(all),
         ..one.placement
     };
-    let ([mut gg, mut gc, mut cc], [mut g1, mut c1]) = ([PULL, 0.0, PULL], [PULL; 2]);
+    let ([mut gg, mut gc, mut cc], [mut g1, mut c1]) =
+        ([REGULARISATION, 0.0, REGULARISATION], [REGULARISATION; 2]);
     for one in measured {
         let [g, c] = speed.decode(placed(one)).map(|time| time * one.decode_tok_per_s / 1e9);
         (gg, gc, cc, g1, c1) = (gg + g * g, gc + g * c, cc + c * c, g1 + g, c1 + c);
     }
     let [gpu, cpu] = [g1 * cc - c1 * gc, c1 * gg - g1 * gc].map(|top| top / (gg * cc - gc * gc));
-    let is_sane = |factor: &f64| (1.0 / MOST_FACTOR..=MOST_FACTOR).contains(factor);
+    let is_plausible = |factor: &f64| (1.0 / MAX_FACTOR..=MAX_FACTOR).contains(factor);
     // Points that lie close together tell the two apart badly, and one factor serves.
-    let alike = (g1 + c1) / (gg + 2.0 * gc + cc);
-    let [gpu, cpu] = [[gpu, cpu], [alike; 2]].into_iter().find(|factors| factors.iter().all(is_sane)).ok_or(
-        "the measured speeds are over 30 times off what this model and machine allow. Give tokens a second of decode, for this model",
-    )?;
+    let common = (g1 + c1) / (gg + 2.0 * gc + cc);
+    let [gpu, cpu] = [[gpu, cpu], [common; 2]]
+        .into_iter()
+        .find(|factors| factors.iter().all(is_plausible))
+        .ok_or(ImplausibleSpeeds { max_factor: MAX_FACTOR })?;
     let median = |ratio: &dyn Fn(&Measured, Point) -> Option<f64>| {
         let ratios: Vec<_> = measured
             .iter()

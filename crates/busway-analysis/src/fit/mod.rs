@@ -2,19 +2,19 @@
 
 mod calibration;
 mod memory;
-mod rig;
+mod settings;
 mod speed;
+mod system;
 
 use busway_data::{Bytes, llm::Llm, platforms::Platform};
 use serde::Serialize;
 
-pub use calibration::{Measured, measured_in};
+pub use calibration::{ImplausibleSpeeds, Measured, measured_in};
 pub use memory::{Cache, Placement};
-pub use rig::{Given, Rig};
+pub use settings::Settings;
 use speed::Speed;
 pub use speed::{Calibration, DISK_RATE, Point, Resource};
-
-use crate::Fix;
+pub use system::{Assumption, Given, Rig};
 
 pub struct Question<'a> {
     pub rig: &'a Rig,
@@ -23,7 +23,7 @@ pub struct Question<'a> {
     pub platforms: &'a [Platform],
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct Fit {
     pub fits: bool,
     pub model: Llm,
@@ -37,8 +37,7 @@ pub struct Fit {
     /// The most that fits, and the weights that it leaves on the host.
     pub best: Point,
     pub spilled_bytes: Bytes,
-    /// The lines that set it.
-    pub settings: Vec<Fix>,
+    pub settings: Settings,
     pub longest_context: Option<u64>,
     pub largest_quantisation: Option<Quantisation>,
     /// By layers on the GPU, from none to all.
@@ -47,7 +46,6 @@ pub struct Fit {
     pub expert_curve: Vec<Point>,
     pub calibration: Option<Calibration>,
     pub projections: Vec<Projection>,
-    pub assumed: Vec<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize)]
@@ -69,12 +67,11 @@ pub struct Projection {
 }
 
 /// A line for each of a server's models.
-#[derive(Debug, Clone, PartialEq, Serialize)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct Library {
     pub machine: Rig,
     pub context: u64,
     pub models: Vec<Entry>,
-    pub assumed: Vec<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize)]
@@ -88,7 +85,7 @@ pub struct Entry {
 }
 
 /// Fails if the measurements cannot be of this model.
-pub fn fit(llm: &Llm, question: &Question<'_>) -> Result<Fit, String> {
+pub fn fit(llm: &Llm, question: &Question<'_>) -> Result<Fit, ImplausibleSpeeds> {
     let (&Question { rig, cache, measured, .. }, layers) = (question, llm.layers.len());
     let mut speed = Speed { llm, rig, calibration: Calibration::NONE };
     let calibration =
@@ -114,7 +111,7 @@ pub fn fit(llm: &Llm, question: &Question<'_>) -> Result<Fit, String> {
         overhead_bytes: Bytes(memory::overhead(llm)),
         best: at(best),
         spilled_bytes: Bytes(whole.weights(llm) - best.weights(llm)),
-        settings: settings(llm, cache, rig, best),
+        settings: Settings::new(llm, cache, rig.vram.0, best),
         longest_context: memory::longest_context(llm, cache, rig.vram.0),
         largest_quantisation: memory::largest_quantisation(llm, cache, rig.vram.0)
             .map(|(name, bytes)| Quantisation { name, bytes: Bytes(bytes) }),
@@ -126,7 +123,6 @@ pub fn fit(llm: &Llm, question: &Question<'_>) -> Result<Fit, String> {
             .iter()
             .map(|platform| project(speed, cache, platform))
             .collect(),
-        assumed: [&llm.assumed[..], &rig.assumed].concat(),
     })
 }
 
@@ -153,39 +149,7 @@ pub fn library(models: Vec<(String, Result<Llm, String>)>, rig: &Rig, cache: Cac
         machine: rig.clone(),
         context: cache.context,
         models: models.into_iter().map(entry).collect(),
-        assumed: rig.assumed.clone(),
     }
-}
-
-fn settings(llm: &Llm, cache: Cache, rig: &Rig, best: Placement) -> Vec<Fix> {
-    // 99 is the usual way to say all, and covers an output layer that the user did not count.
-    let count =
-        |layers: usize| if layers == llm.layers.len() { (layers + 1).max(99) } else { layers };
-    let mut llama =
-        format!("-ngl {} -c {}", count(best.gpu_layers), cache.context * cache.parallel);
-    llama.extend((best.cpu_experts > 0).then(|| format!(" --n-cpu-moe {}", best.cpu_experts)));
-    llama.extend((cache.parallel > 1).then(|| format!(" --parallel {}", cache.parallel)));
-    let is_usual_type = cache.kind == Cache::USUAL.kind;
-    llama.extend((!is_usual_type).then(|| format!(" -ctk {0} -ctv {0} -fa on", cache.kind)));
-    // Some versions of Ollama take the output layer last, and others first.
-    let mut reordered = llm.clone();
-    reordered.layers.rotate_left(1);
-    let [one, other] = [llm, &reordered].map(|llm| memory::most_layers(llm, cache, rig.vram.0));
-    let serving = [
-        (!is_usual_type)
-            .then(|| format!("OLLAMA_FLASH_ATTENTION=1 OLLAMA_KV_CACHE_TYPE={} ", cache.kind)),
-        (cache.parallel > 1).then(|| format!("OLLAMA_NUM_PARALLEL={} ", cache.parallel)),
-    ];
-    let serving =
-        Some(String::from_iter(serving.into_iter().flatten())).filter(|set| !set.is_empty());
-    let lines = [
-        ("llama.cpp", llama),
-        ("Ollama", format!("/set parameter num_gpu {}", count(one.min(other)))),
-        ("and", format!("/set parameter num_ctx {}", cache.context)),
-    ];
-    let lines =
-        lines.into_iter().chain(serving.map(|set| ("and start it with", set + "ollama serve")));
-    lines.map(|(purpose, command)| Fix { purpose: purpose.to_owned(), command }).collect()
 }
 
 fn project(here: Speed<'_>, cache: Cache, platform: &Platform) -> Projection {

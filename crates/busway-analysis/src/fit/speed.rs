@@ -1,12 +1,12 @@
 //! How long a token takes: each reads the active weights once, from wherever they are. Times are in
 //! nanoseconds, which are bytes over GB/s.
 
-use busway_data::llm::Llm;
+use busway_data::{cost::DRIVER_STAGING_RATE, llm::Llm};
 use serde::Serialize;
 
 use super::{
-    Rig,
     memory::{BATCH, Placement},
+    system::Rig,
 };
 
 /// Shares of the rated bandwidth that llama.cpp reaches.
@@ -16,8 +16,6 @@ const CPU_EFFICIENCY: f64 = 0.64;
 const LAYER_NANOSECONDS: f64 = 40_000.0;
 /// Prefill gives each expert only a few tokens at a time.
 const EXPERT_EFFICIENCY: f64 = 0.25;
-/// GB/s at which one thread stages pageable memory, as a mapped file is.
-const STAGING_RATE: f64 = 10.0;
 pub const DISK_RATE: f64 = 3.0;
 
 /// Factors on predicted times, from measurements.
@@ -105,9 +103,10 @@ impl Speed<'_> {
         let efficiency = if llm.experts.is_some() { EXPERT_EFFICIENCY } else { 1.0 };
         let compute = self.calibration.prefill * flops / (efficiency * rig.tflop_per_s * 1e3);
         // For a batch, llama.cpp too uploads the spilled weights, and waits for them.
-        let uploads = self.calibration.prefill * spilled / link.min(STAGING_RATE) / BATCH as f64;
+        let uploads =
+            self.calibration.prefill * spilled / link.min(DRIVER_STAGING_RATE.0) / BATCH as f64;
         let load = self.calibration.load
-            * if rig.is_unified { 0.0 } else { on_gpu / link.min(STAGING_RATE) };
+            * if rig.is_unified { 0.0 } else { on_gpu / link.min(DRIVER_STAGING_RATE.0) };
         let per_second = |time: f64| 1e9 / time.max(1.0);
         let longer = |first: (f64, Resource), second: (f64, Resource)| {
             if first.0 >= second.0 { first.1 } else { second.1 }

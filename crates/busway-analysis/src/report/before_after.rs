@@ -1,10 +1,8 @@
 //! What changed between two traces of a program.
 
-use serde::Serialize;
+use super::single::Report;
 
-use super::Report;
-
-#[derive(Debug, Clone, PartialEq, Serialize)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct BeforeAfter {
     /// Findings, by their ids.
     pub fixed: Vec<&'static str>,
@@ -17,7 +15,7 @@ pub struct BeforeAfter {
 impl BeforeAfter {
     pub fn new(before: Report, after: Report) -> Self {
         let [was, is] = [&before, &after]
-            .map(|report| report.findings.iter().map(|finding| finding.id).collect::<Vec<_>>());
+            .map(|report| report.findings.iter().map(|finding| finding.id()).collect::<Vec<_>>());
         let (remaining, fixed) = was.iter().partition(|id| is.contains(id));
         let new = is.into_iter().filter(|id| !was.contains(id)).collect();
         Self { fixed, remaining, new, before, after }

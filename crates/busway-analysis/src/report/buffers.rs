@@ -9,7 +9,10 @@ use busway_data::{
 };
 use serde::Serialize;
 
-use super::{Basis, Ceiling, Device};
+use super::{
+    ceiling::{Basis, Ceiling},
+    totals::Device,
+};
 
 /// The most sectors in a request to L2, which is a cache line.
 const LINE: f64 = 4.0;
@@ -22,7 +25,7 @@ const KERNEL_SHARE: f64 = 0.92;
 /// Loads at this many times the link's rate did not cross it: L2 held their data.
 const CACHED: f64 = 2.0;
 /// A smaller part of a kernel's time can hide behind its other work.
-const LEAST_CROSSING: f64 = 0.25;
+const MIN_PCIE_SHARE: f64 = 0.25;
 
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct Buffers {
@@ -193,26 +196,26 @@ impl Bandwidths {
         }
         // The link carries both ways at once, and a small request takes about the time of a full one.
         let rate = KERNEL_SHARE * self.system.0 * measured.system_scattering().unwrap_or(1.0);
-        let crossing = (loaded.max(stored) / rate).min(time);
+        let pcie_time = (loaded.max(stored) / rate).min(time);
         let on_device: f64 =
             measured.dram().unwrap_or_default().map(|bytes| bytes as f64).iter().sum();
         let least = self.device.map_or(0.0, |rate| (loaded + stored + on_device) / rate.0);
-        if crossing < LEAST_CROSSING * time {
+        if pcie_time < MIN_PCIE_SHARE * time {
             0
         } else {
-            crossing.min(time - least).max(0.0) as i64
+            pcie_time.min(time - least).max(0.0) as i64
         }
     }
 
     /// A kernel that waits for the link is not computing. Gives the time that was moved.
-    pub fn move_crossing_to_transfers(self, trace: &Trace, device: &mut Device) -> i64 {
+    pub fn reclassify_zero_copy_time(self, trace: &Trace, device: &mut Device) -> i64 {
         let launches = trace.counted.iter().flatten().filter(|launch| launch.device == device.id);
-        let crossing =
+        let pcie_time =
             launches.map(|launch| self.saving_if_resident(launch)).fold(0, i64::saturating_add);
-        let crossing = crossing.min(device.split.compute_ns);
-        device.split.compute_ns -= crossing;
-        device.split.transfer_ns += crossing;
-        crossing
+        let pcie_time = pcie_time.min(device.split.compute_ns);
+        device.split.compute_ns -= pcie_time;
+        device.split.transfer_ns += pcie_time;
+        pcie_time
     }
 
     pub fn traffic(self, name: &str, measured: Measured) -> KernelTraffic {

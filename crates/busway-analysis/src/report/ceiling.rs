@@ -1,15 +1,14 @@
 //! The rate that a trace's copies are held against.
 
 use busway_data::{
-    Link, Rate, cases, hardware,
+    Link, Rate, cases,
+    cost::pinned_rate_on,
+    hardware,
     machine::Machine,
     stats,
     trace::{Activity, HostMemory, Trace},
 };
 use serde::Serialize;
-
-/// Of the line rate, in the middle of what healthy links reach.
-const USUAL_SHARE: f64 = 0.85;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -31,10 +30,6 @@ pub struct Ceiling {
     /// What the link should do, where that is known apart from the trace.
     #[serde(rename = "expected_gb_per_s")]
     pub expected: Option<Rate>,
-}
-
-pub fn pinned_rate_on(link: Link) -> Rate {
-    Rate(USUAL_SHARE * link.rate().0)
 }
 
 fn best(rates: impl Iterator<Item = Rate>) -> Option<Rate> {
@@ -62,7 +57,7 @@ pub fn pinned_rate_of(machine: &Machine) -> Option<Rate> {
 }
 
 /// The rate of a pinned copy that is long enough to fill the link.
-pub fn filling_rate(activity: &Activity) -> Option<f64> {
+pub fn large_pinned_rate(activity: &Activity) -> Option<f64> {
     let bytes = activity.transfer().filter(|copy| copy.host == HostMemory::Pinned)?.bytes?;
     (bytes >= Link::FILLING_COPY.0 && activity.duration() > 0)
         .then(|| bytes as f64 / activity.duration() as f64)
@@ -74,16 +69,13 @@ impl Ceiling {
         let by_model = || Some(pinned_rate_on(hardware::card_named_like(name?)?.1));
         let machine = trace.machine.as_deref();
         let expected = given.or_else(|| expected_on(machine?)).or_else(by_model);
-        let rates: Vec<_> = trace.activities.iter().filter_map(filling_rate).collect();
+        let rates: Vec<_> = trace.activities.iter().filter_map(large_pinned_rate).collect();
         let (rate, basis) =
             match (given, machine.and_then(measured_on), stats::quantiles(&rates, [0.9])) {
                 (Some(rate), ..) => (rate, Basis::Given),
                 (_, Some(rate), _) => (rate, Basis::Measured),
                 (.., Some([rate])) => (Rate(rate), Basis::Trace),
-                _ => (
-                    expected.unwrap_or(pinned_rate_on(Link::new(4, 16).expect("it exists"))),
-                    Basis::Assumed,
-                ),
+                _ => (expected.unwrap_or(pinned_rate_on(Link::ASSUMED)), Basis::Assumed),
             };
         Self { rate, basis, expected }
     }

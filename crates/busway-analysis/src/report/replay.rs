@@ -11,10 +11,10 @@ use busway_data::trace::{
     Activity, CallKind, Direction, HostMemory, LAUNCH_LATENCY, Source, Trace, Work,
 };
 
-use super::host::{DISPATCH, Errand};
+use super::copy_calls::{CopyCall, MAX_DISPATCH_GAP};
 
 /// Work that starts this soon after other work ends is taken to have waited for it.
-const HANDOVER: i64 = 20_000;
+const MAX_DEPENDENCY_GAP: i64 = 20_000;
 
 /// What becomes of one activity.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -43,7 +43,7 @@ impl Edit {
 /// What a GPU's streams take turns at.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Engine {
-    Cores,
+    Compute,
     Upload,
     Download,
 }
@@ -52,7 +52,7 @@ fn engine_of(activity: &Activity) -> Option<(u32, Engine)> {
     let engine = match activity.transfer() {
         Some(copy) if copy.direction == Direction::Up => Engine::Upload,
         Some(_) => Engine::Download,
-        None if activity.kind == Work::Kernel => Engine::Cores,
+        None if activity.kind == Work::Kernel => Engine::Compute,
         None => return None,
     };
     Some((activity.device, engine))
@@ -68,14 +68,14 @@ enum Step {
     Return(u32, Option<u32>),
 }
 
-struct Needs {
+struct Dependencies {
     issued: i64,
     /// From the call's start to when the work could start. `None` where the call is not known.
     lead: Option<i64>,
     /// The work before it on its stream, and on another.
     after: [Option<u32>; 2],
     /// The last work that its engine had finished.
-    turn: Option<u32>,
+    engine_predecessor: Option<u32>,
     /// Whether it was ready before that, and waited.
     was_queued: bool,
     unexplained: i64,
@@ -84,8 +84,8 @@ struct Needs {
 pub struct Replay<'a> {
     trace: &'a Trace,
     activities: &'a [Activity],
-    errands: &'a [Option<Errand>],
-    needs: Vec<Needs>,
+    copy_calls: &'a [Option<CopyCall>],
+    dependencies: Vec<Dependencies>,
     steps: Vec<(i64, Step)>,
 }
 
@@ -93,7 +93,7 @@ impl<'a> Replay<'a> {
     pub fn new(
         trace: &'a Trace,
         activities: &'a [Activity],
-        errands: &'a [Option<Errand>],
+        copy_calls: &'a [Option<CopyCall>],
     ) -> Self {
         let mut by_end: Vec<u32> = (0..activities.len() as u32).collect();
         by_end.sort_by_key(|&index| activities[index as usize].end);
@@ -103,7 +103,7 @@ impl<'a> Replay<'a> {
                 None::<u32>;
                 activities.iter().map(|activity| activity.stream as usize + 1).max().unwrap_or(0)
             ];
-        let (mut needs, mut last_ended): (Vec<Needs>, _) =
+        let (mut dependencies, mut last_ended): (Vec<Dependencies>, _) =
             (Vec::with_capacity(activities.len()), None);
         let mut last_served = BTreeMap::new();
         for (index, activity) in activities.iter().enumerate() {
@@ -119,49 +119,61 @@ impl<'a> Replay<'a> {
             let call = trace.call_of(activity).filter(|call| call.start <= activity.start);
             let issued = call
                 .map_or(activity.start, |call| call.start)
-                .max(previous.map_or(0, |other| needs[other as usize].issued));
-            let is_blocking = errands[index].is_some_and(|errand| errand.wait == Some(errand.call));
+                .max(previous.map_or(0, |other| dependencies[other as usize].issued));
+            let is_blocking =
+                copy_calls[index].is_some_and(|copy_call| copy_call.wait == Some(copy_call.call));
             let lead = call.map(|call| {
                 (if is_blocking { 0 } else { call.end - call.start } + LAUNCH_LATENCY)
                     .min(activity.start - issued)
             });
             let ready = lead.map(|lead| issued + lead).max(previous.map(end_of));
-            let hands_over = |other| activity.start - end_of(other) <= HANDOVER;
+            let follows_closely = |other| activity.start - end_of(other) <= MAX_DEPENDENCY_GAP;
             let other = last_ended.filter(|&other| {
-                let was_awaited = hands_over(other) && needs[other as usize].issued <= issued;
+                let was_awaited =
+                    follows_closely(other) && dependencies[other as usize].issued <= issued;
                 Some(end_of(other)) > ready && (was_awaited || call.is_none())
             });
             let ready = ready.max(other.map(end_of));
-            let turn = engine_of(activity).and_then(|engine| last_served.get(&engine).copied());
-            let queued = turn.filter(|&turn| hands_over(turn) && Some(end_of(turn)) > ready);
+            let engine_predecessor =
+                engine_of(activity).and_then(|engine| last_served.get(&engine).copied());
+            let queued = engine_predecessor.filter(|&engine_predecessor| {
+                follows_closely(engine_predecessor) && Some(end_of(engine_predecessor)) > ready
+            });
             let unexplained =
                 queued.map(end_of).or(ready).map_or(0, |ready| activity.start - ready);
             let (after, was_queued) = ([previous, other], queued.is_some());
-            needs.push(Needs { issued, lead, after, turn, was_queued, unexplained });
+            dependencies.push(Dependencies {
+                issued,
+                lead,
+                after,
+                engine_predecessor,
+                was_queued,
+                unexplained,
+            });
         }
 
         let mut returns: Vec<_> =
             trace.calls.iter().map(|call| (call.kind == CallKind::Sync).then_some(None)).collect();
-        for (index, errand) in errands
+        for (index, copy_call) in copy_calls
             .iter()
             .enumerate()
-            .filter_map(|(index, errand)| Some((index as u32, (*errand)?)))
+            .filter_map(|(index, copy_call)| Some((index as u32, (*copy_call)?)))
         {
-            [Some(errand.call), errand.wait]
+            [Some(copy_call.call), copy_call.wait]
                 .into_iter()
                 .flatten()
                 .for_each(|call| returns[call as usize] = Some(Some(index)));
         }
-        let first = needs.iter().map(|needs| needs.issued).min().unwrap_or(0);
+        let first = dependencies.iter().map(|dependencies| dependencies.issued).min().unwrap_or(0);
         let returns = returns
             .into_iter()
             .zip(&trace.calls)
             .enumerate()
             .filter(|(_, (_, call))| call.end >= first);
-        let issues = needs
+        let issues = dependencies
             .iter()
             .enumerate()
-            .map(|(index, needs)| (needs.issued, Step::Issue(index as u32)));
+            .map(|(index, dependencies)| (dependencies.issued, Step::Issue(index as u32)));
         let starts =
             (0..).zip(activities).map(|(index, activity)| (activity.start, Step::Start(index)));
         let ends =
@@ -172,7 +184,7 @@ impl<'a> Replay<'a> {
         let mut steps: Vec<_> = issues.chain(starts).chain(ends).chain(returns).collect();
         // Stable, so that at one instant the steps keep that order.
         steps.sort_by_key(|step| step.0);
-        Self { trace, activities, errands, needs, steps }
+        Self { trace, activities, copy_calls, dependencies, steps }
     }
 
     /// The span with each activity edited, and without the profiler's own cost on the host.
@@ -190,7 +202,7 @@ impl<'a> Replay<'a> {
         // When each way of a link is done with the copies whose times have changed.
         let mut links = BTreeMap::new();
         let mut host = Host { shift: 0, at: i64::MIN, overhead };
-        let (mut settled, mut last_issue) = ([i64::MIN; 2], None);
+        let (mut last_completed, mut last_issue) = ([i64::MIN; 2], None);
         let (mut first, mut last) = (i64::MAX, i64::MIN);
 
         for &(time, step) in &self.steps {
@@ -198,10 +210,11 @@ impl<'a> Replay<'a> {
                 Step::Issue(index) => {
                     let index = index as usize;
                     let activity = &self.activities[index];
-                    let errand = self.errands[index];
-                    if let Some(errand) = errand.filter(|_| edit(index, activity) == Edit::Removed)
+                    let copy_call = self.copy_calls[index];
+                    if let Some(copy_call) =
+                        copy_call.filter(|_| edit(index, activity) == Edit::Removed)
                     {
-                        host.work_until(errand.prepared_from);
+                        host.work_until(copy_call.prepared_from);
                         host.skip_until(time);
                     }
                     if let Some(call) = self.trace.call_of(activity) {
@@ -212,47 +225,57 @@ impl<'a> Replay<'a> {
                 }
                 Step::Start(index) => {
                     let index = index as usize;
-                    let (activity, needs) = (&self.activities[index], &self.needs[index]);
+                    let (activity, dependencies) =
+                        (&self.activities[index], &self.dependencies[index]);
                     let change = edit(index, activity);
                     let keeps_delay = change.keeps_delay(activity);
-                    let issued = needs.lead.map(|lead| {
+                    let issued = dependencies.lead.map(|lead| {
                         issues[index] + if keeps_delay { lead } else { lead.min(LAUNCH_LATENCY) }
                     });
-                    let after =
-                        needs.after.iter().flatten().map(|&other| releases[other as usize]).max();
+                    let after = dependencies
+                        .after
+                        .iter()
+                        .flatten()
+                        .map(|&other| releases[other as usize])
+                        .max();
                     let ready = issued.max(after).unwrap_or(activity.start);
                     // A delay with no call to explain it is the host's, and stays.
                     let delay = if keeps_delay || issued.is_none() {
-                        needs.unexplained
+                        dependencies.unexplained
                     } else {
-                        needs.unexplained.min(LAUNCH_LATENCY)
+                        dependencies.unexplained.min(LAUNCH_LATENCY)
                     };
-                    let vacated = needs.turn.map_or(i64::MIN, |turn| ends[turn as usize]);
+                    let engine_free = dependencies
+                        .engine_predecessor
+                        .map_or(i64::MIN, |engine_predecessor| ends[engine_predecessor as usize]);
                     // Work that has yet to be issued holds up nothing that is ready.
-                    let is_yet_to_be_issued = |turn: u32| {
-                        let turn = turn as usize;
-                        self.needs[turn].issued > needs.issued && issues[turn] > ready + delay
+                    let is_yet_to_be_issued = |engine_predecessor: u32| {
+                        let engine_predecessor = engine_predecessor as usize;
+                        self.dependencies[engine_predecessor].issued > dependencies.issued
+                            && issues[engine_predecessor] > ready + delay
                     };
-                    let in_turn = match needs.turn {
-                        _ if needs.was_queued => ready.max(vacated) + delay,
-                        Some(turn) if is_yet_to_be_issued(turn) => ready + delay,
-                        _ => vacated.max(ready + delay),
+                    let queued_start = match dependencies.engine_predecessor {
+                        _ if dependencies.was_queued => ready.max(engine_free) + delay,
+                        Some(engine_predecessor) if is_yet_to_be_issued(engine_predecessor) => {
+                            ready + delay
+                        }
+                        _ => engine_free.max(ready + delay),
                     };
-                    let mut cross = |ready: i64, duration| {
+                    let mut schedule_copy = |ready: i64, duration| {
                         let free = links.entry(engine_of(activity)).or_insert(i64::MIN);
                         let start = ready.max(*free);
                         *free = start + duration;
                         start
                     };
                     let (start, duration, release) = match change {
-                        Edit::Keep => (in_turn, activity.duration(), None),
+                        Edit::Keep => (queued_start, activity.duration(), None),
                         Edit::Takes(duration) if activity.transfer().is_some() => {
-                            (cross(in_turn, duration), duration, None)
+                            (schedule_copy(queued_start, duration), duration, None)
                         }
-                        Edit::Takes(duration) => (in_turn, duration, None),
+                        Edit::Takes(duration) => (queued_start, duration, None),
                         // It ends with the turn before it, which the next then waits for.
                         Edit::Removed => (
-                            vacated.max(0),
+                            engine_free.max(0),
                             0,
                             Some(if issued.is_some() { after.unwrap_or(0) } else { ready + delay }),
                         ),
@@ -260,8 +283,10 @@ impl<'a> Replay<'a> {
                             let is_upload =
                                 activity.copy().is_some_and(|copy| copy.direction == Direction::Up);
                             let early = issued.unwrap_or(self.activities[0].start);
-                            let start =
-                                cross(if is_upload { early } else { ready + delay }, duration);
+                            let start = schedule_copy(
+                                if is_upload { early } else { ready + delay },
+                                duration,
+                            );
                             let unhindered =
                                 if issued.is_some() { after.unwrap_or(0) } else { ready + delay };
                             (
@@ -283,20 +308,24 @@ impl<'a> Replay<'a> {
                         if change == Edit::Removed { [passed; 2] } else { [start, ends[index]] };
                     (first, last) = (first.min(from), last.max(to));
                 }
-                Step::End(index) => settled = [time, settled[1].max(ends[index as usize])],
+                Step::End(index) => {
+                    last_completed = [time, last_completed[1].max(ends[index as usize])]
+                }
                 Step::Return(call, copy) => {
                     let (index, call) = (call, &self.trace.calls[call as usize]);
                     let copy = copy.map(|copy| {
                         (copy as usize, edit(copy as usize, &self.activities[copy as usize]))
                     });
-                    let errand = copy.and_then(|(copy, _)| self.errands[copy]);
+                    let copy_call = copy.and_then(|(copy, _)| self.copy_calls[copy]);
                     // While another thread issued work, this one's wait held nothing up.
                     let was_alone = last_issue
                         .is_none_or(|(at, thread)| thread == call.thread || at <= call.start);
-                    match (copy, errand) {
+                    match (copy, copy_call) {
                         _ if !was_alone => {}
-                        (Some((_, Edit::Removed)), Some(errand)) if errand.wait == Some(index) => {
-                            host.skip_until(errand.resumed)
+                        (Some((_, Edit::Removed)), Some(copy_call))
+                            if copy_call.wait == Some(index) =>
+                        {
+                            host.skip_until(copy_call.resumed)
                         }
                         (Some((_, Edit::Removed)), _) => host.skip_until(time),
                         (Some((_, Edit::Overlaps(_))), _) => {
@@ -306,7 +335,7 @@ impl<'a> Replay<'a> {
                         (Some((copy, change)), _)
                             if call.kind != CallKind::Sync
                                 && time > self.activities[copy].start
-                                && errand.is_some_and(|errand| errand.wait.is_some()) =>
+                                && copy_call.is_some_and(|copy_call| copy_call.wait.is_some()) =>
                         {
                             let after_copy = time - self.activities[copy].end;
                             host.wait(
@@ -322,8 +351,8 @@ impl<'a> Replay<'a> {
                             );
                         }
                         _ if call.kind == CallKind::Sync => {
-                            let own = time - call.start.max(settled[0]);
-                            host.wait(call.start, time, settled[1].saturating_add(own), own);
+                            let own = time - call.start.max(last_completed[0]);
+                            host.wait(call.start, time, last_completed[1].saturating_add(own), own);
                         }
                         _ => {}
                     }
@@ -345,7 +374,7 @@ struct Host {
 impl Host {
     fn work_until(&mut self, time: i64) {
         let spent = time.saturating_sub(self.at);
-        if (0..=2 * DISPATCH).contains(&spent) {
+        if (0..=2 * MAX_DISPATCH_GAP).contains(&spent) {
             self.shift -= (spent as f64 * self.overhead) as i64;
         }
         self.at = self.at.max(time);

@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 
 use busway_data::{
-    Intervals,
+    Bytes, Intervals, Nanos, Rate,
     trace::{Activity, CallKind, Direction, Trace, Work},
 };
 use serde::Serialize;
 
 use super::{
-    host::{DISPATCH, Errand},
+    copy_calls::{CopyCall, MAX_DISPATCH_GAP},
     migrations::{self, is_migration},
 };
 
@@ -60,6 +60,11 @@ pub struct Split {
 }
 
 impl Copies {
+    /// The mean throughput, or zero if no time passed.
+    pub fn rate(&self) -> Rate {
+        Bytes(self.bytes).per(Nanos::clamped(self.dur_ns)).unwrap_or(Rate(0.0))
+    }
+
     pub fn add(&mut self, activity: &Activity) {
         let bytes = activity.copy().and_then(|copy| copy.bytes);
         self.count += 1;
@@ -70,6 +75,10 @@ impl Copies {
 }
 
 impl Split {
+    pub fn share_of(&self, part_ns: i64) -> f64 {
+        part_ns as f64 / self.span().max(1) as f64
+    }
+
     pub fn span(&self) -> i64 {
         self.compute_ns + self.transfer_ns + self.communication_ns + self.host_ns
     }
@@ -114,7 +123,7 @@ pub fn is_communication(activity: &Activity) -> bool {
 }
 
 /// Totals over the whole trace, each with the split of its `steady` part.
-pub fn devices(trace: &Trace, steady: &[Activity], errands: &[Option<Errand>]) -> Vec<Device> {
+pub fn devices(trace: &Trace, steady: &[Activity], copy_calls: &[Option<CopyCall>]) -> Vec<Device> {
     let in_calls = |kind| {
         trace
             .calls
@@ -123,14 +132,14 @@ pub fn devices(trace: &Trace, steady: &[Activity], errands: &[Option<Errand>]) -
             .map(|call| [call.start, call.end])
             .collect()
     };
-    let on_errands = errands.iter().zip(steady).filter_map(|(errand, copy)| {
-        let errand = (*errand)?;
-        let end = if errand.wait.is_some() { errand.resumed } else { errand.returned };
+    let in_copy_calls = copy_calls.iter().zip(steady).filter_map(|(copy_call, copy)| {
+        let copy_call = (*copy_call)?;
+        let end = if copy_call.wait.is_some() { copy_call.resumed } else { copy_call.returned };
         // Further from the copy than this, the call was waiting for other work.
-        let reach = 2 * DISPATCH + copy.duration();
-        Some([errand.prepared_from.max(copy.start - reach), end.min(copy.end + reach)])
+        let reach = 2 * MAX_DISPATCH_GAP + copy.duration();
+        Some([copy_call.prepared_from.max(copy.start - reach), end.min(copy.end + reach)])
     });
-    let host = [on_errands.collect(), in_calls(CallKind::Pin), in_calls(CallKind::Allocate)];
+    let host = [in_copy_calls.collect(), in_calls(CallKind::Pin), in_calls(CallKind::Allocate)];
     let steady = by_device(steady);
     let device = |(id, busy): (u32, Busy<'_>)| {
         let ([first, last], kernels) = (busy.span(), busy.with(Activity::is_kernel));
@@ -173,7 +182,7 @@ pub fn devices(trace: &Trace, steady: &[Activity], errands: &[Option<Errand>]) -
     by_device(&trace.activities).into_iter().map(device).collect()
 }
 
-fn split(busy: &Busy<'_>, [on_errands, pinning, allocating]: &[Intervals; 3]) -> Split {
+fn split(busy: &Busy<'_>, [in_copy_calls, pinning, allocating]: &[Intervals; 3]) -> Split {
     // A migration overlaps the kernel that it stalls, so that time is not compute.
     let migrating =
         migrations::time_of(busy.0.iter().copied().filter(|activity| is_migration(activity)));
@@ -188,7 +197,7 @@ fn split(busy: &Busy<'_>, [on_errands, pinning, allocating]: &[Intervals; 3]) ->
         .without(&copying);
     let working = and_migrating(busy.with(|_| true));
     let idle = Intervals::from_iter([busy.span()]).without(&working);
-    let waiting_for_host = idle.without(on_errands);
+    let waiting_for_host = idle.without(in_copy_calls);
     Split {
         compute_ns: working.total() - copying.total() - communicating.total(),
         transfer_ns: copying.total() + idle.total() - waiting_for_host.total(),

@@ -2,28 +2,19 @@
 
 use busway_data::{
     Link, Rate,
+    cost::{self, pinned_rate_on},
     trace::{Activity, Direction, HostMemory},
 };
 use serde::Serialize;
 
 use super::{
-    ceiling::pinned_rate_on,
-    host::Errand,
+    copy_calls::CopyCall,
     replay::{Edit, Replay},
 };
 
 /// Up to this size a copy's cost is in its call, not in its bytes.
-pub const SMALL: u64 = 256 << 10;
-const DWARFED: i64 = 16;
-const DMA_LATENCY: f64 = 1_500.0;
-
-/// `busway run` as measured: from 1 MiB, at this latency and these shares of the pinned rate.
-const RUN_FROM: u64 = 1 << 20;
-const RUN_LATENCY: f64 = 150_000.0;
-const RUN_SHARE: f64 = 0.9;
-const RUN_FRESH_SHARE: f64 = 0.5;
-/// The driver downloads more slowly than this only into fresh pages.
-const FRESH_RATE: f64 = 3.0;
+pub const SMALL_COPY: u64 = 256 << 10;
+const NEGLIGIBLE_RATIO: i64 = 16;
 
 /// NVIDIA's and AMD's published figures.
 const C2C: Rate = Rate(450.0);
@@ -47,18 +38,25 @@ pub struct WhatIf {
     pub run: Prediction,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct Hardware {
-    pub name: String,
+    pub interconnect: Interconnect,
     pub span_ns: i64,
     /// The other end of the range, where there is one.
     pub longest_span_ns: Option<i64>,
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Interconnect {
+    Pcie(Link),
+    NvlinkC2c,
+    UnifiedMemory,
+}
+
 /// What the copies could hide behind.
 #[derive(Debug, Clone, Copy)]
 pub struct Overlap {
-    pub copies_dwarf_kernels: bool,
+    pub are_kernels_negligible: bool,
     /// Overlap hides at most the shorter side, which is next to nothing if the other dwarfs it.
     /// Copies can hide behind all that would remain without them, which includes the host's work.
     pub is_worthless: bool,
@@ -66,37 +64,32 @@ pub struct Overlap {
     pub gains_both_ways: bool,
 }
 
-pub struct Trials<'a> {
+pub struct Simulator<'a> {
     pub replay: &'a Replay<'a>,
     pub activities: &'a [Activity],
-    pub errands: &'a [Option<Errand>],
+    pub copy_calls: &'a [Option<CopyCall>],
     pub rate: Rate,
     /// The warm-up's time, which no change touches.
     pub warm_up: i64,
 }
 
 pub fn is_small(activity: &Activity) -> bool {
-    activity.transfer().is_some_and(|copy| copy.bytes.is_some_and(|bytes| bytes <= SMALL))
+    activity.transfer().is_some_and(|copy| copy.bytes.is_some_and(|bytes| bytes <= SMALL_COPY))
 }
 
 pub fn is_pageable(activity: &Activity) -> bool {
     activity.transfer().is_some_and(|copy| copy.host == HostMemory::Pageable) && !is_small(activity)
 }
 
-fn bytes_of(activity: &Activity) -> Option<f64> {
-    activity.transfer()?.bytes.map(|bytes| bytes as f64)
+fn bytes_of(activity: &Activity) -> Option<u64> {
+    activity.transfer()?.bytes
 }
 
-fn dwarfs(large: i64, small: i64) -> bool {
-    small <= large / DWARFED
+fn dominates(large: i64, small: i64) -> bool {
+    small <= large / NEGLIGIBLE_RATIO
 }
 
-/// A copy's time at a rate. It is capped, so that a wild size in a file overflows nothing.
-fn time_at(bytes: f64, rate: f64) -> i64 {
-    (DMA_LATENCY + bytes / rate).min(1e12) as i64
-}
-
-impl Trials<'_> {
+impl Simulator<'_> {
     fn predict(&self, edit: impl Fn(usize, &Activity) -> Edit) -> Prediction {
         Prediction { span_ns: self.warm_up + self.replay.span(edit) }
     }
@@ -109,12 +102,12 @@ impl Trials<'_> {
     fn pinned_time(&self, activity: &Activity) -> i64 {
         let pinned = bytes_of(activity)
             .filter(|_| is_pageable(activity))
-            .map(|bytes| time_at(bytes, self.rate.0));
+            .map(|bytes| cost::dma_time(bytes, self.rate));
         pinned.map_or(activity.duration(), |time| time.min(activity.duration()))
     }
 
     /// For each small copy, whether the next work on its stream is another that it could join.
-    pub fn joinable(&self) -> Vec<bool> {
+    pub fn batchable(&self) -> Vec<bool> {
         let (mut joins, mut next_on_stream) =
             (vec![false; self.activities.len()], std::collections::BTreeMap::new());
         for (index, activity) in self.activities.iter().enumerate().rev() {
@@ -131,7 +124,7 @@ impl Trials<'_> {
         let is_download = activity.transfer().is_some_and(|copy| copy.direction == Direction::Down);
         is_download
             && is_small(activity)
-            && self.errands[index].is_some_and(|errand| errand.wait.is_some())
+            && self.copy_calls[index].is_some_and(|copy_call| copy_call.wait.is_some())
     }
 
     /// The time of the kernels, and of the uploads and the downloads once they are pinned.
@@ -156,10 +149,10 @@ impl Trials<'_> {
         let copies = up.saturating_add(down);
         let [pinned, overlapped, resident] =
             [what_if.pin, what_if.overlap, what_if.resident].map(|one| one.span_ns - self.warm_up);
-        let are_ways_comparable = !dwarfs(up.max(down), up.min(down));
+        let are_ways_comparable = !dominates(up.max(down), up.min(down));
         Overlap {
-            copies_dwarf_kernels: dwarfs(copies, kernels),
-            is_worthless: dwarfs(kernels, copies) || dwarfs(copies, resident.max(kernels)),
+            are_kernels_negligible: dominates(copies, kernels),
+            is_worthless: dominates(kernels, copies) || dominates(copies, resident.max(kernels)),
             gains_both_ways: kernels < up.min(down)
                 && are_ways_comparable
                 && overlapped < pinned / 10 * 9,
@@ -167,16 +160,17 @@ impl Trials<'_> {
     }
 
     pub fn fixes(&self) -> WhatIf {
-        let joinable = self.joinable();
+        let batchable = self.batchable();
         let last_readback = (0..self.activities.len()).rfind(|&index| self.is_readback(index));
         let batched_bytes: f64 = self
             .activities
             .iter()
-            .zip(&joinable)
+            .zip(&batchable)
             .filter(|pair| *pair.1)
             .filter_map(|pair| bytes_of(pair.0))
+            .map(|bytes| bytes as f64)
             .sum();
-        let batch = self.without(|index| joinable[index]);
+        let batch = self.without(|index| batchable[index]);
         WhatIf {
             unchanged: self.predict(|_, _| Edit::Keep),
             pin: self.predict(|_, activity| {
@@ -198,20 +192,10 @@ impl Trials<'_> {
     }
 
     fn under_run(&self, activity: &Activity) -> Edit {
-        let Some(bytes) =
-            bytes_of(activity).filter(|&bytes| is_pageable(activity) && bytes >= RUN_FROM as f64)
-        else {
-            return Edit::Keep;
-        };
-        let is_download = activity.transfer().is_some_and(|copy| copy.direction == Direction::Down);
-        let share = if is_download && bytes < FRESH_RATE * activity.duration() as f64 {
-            RUN_FRESH_SHARE
-        } else {
-            RUN_SHARE
-        };
-        Edit::Takes(
-            (RUN_LATENCY as i64 + time_at(bytes, share * self.rate.0)).min(activity.duration()),
-        )
+        let staged = activity.transfer().filter(|_| is_pageable(activity)).and_then(|copy| {
+            cost::staged_time(copy.bytes?, copy.direction, activity.duration(), self.rate)
+        });
+        staged.map_or(Edit::Keep, |time| Edit::Takes(time.min(activity.duration())))
     }
 
     /// A pageable copy is as slow as its staging, whatever the link.
@@ -219,7 +203,7 @@ impl Trials<'_> {
         self.predict(|_, activity| {
             match bytes_of(activity)
                 .filter(|_| !is_small(activity))
-                .map(|bytes| time_at(bytes, rate.0))
+                .map(|bytes| cost::dma_time(bytes, rate))
             {
                 Some(time) if !is_pageable(activity) || time > activity.duration() => {
                     Edit::Takes(time)
@@ -230,8 +214,8 @@ impl Trials<'_> {
     }
 
     pub fn hardware(&self, links: &[Link]) -> Vec<Hardware> {
-        let at = |name: String, rate| Hardware {
-            name,
+        let at = |interconnect, rate| Hardware {
+            interconnect,
             span_ns: self.at_rate(rate).span_ns,
             longest_span_ns: None,
         };
@@ -243,15 +227,15 @@ impl Trials<'_> {
             })
         });
         let unified = Hardware {
-            name: "unified memory".to_owned(),
+            interconnect: Interconnect::UnifiedMemory,
             span_ns: least.span_ns,
             longest_span_ns: Some(most.span_ns),
         };
         let usual: Vec<_> = (3..=6).filter_map(|generation| Link::new(generation, 16)).collect();
         let links = if links.is_empty() { &usual } else { links }
             .iter()
-            .map(|&link| at(link.to_string(), pinned_rate_on(link)));
-        links.chain([at("NVLink-C2C".to_owned(), C2C), unified]).collect()
+            .map(|&link| at(Interconnect::Pcie(link), pinned_rate_on(link)));
+        links.chain([at(Interconnect::NvlinkC2c, C2C), unified]).collect()
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::io::{self, Read};
 
-use super::Record;
+use super::records::Record;
 
 /// Like PNG's, it shows a transfer that changed line endings or dropped the eighth bit.
 pub const MAGIC: &[u8; 12] = b"\x89BUSWAY\r\n\x1a\n\0";

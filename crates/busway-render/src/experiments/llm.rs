@@ -1,17 +1,11 @@
 //! A model's speeds.
 
-use busway_analysis::{
-    experiments::llm::{Concurrent, Llm, Placement},
-    percent,
-};
-
+use busway_analysis::experiments::llm::{Concurrent, Llm, Placement};
 use busway_data::Count;
 
-use super::{timed, with_spread};
 use crate::{
-    Block, Document,
-    document::{Axis, Plot},
-    or_blank,
+    document::{Axis, Block, Document, Plot},
+    format::{or_blank, percent, timed, with_spread},
 };
 
 pub fn answer(llm: &Llm) -> String {

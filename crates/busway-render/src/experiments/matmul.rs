@@ -1,16 +1,11 @@
 //! The matrix product's round trip, its strategies and the roofline.
 
-use busway_analysis::{
-    experiments::matmul::{Matmul, Row},
-    percent,
-};
+use busway_analysis::experiments::matmul::{Matmul, Row};
 use busway_data::{Rate, experiments::Strategy};
 
-use super::timed;
 use crate::{
-    Block, Document,
-    document::{Axis, Plot},
-    or_blank,
+    document::{Axis, Block, Document, Plot},
+    format::{or_blank, percent, timed},
 };
 
 pub fn answer(matmul: &Matmul, gpu: &str) -> String {

@@ -4,13 +4,10 @@ mod chart;
 mod memories;
 mod timeline;
 
-use busway_analysis::{Finding, Verdict};
+use busway_analysis::Verdict;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
-use crate::{
-    Block, Document,
-    document::{Bar, figure_columns},
-};
+use crate::document::{Bar, Block, Callout, Document, figure_columns};
 
 pub fn to_html(title: &str, document: &Document) -> String {
     let has_script = document.0.iter().any(|block| matches!(block, Block::Timeline(_)));
@@ -60,10 +57,10 @@ fn block(block: &Block) -> Markup {
     }
 }
 
-fn finding(finding: &Finding) -> Markup {
-    html! { section.finding.(if finding.verdict == Verdict::Healthy { "note" } else { finding.verdict.id() }) {
-        p { b { (finding.headline) } " " (finding.detail) }
-        @for fix in &finding.fixes { p { (fix.purpose) ": " code { (fix.command) } } }
+fn finding(Callout { verdict, message }: &Callout) -> Markup {
+    html! { section.finding.(if *verdict == Verdict::Healthy { "note" } else { verdict.id() }) {
+        p { b { (message.headline) } " " (message.detail) }
+        @for fix in &message.fixes { p { (fix.purpose) ": " code { (fix.command) } } }
     } }
 }
 

@@ -2,7 +2,7 @@
 
 use maud::{Markup, PreEscaped, html};
 
-use crate::report::Timeline;
+use crate::document::Timeline;
 
 pub fn draw(timeline: &Timeline) -> Markup {
     html! {

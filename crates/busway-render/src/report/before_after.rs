@@ -5,8 +5,11 @@ use busway_analysis::{
     report::{BeforeAfter, Report},
 };
 
-use super::{sentence, time, times_as_fast};
-use crate::{Block, Document, Render};
+use super::verdict::headline;
+use crate::{
+    document::{Block, Document, Render},
+    format::{time, times_as_fast},
+};
 
 impl Render for BeforeAfter {
     fn document(&self) -> Document {
@@ -50,8 +53,8 @@ impl Render for BeforeAfter {
         if self.before.buffers.is_some() != self.after.buffers.is_some() {
             document.sentence("Only one was recorded with --counters, which leaves out idle time, so their spans are not alike.");
         }
-        document.sentence(format!("Before: {}", sentence(&self.before).1));
-        document.sentence(format!("After: {}", sentence(&self.after).1));
+        document.sentence(format!("Before: {}", headline(&self.before).1));
+        document.sentence(format!("After: {}", headline(&self.after).1));
         for (label, ids) in
             [("Fixed", &self.fixed), ("Still there", &self.remaining), ("New", &self.new)]
         {

@@ -1,16 +1,11 @@
 //! What kernels load and store, as a table and as charts.
 
-use busway_analysis::{
-    percent,
-    report::{Buffers, KernelTraffic, Request, Traffic},
-};
+use busway_analysis::report::{Buffers, KernelTraffic, Request, Traffic};
 use busway_data::{Bytes, Count};
 
-use super::time;
 use crate::{
-    Block, Document, counted,
-    document::{Flow, Memory, MemoryChart},
-    or_blank,
+    document::{Block, Document, Flow, Memory, MemoryChart},
+    format::{counted, or_blank, percent, time, truncated},
 };
 
 pub const WITHOUT_IDLE_TIME: &str = "Counters stop the GPU after each kernel, so idle time is left out. For the host and for overlap, record without them.";
@@ -36,8 +31,7 @@ fn shortened(name: &str) -> String {
     let head =
         name.split('<').next().unwrap_or(name).rsplit("::").next().filter(|head| !head.is_empty());
     let name = head.filter(|_| name.chars().count() > LONGEST_NAME).unwrap_or(name);
-    let short: String = name.chars().take(LONGEST_NAME).collect();
-    if short.len() < name.len() { short + "…" } else { short }
+    truncated(name, LONGEST_NAME)
 }
 
 fn sectors(kernel: &KernelTraffic) -> Option<String> {

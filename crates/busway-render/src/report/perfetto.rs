@@ -10,8 +10,9 @@ use busway_data::trace::Trace;
 use serde_json::{Value, json};
 
 use super::{
-    findings, sentence,
+    findings::callouts,
     timeline::{LANES, label_of, lane_of},
+    verdict::headline,
 };
 
 const START: &str = "{\"displayTimeUnit\":\"ns\",\"traceEvents\":[\n{\"name\":";
@@ -49,9 +50,9 @@ impl Tracks {
 pub fn to_perfetto(report: &Report, trace: &Trace) -> String {
     let origin = trace.origin();
     let microseconds = |nanoseconds: i64| nanoseconds as f64 / 1e3;
-    let mut text = format!("{START}{}{VERDICT_END}", json!(sentence(report).1));
+    let mut text = format!("{START}{}{VERDICT_END}", json!(headline(report).1));
     let mut add = |event: Value| text.extend([",\n", &event.to_string()]);
-    for finding in findings(report) {
+    for finding in callouts(report).into_iter().map(|callout| callout.message) {
         add(
             json!({"ph": "i", "s": "g", "ts": 0, "name": finding.headline, "args": {"detail": finding.detail}}),
         );

@@ -7,6 +7,11 @@ use busway_data::{
     trace::{Activity, Direction, Trace, Work},
 };
 
+use crate::{
+    document::{Lane, Span, Timeline},
+    format::or_blank,
+};
+
 /// At up to 30 characters each, these and the labels keep a page under 10 MB.
 const MOST_SPANS: usize = 200_000;
 const MOST_LABELS: usize = 4_000;
@@ -14,31 +19,6 @@ const LABEL_CHARACTERS: usize = 100;
 const MOST_LANES: usize = 256;
 
 pub const LANES: [&str; 5] = ["host to GPU", "GPU to host", "kernels", "GPU to GPU", "other"];
-
-#[derive(Debug, Clone, Default, PartialEq)]
-pub struct Timeline {
-    pub span: i64,
-    /// The first stands for merged work.
-    pub labels: Vec<String>,
-    pub lanes: Vec<Lane>,
-}
-
-#[derive(Debug, Clone, PartialEq)]
-pub struct Lane {
-    pub title: String,
-    /// An index into [`LANES`].
-    pub kind: usize,
-    pub spans: Vec<Span>,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub struct Span {
-    pub start: i64,
-    pub end: i64,
-    /// The part of it in which nothing ran.
-    pub idle: i64,
-    pub label: usize,
-}
 
 pub fn lane_of(activity: &Activity) -> usize {
     match (activity.kind, activity.copy().map(|copy| copy.direction)) {
@@ -56,7 +36,7 @@ pub fn label_of(trace: &Trace, activity: &Activity) -> String {
             "{}/{} {}",
             copy.direction.id(),
             copy.host.id(),
-            crate::or_blank(copy.bytes.map(Bytes))
+            or_blank(copy.bytes.map(Bytes))
         ),
         Work::Memset => "memset".to_owned(),
         _ => trace.name(activity.name).chars().take(LABEL_CHARACTERS).collect(),

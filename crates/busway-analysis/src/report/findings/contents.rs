@@ -1,75 +1,53 @@
-//! Copies that were never needed, by the hashes of their bytes.
+//! Copies that the hashes of their contents show to be unnecessary.
 
 use std::collections::HashMap;
 
 use busway_data::{Bytes, trace::Direction};
 
-use super::{Evidence, Finding};
-use crate::report::waste::{self, Waste};
+use super::{
+    context::Context,
+    finding::{Finding, FindingKind},
+};
+use crate::report::redundancy::{self, Redundancy};
 
-pub fn find(evidence: &Evidence<'_>) -> Vec<Finding> {
-    let (trace, trials) = (evidence.trace, evidence.trials);
-    if !trace.has_contents {
+pub fn find(context: &Context<'_>) -> Vec<Finding> {
+    if !context.trace.has_contents {
         return Vec::new();
     }
-    // What crossed in the warm-up had crossed too.
-    let all = waste::of(&trace.activities);
-    let waste = &all[all.len() - trials.activities.len()..];
-    let saved_without = |kinds: &[Waste]| {
-        let is_gone = |index: usize| waste[index].is_some_and(|kind| kinds.contains(&kind));
-        evidence.what_if.unchanged.span_ns - trials.without(is_gone).span_ns
-    };
+    // A copy can repeat one from the warm-up, so the whole trace is classified.
+    let all = redundancy::of(&context.trace.activities);
+    let steady = &all[all.len() - context.simulator.activities.len()..];
+    vec![repeated_uploads(context, steady), round_trips(context, steady)]
+}
 
-    let repeats = evidence.group(|index, _| waste[index] == Some(Waste::Repeated));
-    let sizes: HashMap<_, _> = (trials.activities.iter().zip(waste))
-        .filter(|pair| *pair.1 == Some(Waste::Repeated))
-        .filter_map(|(activity, _)| activity.copy())
+fn repeated_uploads(context: &Context<'_>, kinds: &[Option<Redundancy>]) -> Finding {
+    let is_repeated = |index: usize| kinds[index] == Some(Redundancy::Repeated);
+    let (copies, sites) = context.select(|index, _| is_repeated(index));
+    let sizes: HashMap<_, _> = (context.simulator.activities.iter().enumerate())
+        .filter_map(|(index, activity)| activity.copy().filter(|_| is_repeated(index)))
         .filter_map(|copy| copy.hash.zip(copy.bytes))
         .collect();
-    let repeats = Finding::new(
-        "repeated-upload",
-        saved_without(&[Waste::Repeated]),
-        format!(
-            "Repeated uploads: {} in {} copies had been sent to the same GPU before.",
-            repeats.bytes(),
-            repeats.count()
-        ),
-        &format!(
-            "Send the data once and keep it there, which takes {}. If a kernel overwrites it, copy it on the GPU.",
-            Bytes(sizes.into_values().fold(0, u64::saturating_add))
-        ),
-        vec![evidence.in_code([
-            "table = table.cuda() outside the loop, or module.register_buffer(...)",
-            "table = jax.device_put(table) outside the loop",
-            "table = cupy.asarray(table) outside the loop",
-            "cudaMemcpy once, outside the loop",
-        ])],
-    )
-    .at(repeats.sites);
+    Finding {
+        kind: FindingKind::RepeatedUpload {
+            copies,
+            distinct: sizes.into_values().map(Bytes).sum(),
+        },
+        saving_ns: context.saving_of(context.simulator.without(is_repeated)),
+        sites,
+    }
+}
 
-    let trips = [Waste::Unchanged, Waste::Bounced];
-    let both = evidence.group(|index, _| waste[index].is_some_and(|kind| trips.contains(&kind)));
-    let unchanged = evidence.group(|index, _| waste[index] == Some(Waste::Unchanged));
-    let bounced = evidence.group(|index, activity| {
-        waste[index] == Some(Waste::Bounced)
+fn round_trips(context: &Context<'_>, kinds: &[Option<Redundancy>]) -> Finding {
+    let is_round_trip =
+        |index: usize| matches!(kinds[index], Some(Redundancy::Unchanged | Redundancy::Reuploaded));
+    let (unchanged, _) = context.select(|index, _| kinds[index] == Some(Redundancy::Unchanged));
+    let (reuploaded, _) = context.select(|index, activity| {
+        kinds[index] == Some(Redundancy::Reuploaded)
             && activity.copy().is_some_and(|copy| copy.direction == Direction::Up)
     });
-    let ways = [(bounced, "came down and went up again"), (unchanged, "came back as it was sent")];
-    let ways: Vec<_> = (ways.iter().filter(|way| way.0.copies.count > 0))
-        .map(|(group, way)| format!("{} {way}", group.bytes()))
-        .collect();
-    let trips = Finding::new(
-        "round-trip",
-        saved_without(&trips),
-        format!("Round trips: {}.", ways.join(", and ")),
-        "Nothing changed the data on its way. Unless it leaves to free the GPU's memory, keep it where it is. To another GPU, copy it directly.",
-        vec![evidence.in_code([
-            "drop the .cpu() or .numpy(), and pass the tensor on the GPU",
-            "drop the numpy.asarray or jax.device_get, and pass the array on the device",
-            "drop the .get() or cupy.asnumpy, and pass the CuPy array",
-            "pass the device pointer on, or use cudaMemcpyPeer",
-        ])],
-    )
-    .at(both.sites);
-    vec![repeats, trips]
+    Finding {
+        kind: FindingKind::RoundTrip { reuploaded, unchanged },
+        saving_ns: context.saving_of(context.simulator.without(is_round_trip)),
+        sites: context.select(|index, _| is_round_trip(index)).1,
+    }
 }

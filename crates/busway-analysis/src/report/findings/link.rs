@@ -1,69 +1,43 @@
-//! Pinned copies that fill their link, or fall far short of it.
+//! Pinned copies that saturate their PCIe link, or fall far short of it.
 
 use busway_data::{Link, Rate, trace::HostMemory};
 
-use super::{Evidence, Finding};
-use crate::{
-    Fix,
-    report::{ceiling::filling_rate, what_if::SMALL},
+use super::{
+    context::Context,
+    finding::{Finding, FindingKind},
 };
+use crate::report::{ceiling::large_pinned_rate, what_if::SMALL_COPY};
 
-pub fn find(evidence: &Evidence<'_>) -> Vec<Finding> {
-    slow_link(evidence).into_iter().chain(saturation(evidence)).collect()
+pub fn find(context: &Context<'_>) -> Vec<Finding> {
+    slow_link(context).into_iter().chain(saturation(context)).collect()
 }
 
 fn is_short_of(rate: Rate, expected: Rate) -> bool {
-    // A pinned rate is already a share of the line rate.
+    // `expected` is a pinned throughput, which is already only a share of the line rate.
     rate.0 < Link::SUSPECT / Link::HEALTHY.end() * expected.0
 }
 
-fn slow_link(evidence: &Evidence<'_>) -> Option<Finding> {
-    let expected = evidence.ceiling.expected?;
-    let group = evidence.group(|_, activity| filling_rate(activity).is_some());
-    let rate = group.rate();
-    if group.copies.count == 0 || !is_short_of(rate, expected) {
-        return None;
-    }
-    let check = Fix {
-        purpose: "Find the hop, on that machine".to_owned(),
-        command: "busway check".to_owned(),
-    };
-    let finding = Finding::new(
-        "slow-link",
-        evidence.what_if.unchanged.span_ns - evidence.trials.at_rate(expected).span_ns,
-        format!("A slow link: pinned copies reach {rate}, where {expected} is expected."),
-        "The slot, a far NUMA node, or others on the same link can each do this.",
-        vec![check],
-    );
-    Some(finding.at(group.sites))
+fn slow_link(context: &Context<'_>) -> Option<Finding> {
+    let expected = context.ceiling.expected?;
+    let (copies, sites) = context.select(|_, activity| large_pinned_rate(activity).is_some());
+    (copies.count > 0 && is_short_of(copies.rate(), expected)).then(|| Finding {
+        kind: FindingKind::SlowLink { rate: copies.rate(), expected },
+        saving_ns: context.saving_of(context.simulator.at_rate(expected)),
+        sites,
+    })
 }
 
-fn saturation(evidence: &Evidence<'_>) -> Option<Finding> {
-    // Copies that are too short to judge a link by can still keep it full.
-    let group = evidence.group(|_, activity| {
+fn saturation(context: &Context<'_>) -> Option<Finding> {
+    // Copies that are too short to measure a link can still saturate it.
+    let (copies, sites) = context.select(|_, activity| {
         activity
             .transfer()
-            .is_some_and(|copy| copy.host == HostMemory::Pinned && copy.bytes > Some(SMALL))
+            .is_some_and(|copy| copy.host == HostMemory::Pinned && copy.bytes > Some(SMALL_COPY))
     });
-    let rate = group.rate();
-    if is_short_of(rate, evidence.ceiling.rate) || group.copies.dur_ns <= evidence.split.compute_ns
+    if is_short_of(copies.rate(), context.ceiling.rate) || copies.dur_ns <= context.split.compute_ns
     {
         return None;
     }
-    let finding = Finding::new(
-        "link-saturated",
-        evidence.what_if.overlap.span_ns - evidence.what_if.resident.span_ns,
-        format!(
-            "The link is full: {} of pinned copies at {rate} take longer than the kernels.",
-            group.bytes()
-        ),
-        "Move less: keep data resident, use narrower types, pack it, or overlap with the other direction. Or get a faster link, more VRAM or more GPUs.",
-        vec![evidence.in_code([
-            "send uint8 or half, and convert on the GPU: x.cuda().float()",
-            "send uint8 or bfloat16, and call astype on the GPU",
-            "send uint8 or float16, and call astype on the GPU",
-            "send narrower types, and widen them in a kernel",
-        ])],
-    );
-    Some(finding.at(group.sites))
+    let saving_ns = context.what_if.overlap.span_ns - context.what_if.resident.span_ns;
+    Some(Finding { kind: FindingKind::LinkSaturated(copies), saving_ns, sites })
 }

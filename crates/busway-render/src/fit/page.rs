@@ -3,14 +3,13 @@
 use busway_analysis::{
     Verdict,
     fit::{DISK_RATE, Entry, Fit, Library, Point, Projection, Resource, Rig},
-    percent,
 };
-use busway_data::{Bytes, Count, Nanos};
+use busway_data::{Bytes, Count, Nanos, llm::Llm};
 
+use super::{assumptions::assumed, settings};
 use crate::{
-    Block, Document, Render,
-    document::{Axis, Plot},
-    or_blank,
+    document::{Axis, Block, Document, Plot, Render},
+    format::{counted, or_blank, percent},
 };
 
 /// Rows of a curve that its table shows, besides the best.
@@ -25,10 +24,15 @@ fn speed(tokens: f64) -> String {
 }
 
 fn name_of(resource: Resource) -> &'static str {
-    ["VRAM", "RAM", "the link", "compute"][resource as usize]
+    match resource {
+        Resource::Vram => "VRAM",
+        Resource::Ram => "RAM",
+        Resource::Link => "the link",
+        Resource::Compute => "compute",
+    }
 }
 
-fn room(rig: &Rig) -> String {
+fn free_vram(rig: &Rig) -> String {
     match &rig.gpu {
         Some(gpu) => format!("{} free on the {gpu}", gib(rig.vram)),
         None if rig.vram.0 == 0 => "no VRAM (no GPU was found; --vram sets it)".to_owned(),
@@ -36,7 +40,7 @@ fn room(rig: &Rig) -> String {
     }
 }
 
-fn footnotes(rig: &Rig, assumed: &[String], document: &mut Document) {
+fn footnotes(model: Option<&Llm>, rig: &Rig, document: &mut Document) {
     if rig.is_wsl2 {
         document.0.push(Block::Verdict(
             Verdict::Limited,
@@ -47,6 +51,7 @@ fn footnotes(rig: &Rig, assumed: &[String], document: &mut Document) {
         "Speeds are predicted, from VRAM at {}, RAM at {} and a link of {}.",
         rig.vram_rate, rig.ram_rate, rig.link_rate
     ));
+    let assumed = assumed(model, rig);
     if !assumed.is_empty() {
         document.sentence(format!("Assumed: {}.", assumed.join("; ")));
     }
@@ -59,12 +64,12 @@ impl Render for Fit {
             (&self.best, &self.model.name, self.curve.last().unwrap_or(&self.best));
         let (needs, decode) = (gib(Bytes(all.vram_bytes)), speed(best.decode_tok_per_s));
         document.0.push(if self.fits {
-            Block::Verdict(Verdict::Healthy, format!("{name} fits: it needs {needs}, with {}. Predicted: {decode} tokens a second.", room(&self.machine)))
+            Block::Verdict(Verdict::Healthy, format!("{name} fits: it needs {needs}, with {}. Predicted: {decode} tokens a second.", free_vram(&self.machine)))
         } else {
             let share = percent(self.spilled_bytes.0 as f64 / self.weights_bytes.0.max(1) as f64);
             let text = format!(
                 "{name} does not fit: it needs {needs}, with {}. {share} of its weights spill. Predicted: {decode} tokens a second, against {} if it fitted.",
-                room(&self.machine),
+                free_vram(&self.machine),
                 speed(all.decode_tok_per_s)
             );
             Block::Verdict(Verdict::Limited, text)
@@ -76,7 +81,9 @@ impl Render for Fit {
             ("overhead, estimated".to_owned(), self.overhead_bytes),
         ];
         document.table(&["on the GPU", ""], parts.map(|(name, bytes)| vec![name, gib(bytes)]));
-        self.settings.iter().for_each(|line| document.advice(&line.purpose, &line.command));
+        settings::lines(self.settings)
+            .iter()
+            .for_each(|line| document.advice(&line.purpose, &line.command));
         let ways = [
             self.longest_context
                 .map(|tokens| format!("a context of up to {} tokens", Count(tokens))),
@@ -112,7 +119,7 @@ impl Render for Fit {
         );
         document.sentence("llama.cpp and Ollama compute what spills on the CPU. \"Streamed\" sends its weights to the GPU instead.");
         projections(&self.projections, &mut document);
-        footnotes(&self.machine, &self.assumed, &mut document);
+        footnotes(Some(&self.model), &self.machine, &mut document);
         match self.calibration {
             Some(by) => document.sentence(format!("Calibrated: the GPU takes {:.2}× and the CPU {:.2}× the time that those rates give.", by.gpu, by.cpu)),
             None => document.advice("To calibrate on your own decode speeds, add", "--measured LAYERS=TOKENS_A_SECOND"),
@@ -123,7 +130,7 @@ impl Render for Fit {
 
 fn curve(
     title: &str,
-    knob: &'static str,
+    setting: &'static str,
     points: &[Point],
     place: fn(&Point) -> usize,
     document: &mut Document,
@@ -143,7 +150,7 @@ fn curve(
             points.iter().flat_map(|point| speeds.map(|speed| speed(point))).fold(0.0, f64::max);
         Block::Plot(Plot {
             title: format!("{title}, tokens a second"),
-            x: Axis::FromZero(knob),
+            x: Axis::FromZero(setting),
             y: Axis::FromZero("tokens a second"),
             lines: ["on the CPU", "streamed"].into_iter().zip(speeds).map(line).collect(),
             lone_points: 0,
@@ -185,7 +192,7 @@ fn curve(
             .collect()
     };
     document.table(
-        &[knob, "VRAM", "decode", "prefill", "streamed decode", "and prefill", ""],
+        &[setting, "VRAM", "decode", "prefill", "streamed decode", "and prefill", ""],
         points.iter().filter(is_shown).map(row),
     );
 }
@@ -225,9 +232,9 @@ impl Render for Library {
         let fitting = self.models.iter().filter(|model| model.fits == Some(true)).count();
         document.sentence(format!(
             "{fitting} of Ollama's {} fit at a context of {} tokens, with {}.",
-            crate::counted(self.models.len(), "model"),
+            counted(self.models.len(), "model"),
             Count(self.context),
-            room(&self.machine)
+            free_vram(&self.machine)
         ));
         let row = |model: &Entry| {
             let figures = model.best.zip(model.layers).map(|(best, all)| {
@@ -249,7 +256,7 @@ impl Render for Library {
             .iter()
             .filter_map(|model| model.error.as_ref())
             .for_each(|error| document.sentence(format!("{error}.")));
-        footnotes(&self.machine, &self.assumed, &mut document);
+        footnotes(None, &self.machine, &mut document);
         document
     }
 }

@@ -5,6 +5,8 @@ use std::{collections::BTreeMap, fmt::Write};
 use busway_analysis::{Verdict, check::Check};
 use busway_data::Link;
 
+use crate::text::printable;
+
 /// Each metric's help text and its samples by label set, which must not repeat.
 #[derive(Default)]
 struct Metrics(BTreeMap<&'static str, (&'static str, BTreeMap<String, f64>)>);
@@ -18,7 +20,7 @@ impl Metrics {
         value: Option<f64>,
     ) {
         let Some(value) = value.filter(|value| value.is_finite()) else { return };
-        let escaped = |text: &str| crate::printable(text).replace('\\', r"\\").replace('"', "\\\"");
+        let escaped = |text: &str| printable(text).replace('\\', r"\\").replace('"', "\\\"");
         let labels: Vec<_> =
             labels.iter().map(|(key, value)| format!(r#"{key}="{}""#, escaped(value))).collect();
         let labels =
@@ -58,7 +60,7 @@ pub fn to_prometheus(check: &Check) -> String {
             add(
                 "finding",
                 "1 for each finding.",
-                &[("id", finding.id), ("verdict", finding.verdict.id())],
+                &[("id", finding.id()), ("verdict", finding.verdict().id())],
                 Some(1.0),
             );
         }
@@ -86,12 +88,12 @@ pub fn to_prometheus(check: &Check) -> String {
                 link.map(|link| (link.rate().0 * 1e9).round()),
             );
         }
-        for rung in &gpu.ladder {
+        for throughput in &gpu.throughputs {
             add(
                 "measured_bytes_per_second",
                 "Measured rates.",
-                &[("case", rung.case)],
-                Some((rung.measured.0 * 1e9).round()),
+                &[("case", throughput.case)],
+                Some((throughput.measured.0 * 1e9).round()),
             );
         }
         add(

@@ -6,13 +6,13 @@ use busway_data::trace::{Activity, Direction, Trace};
 use serde::Serialize;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Waste {
+pub enum Redundancy {
     /// An upload of what its GPU had been sent already.
     Repeated,
     /// A download of what had been uploaded.
     Unchanged,
     /// A download, and the upload that took its bytes up again.
-    Bounced,
+    Reuploaded,
 }
 
 /// How much of what crossed was hashed.
@@ -34,9 +34,9 @@ impl Contents {
 }
 
 /// For each activity, judged by the way in which its bytes last crossed.
-pub fn of(activities: &[Activity]) -> Vec<Option<Waste>> {
-    let mut waste = vec![None; activities.len()];
-    let (mut last_crossings, mut sent) = (HashMap::new(), HashSet::new());
+pub fn of(activities: &[Activity]) -> Vec<Option<Redundancy>> {
+    let mut redundancy = vec![None; activities.len()];
+    let (mut last_copies, mut sent) = (HashMap::new(), HashSet::new());
     for (index, activity) in activities.iter().enumerate() {
         let Some((way, hash)) =
             activity.transfer().and_then(|copy| Some((copy.direction, copy.hash?)))
@@ -44,14 +44,14 @@ pub fn of(activities: &[Activity]) -> Vec<Option<Waste>> {
             continue;
         };
         let is_sent_again = way == Direction::Up && !sent.insert((activity.device, hash));
-        waste[index] = match (last_crossings.insert(hash, (way, index)), way) {
+        redundancy[index] = match (last_copies.insert(hash, (way, index)), way) {
             (Some((Direction::Down, download)), Direction::Up) => {
-                waste[download].get_or_insert(Waste::Bounced);
-                Some(Waste::Bounced)
+                redundancy[download].get_or_insert(Redundancy::Reuploaded);
+                Some(Redundancy::Reuploaded)
             }
-            (Some((Direction::Up, _)), Direction::Down) => Some(Waste::Unchanged),
-            _ => is_sent_again.then_some(Waste::Repeated),
+            (Some((Direction::Up, _)), Direction::Down) => Some(Redundancy::Unchanged),
+            _ => is_sent_again.then_some(Redundancy::Repeated),
         };
     }
-    waste
+    redundancy
 }

@@ -1,53 +1,19 @@
-//! What `busway compare` shows, for two machines and for many.
+//! The outliers among many machines.
 
 use busway_analysis::{
     Verdict,
-    compare::{Change, Comparison},
-    fleet::Fleet,
+    fleet::{Fleet, Outlier, OutlierReason},
 };
 use busway_data::cases;
+use serde::Serialize;
 
-use crate::{Block, Document, Render, bench::case_name, counted, or_blank};
-
-impl Render for Comparison {
-    fn document(&self) -> Document {
-        let mut document = Document::default();
-        self.explanation.iter().for_each(|sentence| document.sentence(sentence));
-        let [first, second] = &self.files;
-        let unknown = |value: &Option<String>| value.clone().unwrap_or("unknown".to_owned());
-        let differences = self
-            .differences
-            .iter()
-            .map(|row| vec![row.what.clone(), unknown(&row.values[0]), unknown(&row.values[1])]);
-        document.table(&["", first, second], differences);
-
-        let row = |change: &Change| {
-            let figure = |side: usize| match cases::is_latency(&change.key.case) {
-                true => change.times[side].to_string(),
-                false => or_blank(change.bytes[side].per(change.times[side])),
-            };
-            let place = or_blank(change.key.gpu.map(|gpu| format!("GPU {gpu}: ")));
-            let sizes = (change.bytes[0] != change.bytes[1]).then(|| {
-                format!("at {} and {}", change.bytes[0].binary(), change.bytes[1].binary())
-            });
-            vec![
-                place + &case_name(&change.key),
-                figure(0),
-                figure(1),
-                format!("{:.2}×", change.ratio),
-                or_blank(sizes),
-            ]
-        };
-        document.table(&["", first, second, "speed", ""], self.changes.iter().map(row));
-        if self.unchanged_cases > 0 {
-            document.sentence(format!(
-                "Within their noise: {}.",
-                counted(self.unchanged_cases, "case")
-            ));
-        }
-        document
-    }
-}
+use crate::{
+    check::message,
+    document::{Block, Document, Render},
+    format::{counted, or_blank, percent},
+    json::{ToJson, object},
+    message::Describe,
+};
 
 impl Render for Fleet {
     fn document(&self) -> Document {
@@ -55,13 +21,14 @@ impl Render for Fleet {
         let machines = counted(self.groups.iter().map(|group| group.machines).sum(), "machine");
         let mut odd: Vec<_> = self.outliers.iter().map(|outlier| &outlier.file).collect();
         odd.dedup();
+        let incomplete = incomplete(self);
         let kinds = counted(self.groups.len(), "kind");
         document.0.push(match odd.len() {
-            0 if !self.unreadable.is_empty() => Block::Verdict(
+            0 if !incomplete.is_empty() => Block::Verdict(
                 Verdict::CannotTell,
                 format!(
                     "Cannot tell: {} could not be read in full. In the rest, nothing stands out among {machines}.",
-                    counted(self.unreadable.len(), "input")
+                    counted(incomplete.len(), "input")
                 ),
             ),
             0 => Block::Verdict(
@@ -82,7 +49,7 @@ impl Render for Fleet {
                 outlier.file.clone(),
                 (outlier.group + 1).to_string(),
                 or_blank(outlier.gpu),
-                outlier.reason.clone(),
+                outlier.reason.describe(),
             ]
         });
         document.table(&["machine", "group", "GPU", ""], outliers);
@@ -105,10 +72,49 @@ impl Render for Fleet {
             ]
         });
         document.table(&["group", "CPU", "machines", "link", "pinned up", "pinned down"], groups);
-        document.table(
-            &["not read in full", ""],
-            self.unreadable.iter().map(|file| vec![file.file.clone(), file.reason.clone()]),
-        );
+        document.table(&["not read in full", ""], incomplete.into_iter().map(Vec::from));
         document
+    }
+}
+
+/// Each file that could not be read or was only partly checked, with the reason.
+fn incomplete(fleet: &Fleet) -> Vec<[String; 2]> {
+    let unreadable =
+        fleet.unreadable.iter().map(|input| [input.file.clone(), input.reason.clone()]);
+    let partial = fleet.partial.iter().map(|(file, part)| [file.clone(), part.describe()]);
+    unreadable.chain(partial).collect()
+}
+
+impl Describe for OutlierReason {
+    fn describe(&self) -> String {
+        match self {
+            Self::GpuCount { found, usual } => {
+                format!("It has {found} GPUs, where its group has {usual}.")
+            }
+            Self::Faulty(finding) => message(finding).headline,
+            Self::SlowerLink { link, usual } => {
+                format!("Its link is {link}, where its group has {usual}.")
+            }
+            Self::SlowCase { case, rate, median } => {
+                format!("{case} is {rate}, {} of its group's {median}.", percent(rate.0 / median.0))
+            }
+        }
+    }
+}
+
+impl ToJson for Fleet {
+    fn to_json(&self) -> impl Serialize {
+        let input = |[file, reason]: [String; 2]| object! { file: file, reason: reason };
+        object! {
+            groups: &self.groups,
+            outliers: self.outliers.to_json(),
+            unreadable: Vec::from_iter(incomplete(self).into_iter().map(input)),
+        }
+    }
+}
+
+impl ToJson for Outlier {
+    fn to_json(&self) -> impl Serialize {
+        object! { file: &self.file, group: self.group, gpu: self.gpu, reason: self.reason.describe() }
     }
 }

@@ -1,9 +1,11 @@
 //! The machine that a model is held against.
 
-use busway_data::{Bytes, Link, Rate, cases, machine::Machine, platforms::Platform};
+use busway_data::{
+    Bytes, Link, Rate, cases, cost::pinned_rate_on, machine::Machine, platforms::Platform,
+};
 use serde::Serialize;
 
-use crate::{path::Path, report::pinned_rate_on};
+use crate::path::Path;
 
 /// FLOP that prefill reaches for each byte of VRAM's rated bandwidth. Cards lie between 50 and 180.
 const FLOP_A_BYTE: f64 = 80.0;
@@ -26,7 +28,15 @@ pub struct Rig {
     #[serde(skip)]
     pub is_unified: bool,
     #[serde(skip)]
-    pub assumed: Vec<String>,
+    pub assumed: Vec<Assumption>,
+}
+
+/// A default that stands in for a bandwidth that was neither given nor found.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Assumption {
+    VramRate(Rate),
+    RamRate(Rate),
+    LinkRate(Rate),
 }
 
 /// What the user typed, which goes before what the machine says.
@@ -48,24 +58,25 @@ impl Rig {
                 .filter(|rate| rate.0 > 0.0)
                 .min_by(|a, b| a.0.total_cmp(&b.0))
         };
-        let mut or_assume = |rate: Option<Rate>, usual: Rate, what: &str| {
-            rate.unwrap_or_else(|| {
-                assumed.push(format!("{usual} for {what}"));
-                usual
-            })
-        };
+        let mut or_assume =
+            |rate: Option<Rate>, usual: Rate, assumption: fn(Rate) -> Assumption| {
+                rate.unwrap_or_else(|| {
+                    assumed.push(assumption(usual));
+                    usual
+                })
+            };
         let of_vram = slowest(&|gpu| Some(gpu.memory_bus?.rate()));
-        let vram_rate = or_assume(given.vram_rate.or(of_vram), Rate(448.0), "VRAM (--vram-rate)");
+        let vram_rate = or_assume(given.vram_rate.or(of_vram), Rate(448.0), Assumption::VramRate);
         // A copy reads and writes each byte.
         let of_ram = machine.rate(cases::HOST_COPY, None).map(|rate| Rate(2.0 * rate.0));
-        let ram_rate = or_assume(given.ram_rate.or(of_ram), Rate(51.2), "RAM (--ram-rate)");
+        let ram_rate = or_assume(given.ram_rate.or(of_ram), Rate(51.2), Assumption::RamRate);
         let of_link = slowest(&|gpu| {
             let best = || Path::of(gpu, &machine.host).ceiling.or(gpu.driver_view?.best);
             machine.rate(cases::UP_PINNED, Some(gpu.index)).or_else(|| best().map(pinned_rate_on))
         });
-        let usual_link = pinned_rate_on(Link::new(4, 16).expect("it exists"));
+        let usual_link = pinned_rate_on(Link::ASSUMED);
         let link_rate =
-            or_assume(given.link.map(pinned_rate_on).or(of_link), usual_link, "the link (--link)");
+            or_assume(given.link.map(pinned_rate_on).or(of_link), usual_link, Assumption::LinkRate);
         let free = gpus.iter().filter_map(|gpu| gpu.free_memory.or(gpu.memory)).sum();
         Self {
             gpu: gpus.first().filter(|_| given.vram.is_none()).and_then(|gpu| gpu.name.clone()),

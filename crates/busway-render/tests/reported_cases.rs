@@ -13,6 +13,8 @@ use busway_data::{
     measurement::{Cause, Failure, Key, Measurement},
     stats::Timing,
 };
+use busway_render::ToJson;
+use serde_json::json;
 
 fn link(text: &str) -> Option<Link> {
     Some(text.parse().unwrap())
@@ -93,9 +95,10 @@ fn expect(
     phrases: &[&str],
 ) -> GpuCheck {
     let gpu = check(machine, figure).gpus.remove(0);
-    let found: Vec<_> = gpu.findings.iter().map(|finding| finding.id).collect();
+    let found: Vec<_> = gpu.findings.iter().map(|finding| finding.id()).collect();
     assert_eq!((gpu.verdict, &found[..]), (verdict, ids), "{:#?}", gpu.findings);
-    let said = format!("{} {:?}", gpu.summary, gpu.findings);
+    let said = json!(gpu.to_json());
+    let said = format!("{} {}", said["summary"], said["findings"]);
     phrases.iter().for_each(|phrase| assert!(said.contains(phrase), "no {phrase:?} in {said}"));
     gpu
 }
@@ -285,7 +288,7 @@ fn wsl2s_pinning_cap_is_not_vram_and_not_ulimit() {
         &["pinning-cap", "hidden-path"],
         &["WSL2 caps", "own memory is not the cause"],
     );
-    assert!(gpu.findings[0].fixes.is_empty());
+    assert_eq!(json!(gpu.findings[0].to_json())["fixes"], json!([]));
     expect(
         &machine(&["gen4x16", "gen4x16"])
             .with(|machine| machine.host.lock_limit = Some(Bytes(64 << 10))),

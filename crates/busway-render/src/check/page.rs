@@ -2,15 +2,17 @@
 
 use busway_analysis::{
     Verdict,
-    check::{Check, GpuCheck},
+    check::{Check, GpuCheck, Summary},
+    findings::Finding,
     path::{Hop, HopKind},
 };
 use busway_data::machine::{Host, Iommu};
 
+use super::{findings::message, throughput};
 use crate::{
-    Block, Document, Render, counted,
-    document::{Bar, Step},
-    or_blank,
+    document::{Block, Callout, Document, Render, Step},
+    format::{counted, or_blank},
+    message::Describe,
 };
 
 fn word(verdict: Verdict) -> &'static str {
@@ -27,7 +29,7 @@ impl Render for Check {
         let mut document = Document::default();
         overview(self, &mut document);
         let same_findings = |a: &GpuCheck, b: &GpuCheck| {
-            a.findings == b.findings && a.ladder.is_empty() && a.path == b.path
+            a.findings == b.findings && a.throughputs.is_empty() && a.path == b.path
         };
         let mut shown: Vec<&GpuCheck> = Vec::new();
         for gpu in &self.gpus {
@@ -50,28 +52,24 @@ impl Render for Check {
     }
 }
 
-/// With several GPUs, the gravest verdict and a line for each.
+/// With several GPUs, the worst verdict and a line for each.
 pub fn overview(check: &Check, document: &mut Document) {
-    let Some(gravest) =
+    let Some(worst) =
         check.gpus.iter().map(|gpu| gpu.verdict).max().filter(|_| check.gpus.len() > 1)
     else {
         return;
     };
     let (count, all) =
-        (check.gpus.iter().filter(|gpu| gpu.verdict == gravest).count(), check.gpus.len());
+        (check.gpus.iter().filter(|gpu| gpu.verdict == worst).count(), check.gpus.len());
     let which = match (count == all, check.omissions.is_empty()) {
         (true, true) => format!("all {all} GPUs"),
         (false, true) => format!("{count} of {all} GPUs"),
         (_, false) => format!("{count} of the {all} GPUs that the input shows"),
     };
-    document.0.push(Block::Verdict(gravest, format!("{}: {which}.", word(gravest))));
+    document.0.push(Block::Verdict(worst, format!("{}: {which}.", word(worst))));
     let row = |gpu: &GpuCheck| {
-        let ids: Vec<_> = gpu
-            .findings
-            .iter()
-            .filter(|finding| finding.verdict != Verdict::Healthy)
-            .map(|finding| finding.id)
-            .collect();
+        let ids: Vec<_> =
+            gpu.findings.iter().filter(|finding| finding.is_problem()).map(Finding::id).collect();
         vec![
             gpu.gpu.label(),
             or_blank(gpu.address.as_ref()),
@@ -87,7 +85,10 @@ pub fn details(check: &Check, gpu: &GpuCheck, document: &mut Document) {
     if check.gpus.len() > 1 {
         document.heading(gpu.gpu.label());
     }
-    document.0.push(Block::Verdict(gpu.verdict, format!("{}. {}", word(gpu.verdict), gpu.summary)));
+    document.0.push(Block::Verdict(
+        gpu.verdict,
+        format!("{}. {}", word(gpu.verdict), gpu.summary.describe()),
+    ));
     if let Some(address) = &gpu.address {
         let facts = [
             gpu.path.card.map(|card| format!("a {card} card")),
@@ -131,28 +132,18 @@ pub fn details(check: &Check, gpu: &GpuCheck, document: &mut Document) {
         }
     }
 
-    let mut shown_formula = None;
-    let bars = gpu.ladder.iter().map(|rung| {
-        let is_new = shown_formula.replace(&rung.formula) != Some(&rung.formula);
-        Bar {
-            label: rung.name.to_owned(),
-            value: rung.measured,
-            limit: rung.limit,
-            note: or_blank(
-                rung.formula.as_ref().filter(|_| is_new).map(|formula| format!("= {formula}")),
-            ),
-        }
-    });
-    let bars: Vec<_> = bars.collect();
+    let bars = throughput::bars(&gpu.throughputs);
     if !bars.is_empty() {
         document.0.push(Block::Bars(bars));
     } else if let Some(link) = gpu.link {
         document.sentence(format!("{link}: {} = {} each way.", link.formula(), link.rate()));
     }
-    let mut findings = gpu.findings.clone();
+    let callout =
+        |finding: &Finding| Callout { verdict: finding.verdict(), message: message(finding) };
+    let mut findings: Vec<_> = gpu.findings.iter().map(callout).collect();
     // The verdict has already said it.
-    if let Some(gravest) = findings.first_mut().filter(|gravest| gravest.headline == gpu.summary) {
-        gravest.headline.clear();
+    if let Summary::Problem(_) = gpu.summary {
+        findings[0].message.headline.clear();
     }
     if !findings.is_empty() {
         document.0.push(Block::Findings(findings));

@@ -3,11 +3,11 @@
 use busway_data::trace::{Activity, CallKind, Direction, HostMemory, Trace};
 
 /// A gap between two calls up to this long is the framework's work for them.
-pub const DISPATCH: i64 = 100_000;
+pub const MAX_DISPATCH_GAP: i64 = 100_000;
 
 /// How one copy kept its thread: the work before its call, the call, a wait for it, and the way back.
 #[derive(Debug, Clone, Copy)]
-pub struct Errand {
+pub struct CopyCall {
     pub prepared_from: i64,
     pub call: u32,
     /// The call that returned only once the copy was done: this one, or a sync right after it.
@@ -17,8 +17,8 @@ pub struct Errand {
     pub resumed: i64,
 }
 
-/// An errand for each activity that is a transfer with a known call.
-pub fn errands(trace: &Trace, activities: &[Activity]) -> Vec<Option<Errand>> {
+/// An copy_call for each activity that is a transfer with a known call.
+pub fn of(trace: &Trace, activities: &[Activity]) -> Vec<Option<CopyCall>> {
     let calls = &trace.calls;
     let mut neighbours = vec![[None::<u32>; 2]; calls.len()];
     let mut latest =
@@ -33,11 +33,12 @@ pub fn errands(trace: &Trace, activities: &[Activity]) -> Vec<Option<Errand>> {
         }
     }
     let soon_after = |index: u32| {
-        neighbours[index as usize][1]
-            .filter(|&next| calls[next as usize].start - calls[index as usize].end <= DISPATCH)
+        neighbours[index as usize][1].filter(|&next| {
+            calls[next as usize].start - calls[index as usize].end <= MAX_DISPATCH_GAP
+        })
     };
 
-    let errand = |activity: &Activity| {
+    let copy_call = |activity: &Activity| {
         let (copy, index) = (activity.transfer()?, activity.call?);
         let call = &calls[index as usize];
         let is_staged = copy.host == HostMemory::Pageable
@@ -49,9 +50,9 @@ pub fn errands(trace: &Trace, activities: &[Activity]) -> Vec<Option<Errand>> {
         let returned = calls[last as usize].end;
         let previous_end =
             neighbours[index as usize][0].map(|previous| calls[previous as usize].end);
-        (call.kind != CallKind::Launch).then(|| Errand {
+        (call.kind != CallKind::Launch).then(|| CopyCall {
             prepared_from: previous_end
-                .filter(|end| call.start - end <= DISPATCH)
+                .filter(|end| call.start - end <= MAX_DISPATCH_GAP)
                 .unwrap_or(call.start),
             call: index,
             wait: sync.or(blocks.then_some(index)),
@@ -59,5 +60,5 @@ pub fn errands(trace: &Trace, activities: &[Activity]) -> Vec<Option<Errand>> {
             resumed: soon_after(last).map_or(returned, |next| calls[next as usize].start),
         })
     };
-    activities.iter().map(errand).collect()
+    activities.iter().map(copy_call).collect()
 }

@@ -1,0 +1,153 @@
+//! The report on one trace.
+
+use busway_data::{
+    Link, Rate,
+    trace::{Framework, Source, Trace},
+};
+use serde::Serialize;
+
+use super::{
+    buffers::{self, Buffers},
+    ceiling::Ceiling,
+    copy_calls,
+    copy_classes::{CopyClass, copy_classes},
+    findings::{self, Finding},
+    redundancy::Contents,
+    replay, selection,
+    totals::{self, Device, Split},
+    what_if::{self, Hardware, WhatIf},
+};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Bound {
+    TransferBound,
+    ComputeBound,
+    CommunicationBound,
+    HostBound,
+    NoGpuWork,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Report {
+    pub verdict: Bound,
+    /// The file that the verdict, findings and predictions are about: of several, the straggler.
+    pub file: String,
+    pub files: usize,
+    pub source: Source,
+    /// The framework that advice is written for. `None` means plain CUDA.
+    pub framework: Option<Framework>,
+    /// Of that file's busiest GPU, in the steady state.
+    pub split: Split,
+    pub warm_up_ns: i64,
+    /// Of every file.
+    pub devices: Vec<Device>,
+    pub ceiling: Ceiling,
+    pub copy_classes: Vec<CopyClass>,
+    /// Of a recording with `--contents`.
+    pub contents: Option<Contents>,
+    /// Of a recording with `--counters`, whose times leave out the GPU's idle time.
+    pub buffers: Option<Buffers>,
+    pub findings: Vec<Finding>,
+    pub what_if: WhatIf,
+    pub overlap_is_worthless: bool,
+    pub overlap_gains_both_ways: bool,
+    pub hardware: Vec<Hardware>,
+    pub warnings: Vec<String>,
+    /// The files that lack some or all of their GPU's work.
+    pub incomplete_files: Vec<String>,
+}
+
+/// `pinned_rate` is the link's, if known, and `links` are the ones to predict on, if not the usual.
+pub fn report(file: &str, trace: &Trace, pinned_rate: Option<Rate>, links: &[Link]) -> Report {
+    let steady = &trace.activities[selection::warm_up(&trace.activities)..];
+    let warm_up = steady.first().map_or(0, |first| first.start - trace.origin());
+    let copy_calls = copy_calls::of(trace, steady);
+    let ceiling = Ceiling::of(trace, pinned_rate);
+    let bandwidths = buffers::Bandwidths::of(trace, ceiling);
+    let mut devices = totals::devices(trace, steady, &copy_calls);
+    let pcie_time = devices
+        .iter_mut()
+        .map(|device| bandwidths.reclassify_zero_copy_time(trace, device))
+        .fold(0, i64::saturating_add);
+    let split = devices
+        .iter()
+        .map(|device| device.split)
+        .max_by_key(|split| split.compute_ns + split.transfer_ns)
+        .unwrap_or_default();
+    let shares = [
+        (split.host_ns, Bound::HostBound),
+        (split.communication_ns, Bound::CommunicationBound),
+        (split.transfer_ns, Bound::TransferBound),
+        (split.compute_ns, Bound::ComputeBound),
+    ];
+
+    let replay = replay::Replay::new(trace, steady, &copy_calls);
+    let simulator = what_if::Simulator {
+        replay: &replay,
+        activities: steady,
+        copy_calls: &copy_calls,
+        rate: ceiling.rate,
+        warm_up,
+    };
+    let mut what_if = simulator.fixes();
+    what_if.resident.span_ns = what_if.resident.span_ns.saturating_sub(pcie_time).max(warm_up);
+    let overlap = simulator.overlap(&what_if);
+    Report {
+        verdict: shares
+            .into_iter()
+            .max_by_key(|share| share.0)
+            .filter(|_| !steady.is_empty())
+            .map_or(Bound::NoGpuWork, |share| share.1),
+        file: file.to_owned(),
+        files: 1,
+        source: trace.source,
+        framework: framework_of(trace),
+        findings: findings::all(&findings::Context {
+            trace,
+            simulator: &simulator,
+            what_if: &what_if,
+            overlap,
+            ceiling,
+            bandwidths,
+            split,
+        }),
+        overlap_is_worthless: overlap.is_worthless,
+        overlap_gains_both_ways: overlap.gains_both_ways,
+        hardware: simulator.hardware(links),
+        copy_classes: copy_classes(trace),
+        contents: Contents::of(trace),
+        buffers: Buffers::of(trace, bandwidths),
+        warnings: trace.warnings.iter().map(|warning| format!("{file}: {warning}")).collect(),
+        incomplete_files: Vec::from_iter(
+            (trace.is_incomplete || devices.is_empty()).then(|| file.to_owned()),
+        ),
+        warm_up_ns: warm_up,
+        split,
+        devices,
+        ceiling,
+        what_if,
+    }
+}
+
+fn framework_of(trace: &Trace) -> Option<Framework> {
+    let is_pytorch = |name: &String| {
+        name.contains("aten::")
+            || name.contains("at::native")
+            || name == "vectorized_elementwise_kernel"
+    };
+    match trace.source {
+        Source::Recording => trace.framework,
+        Source::Xla => Some(Framework::Jax),
+        Source::Nsight => trace.names.iter().any(is_pytorch).then_some(Framework::PyTorch),
+        Source::Kineto => Some(Framework::PyTorch),
+    }
+}
+
+/// The span that a replay gives with nothing changed and nothing discounted, which must be the trace's own.
+#[doc(hidden)]
+pub fn replayed_span(trace: &Trace) -> i64 {
+    let copy_calls = copy_calls::of(trace, &trace.activities);
+    replay::Replay::new(trace, &trace.activities, &copy_calls)
+        .span_discounting(0.0, |_, _| replay::Edit::Keep)
+}

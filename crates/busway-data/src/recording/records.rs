@@ -1,0 +1,142 @@
+//! The records of a `.busway` file.
+//!
+//! They are encoded with postcard, which goes by position. The order of the variants and fields is
+//! therefore the format: add variants at the end, and change nothing else.
+
+use std::num::NonZeroU64;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    counters::{Allocated, Counts},
+    trace::Framework,
+};
+
+/// Stands for a text or a stack, within one process.
+pub type Id = u32;
+
+/// Each record has a time, in nanoseconds on the host's monotonic clock.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Record {
+    /// The first record of a process.
+    Process {
+        pid: u32,
+        rank: Option<u32>,
+        framework: Option<Framework>,
+    },
+    /// The last, unless the process was killed.
+    End,
+    /// How many of the process's records were lost. It has a fixed size so that it can be rewritten
+    /// on a full disk.
+    Dropped([u8; 8]),
+    Warning(String),
+    /// Gives an id its text. For the id of a stack, this is the line that the stack stands for.
+    Name {
+        id: Id,
+        text: String,
+    },
+    /// Native return addresses, innermost first, each as a file's name and an offset in that file.
+    Stack {
+        id: Id,
+        frames: Vec<(Id, u64)>,
+    },
+    Gpu {
+        device: u32,
+        name: String,
+        address: String,
+    },
+    /// A `Machine`, as JSON.
+    Machine(String),
+    /// Its name is mangled.
+    Kernel {
+        work: GpuWork,
+        name: Id,
+    },
+    Memset {
+        work: GpuWork,
+    },
+    /// The kinds of the copy and of its memory are CUPTI's numbers.
+    Copy {
+        work: GpuWork,
+        kind: u8,
+        from: u8,
+        to: u8,
+        bytes: u64,
+    },
+    /// Of managed memory. The kind is CUPTI's number for the counter.
+    Migration {
+        duration: u64,
+        device: u32,
+        kind: u8,
+        address: u64,
+        bytes: u64,
+    },
+    Call(Call),
+    RangeStart {
+        key: RangeKey,
+        thread: u32,
+        name: Id,
+    },
+    RangeEnd {
+        key: RangeKey,
+    },
+    /// The process hashes its copies.
+    Hashing,
+    Hashed(Hashed),
+    Counted(Counted),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct GpuWork {
+    pub duration: u64,
+    pub device: u32,
+    pub stream: u32,
+    /// That of the call that issued it. Every call into CUDA takes the next number, recorded or not.
+    pub correlation: u32,
+}
+
+/// A call into the driver.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Call {
+    pub duration: u64,
+    pub thread: u32,
+    pub function: Id,
+    pub correlation: u32,
+    pub site: Option<Id>,
+    /// Shared by the calls with which `busway run` made one copy of the program's.
+    pub takeover: Option<u32>,
+    /// The address and size of what it allocated or pinned.
+    pub memory: Option<[u64; 2]>,
+}
+
+/// The contents of one copy. Its time is when the hashing began.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Hashed {
+    pub duration: u64,
+    /// That of the call, which may have made several copies.
+    pub correlation: u32,
+    pub bytes: u64,
+    /// Under a key that died with the process, so it tells only which copies are equal.
+    pub hash: NonZeroU64,
+    /// Whether the hashing held up the copy's stream, and not the calling thread.
+    pub was_in_stream: bool,
+}
+
+/// The counters of one launch, of a kernel or a graph. Its time is that of the launch.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Counted {
+    pub device: u32,
+    pub correlation: u32,
+    /// Mangled.
+    pub name: Id,
+    pub site: Option<Id>,
+    pub allocated: Allocated,
+    pub counts: Counts,
+}
+
+/// What ties the end of an NVTX range to its start.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum RangeKey {
+    Nested { thread: u32, domain: u32 },
+    Numbered(u64),
+}

@@ -1,0 +1,82 @@
+//! Corrupt or failed copies, PCIe errors and replays.
+
+use busway_analysis::findings::{ErrorFinding, PastError};
+
+use crate::{
+    format::{joined, or_blank},
+    message::Message,
+};
+
+const RESEAT: &str = "Reseat the card, and try it without any riser or at a lower PCIe speed.";
+
+pub fn message(finding: &ErrorFinding) -> Message {
+    match finding {
+        ErrorFinding::CorruptCopies { case } => with_kernel_log(
+            format!("Copies came out with wrong bytes ({case})."),
+            format!(
+                "Results from this GPU cannot be trusted. {RESEAT} If that does not help, test the host's memory."
+            ),
+        ),
+        ErrorFinding::CopyError { reason } => with_kernel_log(
+            format!("The GPU could not make a plain copy: {reason}."),
+            "Another program may hold it or its memory. If none does, the GPU or its driver has failed.",
+        ),
+        ErrorFinding::OffTheBus { is_logged, is_unresponsive } => with_kernel_log(
+            match (is_logged, is_unresponsive) {
+                (true, true) => "The GPU has fallen off the bus.",
+                (true, false) => {
+                    "The log says that the GPU fell off the bus, perhaps before the last boot."
+                }
+                (false, _) => {
+                    "The GPU does not answer: it is powered off, or has fallen off the bus."
+                }
+            },
+            "Falling off usually comes from power, heat or seating: check the supply and its cables, the cooling, and any riser.",
+        ),
+        ErrorFinding::PeerFailure { peers, acs_port } => {
+            let peers = joined(peers, ", ");
+            let acs = or_blank(acs_port.as_ref().map(|port| format!(" ACS is on at {port}.")));
+            Message::new(
+                format!("Peer access to GPU {peers} is advertised, but a verified copy failed."),
+                format!("The IOMMU or ACS usually causes this.{acs} Boot with iommu=pt, or turn ACS off in the firmware."),
+            )
+            .fix("See ACS", "sudo lspci -vvv | grep ACSCtl")
+            .fix("Until then", "export NCCL_P2P_DISABLE=1")
+        }
+        ErrorFinding::LinkErrors { port, corrected, uncorrected, watched, .. } => with_kernel_log(
+            format!(
+                "Errors rose on {port}: {corrected} corrected and {uncorrected} uncorrected in {watched}."
+            ),
+            format!("Either end of a link can count its errors. {RESEAT}"),
+        ),
+        ErrorFinding::Replays { per_minute, allowed, .. } => Message::new(
+            format!(
+                "The link replays {per_minute:.0} packets a minute, where {allowed:.0} are allowed."
+            ),
+            format!("Each replay is a packet that arrived damaged. {RESEAT}"),
+        )
+        .fix("Watch it", "busway watch"),
+        ErrorFinding::PastErrors(errors) => Message::new(
+            format!(
+                "There have been errors since boot: {}.",
+                joined(errors.iter().map(past), "; ")
+            ),
+            "Training and power saving leave a few. They matter if they rise under load.",
+        ),
+    }
+}
+
+fn with_kernel_log(headline: impl Into<String>, detail: impl Into<String>) -> Message {
+    Message::new(headline, detail)
+        .fix("See the kernel's log", "sudo dmesg | grep -Ei 'aer|xid|dmar|amd-vi'")
+}
+
+fn past(error: &PastError) -> String {
+    match error {
+        PastError::Flags { port, flags } => format!("{} on {port}", flags.join(", ")),
+        PastError::Counted { port, corrected, uncorrected } => {
+            format!("{corrected} corrected and {uncorrected} uncorrected on {port}")
+        }
+        PastError::Replays(count) => format!("{count} replays"),
+    }
+}

@@ -1,0 +1,79 @@
+//! Throughput that does not match its link.
+
+use busway_analysis::findings::{RateFinding, SlowLinkCause, UnderRun};
+use busway_data::Link;
+
+use super::commands::{CHECK, RUN};
+use crate::{
+    format::{copies_in, joined, percent},
+    message::Message,
+};
+
+pub fn message(finding: &RateFinding) -> Message {
+    match *finding {
+        RateFinding::Impossible { rate, link, halved } => {
+            let detail = match halved {
+                Some(half) => format!(
+                    "Reads and writes were probably added: half of it is {half}, {} of the link. Or the link is misread, or the clock stopped before the copy did.",
+                    percent(link.share_of(half))
+                ),
+                None => "The clock may have stopped before the copy did, or the copy stayed in device memory.".to_owned(),
+            };
+            let headline =
+                format!("{rate} one way is impossible on {link}, which carries {}.", link.rate());
+            Message::new(headline, detail).fix("Measure it", CHECK)
+        }
+        RateFinding::SlowLink { rate, link, cause, ref matching_links } => {
+            let (share, bandwidth) = (percent(link.share_of(rate)), link.rate());
+            Message::new(
+                format!("Pinned copies reach {rate}, only {share} of {link}'s {bandwidth}."),
+                format!("{}{}", explanation(cause), matching(matching_links)),
+            )
+            .fix("Measure more", "busway bench link")
+        }
+        RateFinding::SlowPageable { direction, pageable, pinned, under_run } => {
+            let (copies, share) = (copies_in(direction), percent(pageable.0 / pinned.0));
+            let message = Message::new(
+                format!("Pageable {copies} reach {pageable}, {share} of the pinned rate."),
+                "The link is not the cause: the driver copies through a buffer on one thread, at the pace of the host's memory and of any sandbox.",
+            );
+            match under_run {
+                UnderRun::Reaches(rate) => {
+                    message.fix(format!("Get {rate} with no code change"), RUN)
+                }
+                UnderRun::NotMeasured => message.fix("With no code change", RUN),
+                UnderRun::NoGain => message,
+            }
+        }
+    }
+}
+
+fn explanation(cause: SlowLinkCause) -> &'static str {
+    match cause {
+        SlowLinkCause::SharedGpu => "Another program was using the GPU.",
+        SlowLinkCause::Tunnel => "The tunnel's cable carries less than the enclosure's slot.",
+        SlowLinkCause::HiddenHop => {
+            "The narrow hop is in the part of the path that cannot be seen from here."
+        }
+        SlowLinkCause::Chipset => {
+            "The slot hangs from the chipset, whose link to the CPU is not shown, and is shared."
+        }
+        SlowLinkCause::HostMemory => {
+            "The host's memory is about as slow. Check that every memory channel is filled."
+        }
+        SlowLinkCause::Iommu => {
+            "The IOMMU translates every access, which can cost this much. Try booting with iommu=pt."
+        }
+        SlowLinkCause::Unexplained => {
+            "Nothing that can be seen explains it. Reseat the card, and check the firmware's PCIe and power settings."
+        }
+    }
+}
+
+/// A sentence to append, which names the links on which a throughput would be healthy.
+pub fn matching(links: &[Link]) -> String {
+    match links {
+        [] => String::new(),
+        _ => format!(" The rate would fit {}.", joined(links, " or ")),
+    }
+}

@@ -1,0 +1,34 @@
+//! Links that trained below what both of their ends support.
+
+use busway_analysis::findings::TrainingFinding;
+
+use super::commands::{CHECK, show_link};
+use crate::{format::or_blank, message::Message};
+
+pub fn message(finding: &TrainingFinding) -> Message {
+    match finding {
+        TrainingFinding::IdleLink { state, best, target_generation } => Message::new(
+            format!("The link was at {state} of {best}, but the GPU was not known to be working."),
+            format!("Speed and width both drop at idle to save power.{}", target(*target_generation)),
+        )
+        .fix("Read it under load, on that machine", CHECK),
+        TrainingFinding::LostLanes { port, state, best } => Message::new(
+            format!("Under load the link at {port} has {} lanes, where both ends have {}.", state.width(), best.width()),
+            "Reseat the card, and try it without any riser or adapter. If the board can split this slot's lanes, check that setting.",
+        )
+        .fix("See the link", show_link(port)),
+        TrainingFinding::StuckSpeed { port, state, best, target_generation } => Message::new(
+            format!("Under load the link at {port} is stuck at Gen{}, where both ends can do Gen{}.", state.generation(), best.generation()),
+            format!("Set the slot's speed in the firmware, update the firmware, and try the card without any riser.{}", target(*target_generation)),
+        )
+        .fix("See the link", show_link(port)),
+        TrainingFinding::ReducedLink { state, best } => Message::new(
+            format!("Under load the link is {state} ({}), where the card can do {best}.", state.rate()),
+            "The slot cannot be seen from here, so a lesser slot and a fault look alike. Run this on the host itself, or ask its owner.",
+        ),
+    }
+}
+
+fn target(generation: Option<u8>) -> String {
+    or_blank(generation.map(|number| format!(" The port's target speed is set to Gen{number}.")))
+}

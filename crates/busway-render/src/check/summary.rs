@@ -1,0 +1,64 @@
+//! The sentence that explains a GPU's verdict, or why it has none.
+
+use busway_analysis::check::{Summary, Unchecked, UncheckedReason};
+
+use super::findings::message;
+use crate::{format::percent, message::Describe};
+
+impl Describe for Summary {
+    fn describe(&self) -> String {
+        match *self {
+            Self::Problem(ref finding) => message(finding).headline,
+            Self::DeviceMemory { rate, bus } => {
+                format!(
+                    "{rate} is {} of device memory's {}.",
+                    percent(rate.0 / bus.rate().0),
+                    bus.rate()
+                )
+            }
+            Self::SharesHostMemory => {
+                "The GPU shares the host's memory, so copies do not cross PCIe.".to_owned()
+            }
+            Self::Throughput { rate, link, is_figure } => {
+                let [low, high] = link.healthy_rates();
+                let subject = if is_figure {
+                    format!("{rate} is")
+                } else {
+                    format!("Pinned copies reach {rate},")
+                };
+                let usual = if rate < low {
+                    format!(
+                        "That is under the usual {low} to {high}, but too near to point to a fault."
+                    )
+                } else {
+                    format!("Expect {low} to {high}.")
+                };
+                let (share, bandwidth) = (percent(link.share_of(rate)), link.rate());
+                format!("{subject} {share} of {link}'s {bandwidth} each way. {usual}")
+            }
+            Self::BestLink { link, is_trained } => {
+                let [low, high] = link.healthy_rates();
+                let verb = if is_trained { "runs at" } else { "can train to" };
+                format!(
+                    "The link {verb} {link}, the best that the card can do. Expect {low} to {high} from pinned copies."
+                )
+            }
+            Self::NothingFound => "Nothing wrong was found.".to_owned(),
+        }
+    }
+}
+
+impl Describe for Unchecked {
+    fn describe(&self) -> String {
+        match self {
+            Self::Omission(omission) => omission.clone(),
+            Self::Gpu { label, reason } => match reason {
+                UncheckedReason::OffTheBus => format!("{label} may have fallen off the bus."),
+                UncheckedReason::NotMeasured(error) => {
+                    format!("{label} could not be measured: {error}.")
+                }
+                UncheckedReason::NoLink => format!("{label} has no link that could be read."),
+            },
+        }
+    }
+}

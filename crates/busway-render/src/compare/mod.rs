@@ -1,0 +1,5 @@
+//! The output of `busway compare`, for two machines and for many.
+
+mod explanation;
+mod fleet;
+mod pair;

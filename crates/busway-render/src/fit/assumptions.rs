@@ -1,0 +1,31 @@
+//! What a prediction assumed, and why measurements were refused.
+
+use busway_analysis::fit::{Assumption, ImplausibleSpeeds, Rig};
+use busway_data::llm::Llm;
+
+use crate::message::Describe;
+
+/// What was assumed about the model, if there is one, and then about the machine.
+pub fn assumed(model: Option<&Llm>, rig: &Rig) -> Vec<String> {
+    let of_model = model.into_iter().flat_map(|model| model.assumed.iter().cloned());
+    of_model.chain(rig.assumed.iter().map(Describe::describe)).collect()
+}
+
+impl Describe for Assumption {
+    fn describe(&self) -> String {
+        match self {
+            Self::VramRate(rate) => format!("{rate} for VRAM (--vram-rate)"),
+            Self::RamRate(rate) => format!("{rate} for RAM (--ram-rate)"),
+            Self::LinkRate(rate) => format!("{rate} for the link (--link)"),
+        }
+    }
+}
+
+impl Describe for ImplausibleSpeeds {
+    fn describe(&self) -> String {
+        format!(
+            "the measured speeds are over {} times off what this model and machine allow. Give tokens a second of decode, for this model",
+            self.max_factor
+        )
+    }
+}

@@ -1,0 +1,43 @@
+//! A model's fit as JSON.
+
+use busway_analysis::fit::{Fit, Library};
+use serde::Serialize;
+
+use super::{assumptions::assumed, settings};
+use crate::json::{ToJson, object};
+
+impl ToJson for Fit {
+    fn to_json(&self) -> impl Serialize {
+        object! {
+            fits: self.fits,
+            model: &self.model,
+            machine: &self.machine,
+            context: self.context,
+            parallel: self.parallel,
+            weights_bytes: self.weights_bytes,
+            kv_cache_bytes: self.kv_cache_bytes,
+            overhead_bytes: self.overhead_bytes,
+            best: self.best,
+            spilled_bytes: self.spilled_bytes,
+            settings: settings::lines(self.settings),
+            longest_context: self.longest_context,
+            largest_quantisation: &self.largest_quantisation,
+            curve: &self.curve,
+            expert_curve: &self.expert_curve,
+            calibration: self.calibration,
+            projections: &self.projections,
+            assumed: assumed(Some(&self.model), &self.machine),
+        }
+    }
+}
+
+impl ToJson for Library {
+    fn to_json(&self) -> impl Serialize {
+        object! {
+            machine: &self.machine,
+            context: self.context,
+            models: &self.models,
+            assumed: assumed(None, &self.machine),
+        }
+    }
+}

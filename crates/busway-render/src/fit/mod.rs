@@ -1,0 +1,6 @@
+//! The output of `busway fit`.
+
+mod assumptions;
+mod json;
+mod page;
+mod settings;

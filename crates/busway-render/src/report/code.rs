@@ -1,0 +1,121 @@
+//! The change to the code that fixes each finding, in the program's own framework.
+
+use busway_analysis::report::{FindingKind, Remedy};
+use busway_data::trace::Framework;
+
+struct PerFramework {
+    pytorch: &'static str,
+    jax: &'static str,
+    cupy: &'static str,
+    cuda: &'static str,
+}
+
+/// Gives `None` for a finding that no change to the code fixes.
+pub fn change(kind: &FindingKind, framework: Option<Framework>) -> Option<&'static str> {
+    let lines = match kind {
+        FindingKind::SlowLink { .. } => return None,
+        FindingKind::PageMigration(_) => return Some("cudaMemPrefetchAsync before the kernel"),
+        FindingKind::Pageable { .. } => PerFramework {
+            pytorch: "DataLoader(..., pin_memory=True), or tensor.pin_memory() once and reuse it",
+            jax: "jax.device_put(x, sharding.with_memory_kind(\"pinned_host\")) once, and reuse it",
+            cupy: "buffer = cupyx.empty_pinned(shape, dtype) once, then array.set(buffer) or array.get(out=buffer)",
+            cuda: "cudaMallocHost in place of malloc, once",
+        },
+        FindingKind::SmallCopies(_) => PerFramework {
+            pytorch: "torch.stack(pieces).cuda()",
+            jax: "jax.device_put(numpy.stack(pieces))",
+            cupy: "cupy.asarray(numpy.stack(pieces))",
+            cuda: "one cudaMemcpyAsync of a packed buffer, or cudaMemcpyBatchAsync",
+        },
+        FindingKind::SyncReadback(_) => PerFramework {
+            pytorch: "total += loss.detach(), with one .item() after the loop",
+            jax: "jax.device_get(values) after the loop",
+            cupy: "total += value, with one float(total) after the loop",
+            cuda: "accumulate on the device, and copy once",
+        },
+        FindingKind::NoOverlap { .. } => PerFramework {
+            pytorch: "for batch in busway.prefetch(loader), or next_batch.cuda(non_blocking=True) on a second stream",
+            jax: "jax.device_put(next_batch) before this step is called",
+            cupy: "next_batch.set(pinned, stream=copier), on a second cupy.cuda.Stream",
+            cuda: "cudaMemcpyAsync into a second buffer, on a second stream",
+        },
+        FindingKind::RepeatedUpload { .. } => PerFramework {
+            pytorch: "table = table.cuda() outside the loop, or module.register_buffer(...)",
+            jax: "table = jax.device_put(table) outside the loop",
+            cupy: "table = cupy.asarray(table) outside the loop",
+            cuda: "cudaMemcpy once, outside the loop",
+        },
+        FindingKind::RoundTrip { .. } => PerFramework {
+            pytorch: "drop the .cpu() or .numpy(), and pass the tensor on the GPU",
+            jax: "drop the numpy.asarray or jax.device_get, and pass the array on the device",
+            cupy: "drop the .get() or cupy.asnumpy, and pass the CuPy array",
+            cuda: "pass the device pointer on, or use cudaMemcpyPeer",
+        },
+        FindingKind::ZeroCopy(_) => PerFramework {
+            pytorch: "tensor = tensor.cuda() once, in place of a pointer to pinned memory",
+            jax: "jax.device_put(x, sharding.with_memory_kind(\"device\")) once",
+            cupy: "array = cupy.asarray(array) once, in place of a pointer to pinned memory",
+            cuda: "cudaMalloc and one cudaMemcpy, in place of a pointer to pinned memory",
+        },
+        FindingKind::DeviceMemory(found) => for_remedy(found.remedy),
+        FindingKind::LinkSaturated(_) => PerFramework {
+            pytorch: "send uint8 or half, and convert on the GPU: x.cuda().float()",
+            jax: "send uint8 or bfloat16, and call astype on the GPU",
+            cupy: "send uint8 or float16, and call astype on the GPU",
+            cuda: "send narrower types, and widen them in a kernel",
+        },
+        FindingKind::PinChurn { .. } => PerFramework {
+            pytorch: "buffer = torch.empty(shape, pin_memory=True), outside the loop",
+            jax: "keep one pinned_host array",
+            cupy: "buffer = cupyx.empty_pinned(shape, dtype), outside the loop",
+            cuda: "cudaMallocHost once, outside the loop",
+        },
+        FindingKind::AllocChurn { .. } => PerFramework {
+            pytorch: "drop empty_cache(), and set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True",
+            jax: "unset XLA_PYTHON_CLIENT_ALLOCATOR, and leave XLA_PYTHON_CLIENT_PREALLOCATE on",
+            cupy: "keep the default memory pool, and drop free_all_blocks()",
+            cuda: "allocate once, or use cudaMallocAsync",
+        },
+        FindingKind::PeerTraffic { .. } => PerFramework {
+            pytorch: "with model.no_sync(): for all but the last micro-batch",
+            jax: "use larger batches for each device",
+            cupy: "give collectives a cupy.cuda.Stream of their own",
+            cuda: "issue collectives on a stream of their own",
+        },
+        FindingKind::HostBound { .. } => PerFramework {
+            pytorch: "DataLoader(..., num_workers=8), or torch.compile(model, mode=\"reduce-overhead\")",
+            jax: "jax.jit the whole step",
+            cupy: "prepare on other threads, or join small kernels with @cupy.fuse",
+            cuda: "prepare on other threads, or launch a CUDA graph",
+        },
+    };
+    Some(match framework {
+        Some(Framework::PyTorch) => lines.pytorch,
+        Some(Framework::Jax) => lines.jax,
+        Some(Framework::CuPy) => lines.cupy,
+        None => lines.cuda,
+    })
+}
+
+fn for_remedy(remedy: Remedy) -> PerFramework {
+    match remedy {
+        Remedy::Coalesce => PerFramework {
+            pytorch: "sort the indices before a gather, or call .contiguous() once on a strided tensor",
+            jax: "sort the indices before a gather, or transpose once outside the loop",
+            cupy: "sort the indices before a gather, or call cupy.ascontiguousarray once",
+            cuda: "a struct of arrays, with threadIdx.x along the last dimension",
+        },
+        Remedy::Reuse => PerFramework {
+            pytorch: "torch.compile(step), or work on one tile that fits in L2 at a time",
+            jax: "jax.jit the whole step, or work on one tile that fits in L2 at a time",
+            cupy: "@cupy.fuse, or work on one tile that fits in L2 at a time",
+            cuda: "load each tile into __shared__ once, and do all its work then",
+        },
+        Remedy::NarrowTypes => PerFramework {
+            pytorch: "x.bfloat16() or a quantised model, and torch.compile(step) to fuse kernels",
+            jax: "x.astype(jax.numpy.bfloat16), and jax.jit the whole step",
+            cupy: "x.astype(cupy.float16), and @cupy.fuse",
+            cuda: "__half or packed 8-bit values, widened in registers",
+        },
+    }
+}

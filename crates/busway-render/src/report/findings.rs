@@ -1,0 +1,216 @@
+//! The wording of each finding about a trace.
+
+use busway_analysis::{
+    Verdict,
+    report::{
+        Copies, DeviceMemory, Finding, FindingKind, Kernels, Remedy, Report, Rereads, ZeroCopy,
+    },
+};
+use busway_data::{Bytes, Count, trace::Framework};
+
+use super::code;
+use crate::{
+    document::Callout,
+    format::{joined, or_blank, percent, time, truncated},
+    message::{Fix, Message},
+};
+
+const MAX_KERNEL_NAME: usize = 60;
+
+/// The report's findings as they are drawn, each with its saving and its sites.
+pub fn callouts(report: &Report) -> Vec<Callout> {
+    let callout = |finding: &Finding| {
+        let Message { headline, detail, fixes } = message(finding, report.framework);
+        let (saving, share) =
+            (time(finding.saving_ns), percent(report.split.share_of(finding.saving_ns)));
+        let detail = format!("Predicted saving: {saving} ({share}). {detail} [{}]", finding.id());
+        let fixes =
+            sites(finding).into_iter().map(|site| Fix::new("At", site)).chain(fixes).collect();
+        Callout { verdict: Verdict::Limited, message: Message { headline, detail, fixes } }
+    };
+    report.findings.iter().map(callout).collect()
+}
+
+pub fn sites(finding: &Finding) -> Vec<String> {
+    let ends_gap = matches!(finding.kind, FindingKind::HostBound { .. });
+    let suffix = if ends_gap { ", or just before it" } else { "" };
+    finding.sites.iter().map(|site| format!("{site}{suffix}")).collect()
+}
+
+pub fn message(finding: &Finding, framework: Option<Framework>) -> Message {
+    let mut message = explain(&finding.kind);
+    message
+        .fixes
+        .extend(code::change(&finding.kind, framework).map(|line| Fix::new("In the code", line)));
+    message
+}
+
+fn explain(kind: &FindingKind) -> Message {
+    match *kind {
+        FindingKind::Pageable { copies, pinned_rate, run_saving_ns } => {
+            let (bytes, rate) = (Bytes(copies.bytes), copies.rate());
+            let without_change = format!("Without a code change, saves {}", time(run_saving_ns));
+            Message::new(
+                format!("Pageable copies: {bytes} at {rate}, on a link that does {pinned_rate}."),
+                "The driver stages ordinary memory on one thread.",
+            )
+            .fix_if(run_saving_ns > 0, without_change, "busway run -- COMMAND")
+        }
+        FindingKind::SmallCopies(Copies { count, bytes, .. }) => Message::new(
+            format!(
+                "Small copies: {} in a row, of {} on average.",
+                Count(count),
+                Bytes(bytes / count.max(1))
+            ),
+            "Each costs a call, whatever its size. Join them on the host and send one.",
+        ),
+        FindingKind::SyncReadback(Copies { count, bytes, .. }) => Message::new(
+            format!(
+                "Readbacks: the host stopped {} times for {} in all.",
+                Count(count),
+                Bytes(bytes)
+            ),
+            "Each empties the GPU's queue. Unless a value decides what runs next, keep it on the GPU and read them all at the end.",
+        ),
+        FindingKind::NoOverlap { copies, are_kernels_negligible: true } => Message::new(
+            format!(
+                "No overlap: {} of copies take turns with the host's own work.",
+                Bytes(copies.bytes)
+            ),
+            "From pinned memory, a copy can cross while the host prepares the next, if that is in another buffer.",
+        ),
+        FindingKind::NoOverlap { copies, are_kernels_negligible: false } => Message::new(
+            format!("No overlap: {} of copies take turns with the kernels.", Bytes(copies.bytes)),
+            "From pinned memory, the next batch can arrive while this one computes, unless it depends on this one's result.",
+        ),
+        FindingKind::RepeatedUpload { copies: Copies { count, bytes, .. }, distinct } => {
+            Message::new(
+                format!(
+                    "Repeated uploads: {} in {} copies had been sent to the same GPU before.",
+                    Bytes(bytes),
+                    Count(count)
+                ),
+                format!(
+                    "Send the data once and keep it there, which takes {distinct}. If a kernel overwrites it, copy it on the GPU."
+                ),
+            )
+        }
+        FindingKind::RoundTrip { reuploaded, unchanged } => round_trip(reuploaded, unchanged),
+        FindingKind::ZeroCopy(ref found) => zero_copy(found),
+        FindingKind::DeviceMemory(ref found) => device_memory(found),
+        FindingKind::SlowLink { rate, expected } => Message::new(
+            format!("A slow link: pinned copies reach {rate}, where {expected} is expected."),
+            "The slot, a far NUMA node, or others on the same link can each do this.",
+        )
+        .fix("Find the hop, on that machine", "busway check"),
+        FindingKind::LinkSaturated(copies) => Message::new(
+            format!(
+                "The link is full: {} of pinned copies at {} take longer than the kernels.",
+                Bytes(copies.bytes),
+                copies.rate()
+            ),
+            "Move less: keep data resident, use narrower types, pack it, or overlap with the other direction. Or get a faster link, more VRAM or more GPUs.",
+        ),
+        FindingKind::PinChurn { idle, calls } => Message::new(
+            format!(
+                "Pinning: the GPU idled for {idle} during {calls} calls that pin or unpin memory."
+            ),
+            "Pinning costs far more than the copy that it speeds up. Do it once, and reuse the buffer.",
+        ),
+        FindingKind::AllocChurn { idle, calls } => Message::new(
+            format!(
+                "Allocation: the GPU idled for {idle} during {calls} calls that allocate or free its memory."
+            ),
+            "Freeing also waits for the whole GPU.",
+        ),
+        FindingKind::PageMigration(copies) => Message::new(
+            format!(
+                "Page migration: {} moved in {} pieces, at {}.",
+                Bytes(copies.bytes),
+                Count(copies.count),
+                copies.rate()
+            ),
+            "Managed memory moves on faults, and each stalls its kernel.",
+        ),
+        FindingKind::PeerTraffic { share } => Message::new(
+            format!(
+                "Communication: for {} of the time this GPU only talked to, or waited for, other GPUs.",
+                percent(share)
+            ),
+            "A collective's time includes waiting for the slowest rank. Overlap it with compute, send less often, or check the path between the GPUs.",
+        ),
+        FindingKind::HostBound { share } => Message::new(
+            format!(
+                "The host: for {} of the time the GPU had nothing to do, and no copy was the cause.",
+                percent(share)
+            ),
+            "A faster link would not help. Profile the CPU: long gaps are usually data loading, and many short ones the cost of launching.",
+        ),
+    }
+}
+
+fn round_trip(reuploaded: Copies, unchanged: Copies) -> Message {
+    let parts =
+        [(reuploaded, "came down and went up again"), (unchanged, "came back as it was sent")];
+    let parts = parts.iter().filter(|(copies, _)| copies.count > 0);
+    let parts = parts.map(|(copies, what)| format!("{} {what}", Bytes(copies.bytes)));
+    Message::new(
+        format!("Round trips: {}.", joined(parts, ", and ")),
+        "Nothing changed the data on its way. Unless it leaves to free the GPU's memory, keep it where it is. To another GPU, copy it directly.",
+    )
+}
+
+fn name_of(kernels: &Kernels) -> String {
+    let others = (kernels.others.0 > 0).then(|| format!(" and {} more", kernels.others));
+    truncated(&kernels.traffic.name, MAX_KERNEL_NAME) + &or_blank(others)
+}
+
+fn zero_copy(found: &ZeroCopy) -> Message {
+    let system = found.kernels.traffic.system;
+    let mut headline = format!(
+        "Zero-copy: {} loaded {} and stored {} across the link, at {} of its rate.",
+        name_of(&found.kernels),
+        Bytes(system.loaded_bytes),
+        Bytes(system.stored_bytes),
+        percent(system.share.unwrap_or(0.0))
+    );
+    if found.is_uncoalesced {
+        headline += " The accesses are small and scattered, which the link is worst at.";
+    }
+    headline.extend(found.rereads.map(|rereads| match rereads {
+        Rereads::WithinLaunch(times) => format!(" It reads the same data again: one launch loads {times:.1} times all the pinned memory."),
+        Rereads::AcrossLaunches(times) => format!(" It reads the same buffers again: its launches load {times:.1} times all the pinned memory."),
+    }));
+    let detail = format!(
+        "Keep the data in device memory. Copying it there takes up to {}, each time that the host changes it.",
+        found.copy_time
+    );
+    Message::new(headline, detail)
+}
+
+fn device_memory(found: &DeviceMemory) -> Message {
+    let (symptom, detail) = match found.remedy {
+        Remedy::Coalesce => (
+            "Its loads are small and scattered, so most of each fetch is wasted.",
+            "Have neighbouring threads read neighbouring addresses. The saving assumes that they all can.",
+        ),
+        Remedy::Reuse => (
+            "One launch reads more than the program has allocated, so the same data comes again.",
+            "Reuse it from registers, shared memory or L2 while it is there. The saving assumes one reading.",
+        ),
+        Remedy::NarrowTypes => (
+            "Nothing shows those bytes to be scattered or read twice.",
+            "Move fewer: narrower or packed data, or fused kernels. Or share the work among more GPUs. The saving assumes half the bytes.",
+        ),
+    };
+    let hits =
+        found.kernels.traffic.l2_hit_rate.map(|rate| format!(", with {} L2 hits", percent(rate)));
+    let headline = format!(
+        "Device memory is the limit: {} moved {} at {} of its bandwidth{}. {symptom}",
+        name_of(&found.kernels),
+        found.dram_bytes,
+        percent(found.bandwidth_share),
+        or_blank(hits)
+    );
+    Message::new(headline, detail)
+}

@@ -1,0 +1,156 @@
+//! A report as a document.
+
+use busway_analysis::report::{Basis, Bound, CopyClass, Device, MIN_SAVING, Report};
+use busway_data::{
+    Bytes, Count,
+    trace::{Direction, HostMemory},
+};
+
+use super::{buffers, findings::callouts, predictions, verdict::headline};
+use crate::{
+    document::{Block, Chart, Document, Render, Timeline},
+    format::{counted, or_blank, percent, range, time},
+};
+
+const BAR_CELLS: i64 = 24;
+const PARTS: [(&str, char); 4] =
+    [("compute", '█'), ("transfers", '▓'), ("GPU to GPU", '▒'), ("idle", '·')];
+
+fn device_row(device: &Device) -> Vec<String> {
+    let split = device.split;
+    let parts = [split.compute_ns, split.transfer_ns, split.communication_ns, split.host_ns];
+    let (mut bar, mut reached) = (Vec::new(), 0);
+    for (part, (_, mark)) in parts.iter().zip(PARTS) {
+        reached += part;
+        bar.resize(
+            (BAR_CELLS as f64 * reached as f64 / split.span().max(1) as f64).round() as usize,
+            mark,
+        );
+    }
+    let rank = or_blank(device.rank.map(|rank| format!("rank {rank}, ")));
+    let mut row =
+        vec![format!("{rank}GPU {}", device.id), String::from_iter(bar), time(split.span())];
+    row.extend(parts.map(|part| percent(split.share_of(part))));
+    row
+}
+
+fn copy_row(report: &Report, class: &CopyClass) -> Vec<String> {
+    let sizes = class
+        .smallest
+        .zip(class.largest)
+        .map(|(least, most)| range(least.to_string(), most.to_string()));
+    let share = class
+        .rate()
+        .filter(|_| class.crosses_the_link)
+        .map(|rate| percent(rate.0 / report.ceiling.rate.0));
+    vec![
+        format!(
+            "{} {}",
+            class.direction.id(),
+            if class.host == HostMemory::None { "" } else { class.host.id() }
+        ),
+        sizes.unwrap_or("not recorded".to_owned()),
+        Count(class.copies.count).to_string(),
+        or_blank(class.largest.map(|_| Bytes(class.copies.bytes))),
+        time(class.copies.dur_ns),
+        or_blank(class.rate()),
+        or_blank(share),
+    ]
+}
+
+fn rate_chart(report: &Report, direction: Direction, title: &str) -> Option<Block> {
+    let classes: Vec<_> =
+        report.copy_classes.iter().filter(|class| class.direction == direction).collect();
+    let point = |class: &&CopyClass| {
+        Some((Bytes(class.copies.bytes / class.copies.count.max(1)), class.rate()?))
+    };
+    let lines = classes.chunk_by(|a, b| a.host == b.host).map(|line| {
+        (line[0].host.id().to_owned(), line.iter().filter_map(point).collect::<Vec<_>>())
+    });
+    let lines: Vec<_> = lines.filter(|line| !line.1.is_empty()).collect();
+    (!lines.is_empty()).then(|| {
+        Block::Chart(Chart {
+            title: title.to_owned(),
+            limit: Some(report.ceiling.rate),
+            limit_name: "the link, pinned",
+            lines,
+        })
+    })
+}
+
+/// The report, with a timeline under its verdict if there is one.
+pub fn document(report: &Report, timeline: Option<Timeline>) -> Document {
+    let (verdict, answer) = headline(report);
+    let mut document = Document(vec![Block::Verdict(verdict, answer)]);
+    if report.verdict == Bound::NoGpuWork {
+        return document;
+    }
+    let parts = PARTS.map(|(name, mark)| format!("{mark} {name}"));
+    let header: Vec<_> =
+        ["", "", "span"].into_iter().chain(parts.iter().map(String::as_str)).collect();
+    document.table(&header, report.devices.iter().map(device_row));
+    if report.files > 1 {
+        document.sentence(format!(
+            "Of {}, the straggler is {}. The verdict and all below are about it.",
+            counted(report.files, "rank"),
+            report.file
+        ));
+    }
+    if report.warm_up_ns > 0 {
+        document.sentence(format!(
+            "The first {} is warm-up, which only the table of copies and the timeline include.",
+            time(report.warm_up_ns)
+        ));
+    }
+    if report.buffers.is_some() {
+        document.sentence(buffers::WITHOUT_IDLE_TIME);
+    }
+    document.0.extend(timeline.map(Block::Timeline));
+    if report.findings.is_empty() {
+        document.sentence(format!(
+            "No fix that busway knows would save {} of the time.",
+            percent(MIN_SAVING)
+        ));
+    } else {
+        document.heading("What to fix");
+        document.0.push(Block::Findings(callouts(report)));
+    }
+    if let Some(counted) = &report.buffers {
+        buffers::add(&mut document, counted);
+    }
+    if !report.copy_classes.is_empty() {
+        let basis = match report.ceiling.basis {
+            Basis::Given => "as given",
+            Basis::Measured => "measured after the run",
+            Basis::Trace => "from the trace's pinned copies",
+            Basis::Assumed => "assumed; set it with --pinned-rate or --machine",
+        };
+        document.heading(format!("Copies, against a link of {} ({basis})", report.ceiling.rate));
+        document.table(
+            &["", "sizes", "count", "bytes", "time", "rate", "of the link"],
+            report.copy_classes.iter().map(|class| copy_row(report, class)),
+        );
+        if let Some(contents) = report.contents {
+            document.sentence(format!(
+                "Of {} copied with the host, {} was hashed.",
+                Bytes(contents.copied_bytes),
+                Bytes(contents.hashed_bytes)
+            ));
+        }
+        document.0.extend(
+            [(Direction::Up, "Host to GPU"), (Direction::Down, "GPU to host")]
+                .iter()
+                .filter_map(|&(direction, title)| rate_chart(report, direction, title)),
+        );
+    }
+    if report.buffers.is_none() {
+        predictions::add(&mut document, report);
+    }
+    document
+}
+
+impl Render for Report {
+    fn document(&self) -> Document {
+        document(self, None)
+    }
+}
