@@ -51,7 +51,7 @@ fn errors(asked: &[Row], known: &[&Row]) -> anyhow::Result<Vec<f64>> {
         measured: &Vec::from_iter(known.iter().map(|row| row.measured())),
         platforms: &[],
     };
-    let found = fit(&llm, &question).map_err(|reason| anyhow!(reason))?;
+    let found = fit(&llm, &question).map_err(|reason| anyhow!("{reason:?}"))?;
     let error = |row: &Row| {
         let point = match row.measured().placement {
             Placement { gpu_layers, cpu_experts: 0 } => found.curve.get(gpu_layers),

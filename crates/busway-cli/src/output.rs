@@ -9,12 +9,11 @@ use std::{
 
 use anyhow::{Context, bail};
 use busway_files::{Inputs, OutputKind, OutputPath};
-use busway_render::{Render, printable, to_html, to_text, versioned};
+use busway_render::{Render, ToJson, printable, to_html, to_text, versioned};
 use clap::{
     Args, ValueEnum,
     builder::{PossibleValuesParser, TypedValueParser},
 };
-use serde::Serialize;
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Format {
@@ -116,7 +115,7 @@ impl<F: Formats> Output<F> {
     }
 
     /// Writes the result to the file, or else to `stream`. `other` gives any format but JSON.
-    pub fn write<T: Serialize>(
+    pub fn write<T: ToJson>(
         &self,
         result: &T,
         other: impl FnOnce(Format) -> String,

@@ -12,7 +12,7 @@ use busway_data::{
     Bytes, Link, MemoryBus, Nanos, Rate, Transfers, hardware, machine::Machine, parse_bus_width,
 };
 use busway_probe::Plan;
-use busway_render::to_prometheus;
+use busway_render::{Describe, to_prometheus};
 use clap::{
     ArgGroup, Args,
     builder::{PossibleValuesParser, TypedValueParser},
@@ -33,7 +33,7 @@ pub struct Check {
     #[arg(long, conflicts_with_all = ["load_busy", "machine"])]
     passive: bool,
     /// Exit with 1 unless every GPU is `healthy`, is `not-faulty`, or has a link such as gen4x16
-    #[arg(long, value_name = "WHAT", value_delimiter = ',')]
+    #[arg(long, value_name = "WHAT", value_delimiter = ',', value_parser = parse_gate)]
     require: Vec<Gate>,
     /// Exit with 1 unless there are this many GPUs
     #[arg(long, value_name = "COUNT")]
@@ -90,6 +90,10 @@ fn memory_parser() -> impl TypedValueParser<Value = Memory> {
             _ => Memory::Device,
         }
     })
+}
+
+fn parse_gate(text: &str) -> Result<Gate, String> {
+    text.parse::<Gate>().map_err(|error| error.describe())
 }
 
 fn parse_card(text: &str) -> anyhow::Result<(Option<&'static str>, Link)> {
@@ -161,7 +165,10 @@ impl Check {
         let gates = self.require.iter().copied().chain(self.expect_gpus.map(Gate::GpuCount));
         let (failures, mut printed) =
             (gates.flat_map(|gate| gate.failures(&result)), BTreeSet::new());
-        failures.filter(|failure| printed.insert(failure.clone())).for_each(notice);
+        failures
+            .map(|failure| failure.describe())
+            .filter(|failure| printed.insert(failure.clone()))
+            .for_each(notice);
         Ok(if printed.is_empty() { 0 } else { exit::GATE_FAILED }.into())
     }
 

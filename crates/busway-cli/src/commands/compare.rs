@@ -16,9 +16,8 @@ use busway_analysis::{
 use busway_data::machine::Machine;
 use busway_files::Inputs;
 use busway_import::{Head, trace};
-use busway_render::{Render, trace_report::ReportOptions};
+use busway_render::{Render, ToJson, trace_report::ReportOptions};
 use clap::Args;
-use serde::Serialize;
 
 use crate::{
     output::{Format, Formats, Output, render_as},
@@ -97,7 +96,7 @@ impl Compare {
         self.write(&survey(&members, unreadable))
     }
 
-    fn write(&self, result: &(impl Render + Serialize)) -> anyhow::Result<()> {
+    fn write(&self, result: &(impl Render + ToJson)) -> anyhow::Result<()> {
         self.output.write(result, |format| render_as(result, format, TITLE), io::stdout())
     }
 }

@@ -10,7 +10,7 @@ use busway_analysis::{
 };
 use busway_data::{Rate, round_trip::RoundTrip};
 use busway_files::Inputs;
-use busway_render::{Document, Render, to_text};
+use busway_render::{Document, Render, ToJson, to_text};
 use clap::Args;
 use serde::Serialize;
 
@@ -31,13 +31,13 @@ pub struct Demo {
 
 #[derive(Serialize)]
 #[serde(rename_all = "snake_case")]
-enum Outcome {
+enum Outcome<C = Box<Check>, R = Box<Report>> {
     RoundTrip(RoundTrip),
     #[serde(untagged)]
     Recorded {
         no_gpu: String,
-        check: Box<Check>,
-        report: Box<Report>,
+        check: C,
+        report: R,
     },
 }
 
@@ -74,6 +74,19 @@ impl Demo {
         };
         self.output.write(&outcome, |_| to_text(&outcome.document()), io::stdout())?;
         Ok(ExitCode::SUCCESS)
+    }
+}
+
+impl ToJson for Outcome {
+    fn to_json(&self) -> impl Serialize {
+        match self {
+            Self::RoundTrip(trip) => Outcome::RoundTrip(trip.clone()),
+            Self::Recorded { no_gpu, check, report } => Outcome::Recorded {
+                no_gpu: no_gpu.clone(),
+                check: check.to_json(),
+                report: report.to_json(),
+            },
+        }
     }
 }
 

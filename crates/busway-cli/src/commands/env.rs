@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, io, os::unix::fs::MetadataExt, path::PathBuf, p
 
 use anyhow::anyhow;
 use busway_files::Inputs;
+use busway_render::ToJson;
 use clap::{Args, ValueEnum};
 use serde::Serialize;
 
@@ -110,5 +111,11 @@ impl Environment {
             Self::Systemd => format!("[Service]\n{}\n", lines.join("\n")),
             Self::Jupyter => format!("\"env\": {{\n{}\n}}\n", lines.join(",\n")),
         }
+    }
+}
+
+impl ToJson for Variables {
+    fn to_json(&self) -> impl Serialize {
+        self
     }
 }

@@ -16,6 +16,7 @@ use busway_data::{
 };
 use busway_files::Inputs;
 use busway_llm::models;
+use busway_render::Describe;
 use clap::{
     Args,
     builder::{PossibleValuesParser, TypedValueParser},
@@ -201,7 +202,7 @@ impl Fit {
             measured: &self.measured(&llm, &machine)?,
             platforms: &platforms,
         };
-        let result = fit(&llm, &question).map_err(|reason| anyhow!(reason))?;
+        let result = fit(&llm, &question).map_err(|reason| anyhow!(reason.describe()))?;
         self.output.write(&result, |format| render_as(&result, format, TITLE), io::stdout())?;
         Ok(ExitCode::SUCCESS)
     }

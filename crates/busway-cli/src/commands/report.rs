@@ -7,7 +7,7 @@ use busway_analysis::report::{self, Selection};
 use busway_data::{Link, Nanos, ParseError, Rate, parse_percent};
 use busway_files::Inputs;
 use busway_import::trace;
-use busway_render::trace_report::ReportOptions;
+use busway_render::{Describe, trace_report::ReportOptions};
 use clap::Args;
 
 use crate::{
@@ -69,7 +69,8 @@ impl Report {
         };
         let result = write_report(&options, &files, &self.output, io::stdout())?;
 
-        let failure = self.fail_above.and_then(|limit| result.gate_failure(limit));
+        let failure =
+            self.fail_above.and_then(|limit| Some(result.gate_failure(limit)?.describe()));
         failure.iter().for_each(notice);
         Ok(failure.map_or(0, |_| exit::GATE_FAILED).into())
     }
