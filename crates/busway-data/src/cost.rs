@@ -1,5 +1,6 @@
 //! The cost of a copy: a fixed latency, and a time for each byte.
 
+use busway_tensors::thresholds::MIN_COPY_LEN;
 use serde::Serialize;
 
 use crate::{Bytes, Link, Nanos, Rate, trace::Direction};
@@ -18,7 +19,6 @@ const STAGED_FRESH_SHARE: f64 = 0.5;
 const DRIVER_FRESH_RATE: Rate = Rate(3.0);
 /// The throughput of the driver's single-threaded staging of pageable memory.
 pub const DRIVER_STAGING_RATE: Rate = Rate(10.0);
-const MIN_COPY_LEN: usize = 1 << 20;
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize)]
 pub struct CostModel {
