@@ -24,12 +24,12 @@ pub struct Bench {
 pub struct Row {
     #[serde(flatten)]
     pub measurement: Measurement,
-    /// By the GPU's time where there is one.
+    /// This uses the GPU's own timing where the case has one.
     pub gb_per_s: Option<f64>,
     pub wall_gb_per_s: Option<f64>,
 }
 
-/// A case that was measured at several sizes. It goes by wall time, which is what programs pay.
+/// A case that was measured at several sizes. It uses wall time, which is what programs see.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct Curve {
     #[serde(flatten)]
@@ -37,7 +37,7 @@ pub struct Curve {
     pub model: Option<CostModel>,
     #[serde(rename = "half_rate_bytes")]
     pub half_rate_size: Option<Bytes>,
-    /// Smallest first.
+    /// The smallest size comes first.
     #[serde(skip)]
     pub points: Vec<Measurement>,
 }

@@ -67,7 +67,7 @@ pub struct Change {
     pub bytes: [Bytes; 2],
     #[serde(rename = "time_ns")]
     pub times: [Nanos; 2],
-    /// The second machine's speed over the first's.
+    /// The second machine's throughput divided by the first's.
     pub ratio: f64,
 }
 

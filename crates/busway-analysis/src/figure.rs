@@ -1,4 +1,4 @@
-//! "Is my figure right?": a rate that the user measured, and what they hold it against.
+//! A throughput that the user measured, and the hardware that they describe for it.
 
 use busway_data::{
     Bytes, Link, MemoryBus, Rate,
@@ -18,9 +18,9 @@ pub enum Memory {
 pub struct Figure {
     #[serde(rename = "gb_per_s")]
     pub rate: Rate,
-    /// The size of the timed copy, if given.
+    /// The size of the timed copy, if the user gave it.
     pub bytes: Option<Bytes>,
-    /// The kind of memory timed, if given.
+    /// The kind of memory that was timed, if the user gave it.
     pub memory: Option<Memory>,
 }
 

@@ -1,4 +1,4 @@
-//! `busway compare` of many machines: groups of like hardware, and the odd ones in each.
+//! `busway compare` of many machines: groups with the same hardware, and the outliers in each.
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
@@ -21,13 +21,13 @@ const COMPARED_CASES: [&str; 7] = [
     cases::ALL_DOWN,
 ];
 
-/// An outlier is this far below the median, and this many median deviations.
+/// An outlier is below the median by at least this share, and by this many median deviations.
 const MIN_SHORTFALL: f64 = 0.10;
 const MIN_DEVIATIONS: f64 = 6.0;
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Fleet {
-    /// Largest first.
+    /// The largest group comes first.
     pub groups: Vec<Group>,
     pub outliers: Vec<Outlier>,
     pub unreadable: Vec<Unreadable>,
@@ -48,7 +48,7 @@ pub struct Group {
 #[derive(Debug, Clone, PartialEq)]
 pub struct Outlier {
     pub file: String,
-    /// Its place in `groups`.
+    /// An index into [`Fleet::groups`].
     pub group: usize,
     pub gpu: Option<usize>,
     pub reason: OutlierReason,
@@ -68,12 +68,12 @@ pub struct Unreadable {
     pub reason: String,
 }
 
-/// What is kept of a machine, so that a thousand take little memory.
+/// The few facts that are kept of each machine, so that a thousand take little memory.
 pub struct Member {
     file: String,
     hardware: [Option<String>; 2],
     gpus: Vec<MemberGpu>,
-    /// The first part of it that could not be read or measured.
+    /// The first part of the machine that could not be read or measured.
     unchecked: Option<Unchecked>,
 }
 
@@ -92,7 +92,7 @@ impl Member {
             fault: gpu.findings.into_iter().find(|finding| finding.verdict() == Verdict::Faulty),
             rates: COMPARED_CASES.map(|case| machine.rate(case, Some(gpu.index))),
         };
-        // The number of GPUs is left out, so that a machine which lost one stays among its kind.
+        // The number of GPUs is left out, so that a machine which lost one stays in its group.
         let hardware = [
             machine.host.cpu.clone(),
             most_common(machine.gpus.iter().filter_map(|gpu| gpu.name.clone())),
@@ -103,7 +103,7 @@ impl Member {
     }
 }
 
-/// On a tie the greatest, since faults take GPUs and lanes away.
+/// A tie goes to the greatest value, because faults remove GPUs and lanes.
 fn most_common<T: Ord>(values: impl Iterator<Item = T>) -> Option<T> {
     let mut counts = BTreeMap::new();
     values.for_each(|value| *counts.entry(value).or_insert(0usize) += 1);
@@ -119,18 +119,19 @@ pub fn survey(members: &[Member], unreadable: Vec<Unreadable>) -> Fleet {
     let mut kinds: Vec<_> = by_hardware.into_values().collect();
     kinds.sort_by_key(|members| Reverse(members.len()));
     let (groups, outliers): (_, Vec<_>) =
-        kinds.iter().enumerate().map(|(index, members)| survey_group(index, members)).unzip();
+        kinds.iter().enumerate().map(|(index, members)| compare_group(index, members)).unzip();
     Fleet { groups, outliers: outliers.concat(), unreadable, partial }
 }
 
-fn survey_group(group: usize, members: &[&Member]) -> (Group, Vec<Outlier>) {
+fn compare_group(group: usize, members: &[&Member]) -> (Group, Vec<Outlier>) {
     let gpus = || members.iter().flat_map(|member| &member.gpus);
     let usual_gpus = most_common(members.iter().map(|member| member.gpus.len())).unwrap_or(0);
-    // A board may give its slots different links, so a GPU is held against those in the same place.
+    // A board may give its slots different links, so a GPU is compared with those in the same
+    // position.
     let usual: Vec<_> = (0..usual_gpus)
-        .map(|place| {
+        .map(|position| {
             let complete = members.iter().filter(|member| member.gpus.len() == usual_gpus);
-            Baseline::among(complete.map(|member| &member.gpus[place]))
+            Baseline::among(complete.map(|member| &member.gpus[position]))
         })
         .collect();
     let overall = Baseline::among(gpus());
@@ -143,8 +144,9 @@ fn survey_group(group: usize, members: &[&Member]) -> (Group, Vec<Outlier>) {
         if !is_complete {
             add(None, OutlierReason::GpuCount { found: member.gpus.len(), usual: usual_gpus });
         }
-        for (place, gpu) in member.gpus.iter().enumerate() {
-            if let Some(reason) = if is_complete { &usual[place] } else { &overall }.shortfall(gpu)
+        for (position, gpu) in member.gpus.iter().enumerate() {
+            if let Some(reason) =
+                if is_complete { &usual[position] } else { &overall }.shortfall(gpu)
             {
                 add(Some(gpu.index), reason);
             }
@@ -170,7 +172,7 @@ fn survey_group(group: usize, members: &[&Member]) -> (Group, Vec<Outlier>) {
 
 struct Baseline {
     link: Option<Link>,
-    /// The median and the median deviation.
+    /// The median and the median absolute deviation of each case.
     rates: [Option<(f64, f64)>; COMPARED_CASES.len()],
 }
 

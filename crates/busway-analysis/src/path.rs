@@ -9,13 +9,14 @@ use serde::Serialize;
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum HopKind {
-    /// From a switch inside an AMD or Intel card to its GPU. Its figures are nominal.
+    /// The link from a switch inside an AMD or Intel card to its GPU. Its speed and width are
+    /// nominal.
     OnCard,
-    /// From the card to its slot.
+    /// The link from the card to its slot.
     Slot,
-    /// From a switch or a chipset towards the CPU.
+    /// The link from a switch or a chipset towards the CPU.
     Uplink,
-    /// Through Thunderbolt or USB4. Its figures are nominal.
+    /// A Thunderbolt or USB4 tunnel. Its speed and width are nominal.
     Tunnel,
 }
 
@@ -25,7 +26,7 @@ pub struct Hop {
     pub kind: HopKind,
     pub port: Port,
     pub device: Port,
-    /// The best that both ends can do.
+    /// The best link that both ends support.
     pub best: Option<Link>,
     pub state: Option<Link>,
     pub is_narrowest: bool,
@@ -33,9 +34,9 @@ pub struct Hop {
 
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct Path {
-    /// From the GPU towards the CPU.
+    /// The hops are ordered from the GPU towards the CPU.
     pub hops: Vec<Hop>,
-    /// What the card can do.
+    /// The best link that the card supports.
     pub card: Option<Link>,
     /// The best link that the whole path can train to. `None` if any of it is hidden.
     pub ceiling: Option<Link>,
@@ -71,7 +72,7 @@ fn narrowest(links: impl IntoIterator<Item = Link>) -> Option<Link> {
 
 impl Path {
     pub fn of(gpu: &Gpu, host: &Host) -> Self {
-        // A virtual machine's ports claim anything.
+        // A virtual machine's bridges report made-up links, so only the GPU's own port is used.
         let ports =
             if host.is_virtual { &gpu.path[gpu.path.len().saturating_sub(1)..] } else { &gpu.path };
         let view = gpu.driver_view.unwrap_or_default();
@@ -89,7 +90,7 @@ impl Path {
                 _ => HopKind::Uplink,
             };
         }
-        // In a bug report only the driver's reading comes with the GPU's load.
+        // In a bug report, only the driver's reading was taken together with the GPU's utilisation.
         if let Some(slot) = hops.get_mut(slot) {
             slot.state = view.state.or(slot.state);
         }
@@ -124,13 +125,14 @@ impl Path {
         self.hops.iter().find(|hop| hop.kind == HopKind::Slot && hop.best.is_some())
     }
 
-    /// The link that a copy meets: as trained if that was read under load, else the best.
+    /// The link that limits copies: its trained state if that was read under load, or else its
+    /// best.
     pub fn effective_link(&self, gpu: &Gpu) -> Option<Link> {
         self.state.filter(|_| gpu.load.is_loaded()).or(self.best_seen)
     }
 }
 
-/// AMD and Intel cards hold a switch of the GPU's own make, whose upper port is the real link.
+/// AMD and Intel cards contain their own PCIe switch, whose upstream port has the physical link.
 fn has_own_switch(ports: &[Port]) -> bool {
     matches!(ports, [.., upper, lower, gpu]
         if matches!(gpu.vendor, Some(Port::AMD | Port::INTEL))

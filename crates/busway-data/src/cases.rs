@@ -62,7 +62,7 @@ cases! {
     ALL_DOWN "all/down" "down/pinned while every other GPU downloads",
 }
 
-/// Whether a case's result is its time, not its rate.
+/// Whether a case's result is a latency and not a throughput.
 pub fn is_latency(case: &str) -> bool {
     case.starts_with("latency/")
 }

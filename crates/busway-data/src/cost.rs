@@ -31,10 +31,10 @@ pub struct CostModel {
 }
 
 impl CostModel {
-    /// Least squares on relative error, so that microseconds and seconds count alike. `None` unless
-    /// the points show both a latency and a rate.
+    /// Fits by least squares on relative error, so that short and long copies weigh the same. Gives
+    /// `None` unless the points show both a latency and a rate.
     pub fn fit(points: &[(Bytes, Nanos)]) -> Option<Self> {
-        // Each point asks that latency × u + nanoseconds_a_byte × v = 1.
+        // Each point gives the equation latency × u + per_byte × v = 1.
         let terms = || {
             points.iter().map(|(bytes, time)| (1.0 / time.0 as f64, bytes.0 as f64 / time.0 as f64))
         };
@@ -72,8 +72,8 @@ pub fn staged_time(bytes: u64, direction: Direction, driver_ns: i64, pinned: Rat
         .then(|| STAGING_LATENCY.0 as i64 + dma_time(bytes, Rate(share * pinned.0)))
 }
 
-/// The size at which the measured rate first reaches half of its best, between neighbouring points
-/// on a logarithmic scale. The points must be in order of size.
+/// The size at which throughput first reaches half of its peak, interpolated on a logarithmic
+/// scale. The points must be sorted by size.
 pub fn half_rate_size(points: &[(Bytes, Nanos)]) -> Option<Bytes> {
     let rates: Vec<_> = points
         .iter()
@@ -111,7 +111,7 @@ mod tests {
     }
 
     #[test]
-    fn too_little_gives_no_model() {
+    fn too_few_points_give_no_model() {
         assert_eq!(CostModel::fit(&[(Bytes(4), Nanos(0)); 3]), None);
         assert_eq!(half_rate_size(&[(Bytes(4), Nanos(9))]), None);
     }

@@ -7,10 +7,11 @@ use serde::{Deserialize, Serialize};
 /// The unit in which L2 is read and written, in bytes.
 pub const SECTOR: u64 = 32;
 
-/// Recordings hold these by position.
+/// Recordings store counters by position, so the order must not change.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Counter {
-    /// These four are the sectors that the kernel asked of L2, by the memory that they are in.
+    /// These four count the sectors that the kernel requested from L2, by the memory that holds
+    /// them.
     SystemLoads,
     SystemStores,
     DeviceLoads,
@@ -18,9 +19,9 @@ pub enum Counter {
     /// These two are the bytes that passed between L2 and device memory.
     DramRead,
     DramWritten,
-    /// Of the whole stretch that was counted, which is a little longer than its kernel.
+    /// The duration of the counted range, which is a little longer than its kernel.
     Nanoseconds,
-    /// These three are requests to L2, each for one to four sectors. From Hopper on.
+    /// These three count L2 requests, of one to four sectors each. They exist from Hopper on.
     SystemRequests,
     DeviceLoadRequests,
     DeviceLoadHits,
@@ -28,12 +29,12 @@ pub enum Counter {
     WarpLoads,
 }
 
-/// `None` for a counter that the GPU lacks, or cannot count beside the others.
+/// A counter is `None` if the GPU lacks it, or cannot collect it in the same pass as the others.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct Counts([Option<u64>; Counter::WarpLoads as usize + 1]);
 
 impl Counts {
-    /// Has only the counters that both have.
+    /// The sum has only the counters that both sides have.
     pub fn plus(self, other: Self) -> Self {
         Self(std::array::from_fn(|index| Some(self.0[index]?.saturating_add(other.0[index]?))))
     }

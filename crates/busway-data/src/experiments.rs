@@ -1,4 +1,4 @@
-//! What the link costs real work: the results of `bench matmul`, `overlap`, `jitter` and `llm`.
+//! The results of `bench matmul`, `overlap`, `jitter` and `llm`.
 //!
 //! They are part of a saved machine, so a field may be added, with a default, but none may change.
 
@@ -11,11 +11,11 @@ use crate::{Bytes, Nanos, stats::Timing};
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Experiments {
-    /// The one that they ran on.
+    /// The index of the GPU that the experiments ran on.
     pub gpu: Option<usize>,
-    /// Smallest first.
+    /// The smallest matrix product comes first.
     pub products: Vec<Workload>,
-    /// Too little arithmetic to pay for its copies.
+    /// An elementwise sum, which has too little arithmetic to pay for its copies.
     pub sum: Option<Workload>,
     pub overlap: Vec<Balance>,
     pub jitter: Option<Jitter>,
@@ -28,21 +28,21 @@ impl Experiments {
     }
 }
 
-/// An operation on two square float32 matrices, from the host and back to it.
+/// An operation on two square float32 matrices that start on the host, where the result returns.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Workload {
-    /// Rows, and columns.
+    /// The number of rows, and of columns.
     pub size: u32,
-    /// The three steps from pageable memory.
+    /// The H2D copies, the kernel and the D2H copy, with pageable memory.
     pub up: Timing,
     pub compute: Timing,
     pub down: Timing,
-    /// On all of the host's cores.
+    /// The same operation on all of the host's cores.
     pub cpu: Option<Timing>,
     pub strategies: BTreeMap<Strategy, Timing>,
 }
 
-/// Where the matrices are, and how they cross.
+/// Where the matrices are kept, and how they are copied.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Strategy {
@@ -85,14 +85,14 @@ impl Strategy {
 /// Batches that the CPU prepares and the GPU computes, at one ratio of their times.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Balance {
-    /// The CPU's part and the GPU's, as aimed for.
+    /// The target ratio of CPU time to GPU time.
     pub ratio: [u32; 2],
     pub batches: u32,
-    /// One batch's steps, each alone.
+    /// These three time one batch's stages, each alone.
     pub cpu: Timing,
     pub copy: Timing,
     pub gpu: Timing,
-    /// All the batches.
+    /// These three time all the batches.
     pub serial: Timing,
     pub interleaved: Timing,
     pub double_buffered: Timing,
@@ -100,13 +100,13 @@ pub struct Balance {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Jitter {
-    /// In the kernel's list form: the cores that the process may use, and those that it was pinned to.
+    /// The cores that the process may use and those that it was pinned to, as Linux CPU lists.
     pub allowed_cpus: String,
     pub pinned_cpus: String,
     pub trials: Vec<Trials>,
 }
 
-/// One kind of work under one load. Each round has several samples, free and pinned.
+/// One kind of work under one load. Each round has several samples, unpinned (`free`) and pinned.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Trials {
     /// `transfer`, `gpu` or `cpu`.
@@ -123,9 +123,9 @@ pub struct Llm {
     /// `Ollama` or `llama-server`.
     pub server: String,
     pub model: String,
-    /// With the output layer, as `num_gpu` counts.
+    /// This includes the output layer, as Ollama's `num_gpu` does.
     pub layers: Option<u32>,
-    /// As the server places it by itself.
+    /// The placement that the server chooses by default.
     pub usual: Placement,
     pub sweep: Vec<Placement>,
     pub concurrency: Vec<Concurrent>,
@@ -139,7 +139,7 @@ pub struct Placement {
     pub bytes: Option<Bytes>,
     pub bytes_in_vram: Option<Bytes>,
     pub prompt_tokens: u64,
-    /// The time of one token, here and below.
+    /// This and `decode` are times per token.
     pub prefill: Timing,
     pub decode: Timing,
 }
@@ -147,6 +147,6 @@ pub struct Placement {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Concurrent {
     pub requests: u32,
-    /// Wall time over the tokens of all the requests.
+    /// The wall time divided by the tokens of all the requests.
     pub token: Timing,
 }

@@ -2,7 +2,7 @@
 
 use crate::Link;
 
-/// Names that share a generation and a width.
+/// Each entry has a PCIe generation, a width and the cards that have them.
 const CARDS: &[(u8, u8, &[&str])] = &[
     (3, 4, &["GT 1030"]),
     (
@@ -72,14 +72,17 @@ const CARDS: &[(u8, u8, &[&str])] = &[
 ];
 
 /// Words that do not change which link a card has.
-const FILLER: [&str; 10] =
+const IGNORED_WORDS: [&str; 10] =
     ["nvidia", "geforce", "tesla", "amd", "radeon", "rtx", "gtx", "super", "pcie", "generation"];
 
 /// A desktop or server card's proper name and link. Laptop parts vary, and are not known.
 pub fn card(name: &str) -> Option<(&'static str, Link)> {
-    let wanted = essence(name);
+    let wanted = normalised(name);
     CARDS.iter().find_map(|&(generation, width, names)| {
-        Some((*names.iter().find(|name| essence(name) == wanted)?, Link::new(generation, width)?))
+        Some((
+            *names.iter().find(|name| normalised(name) == wanted)?,
+            Link::new(generation, width)?,
+        ))
     })
 }
 
@@ -89,14 +92,14 @@ pub fn card_named_like(name: &str) -> Option<(&'static str, Link)> {
     [name.len()].into_iter().chain(ends).take(12).find_map(|end| card(&name[..end]))
 }
 
-fn essence(name: &str) -> String {
+fn normalised(name: &str) -> String {
     let name = name.to_lowercase();
     let is_memory = |word: &&str| {
         word.starts_with("hbm")
             || word.strip_suffix("gb").is_some_and(|size| size.parse::<u8>().is_ok())
     };
     let words = name.split(|c: char| !c.is_alphanumeric()).filter(|word| !is_memory(word));
-    FILLER.iter().fold(words.collect::<String>(), |name, filler| name.replace(filler, ""))
+    IGNORED_WORDS.iter().fold(words.collect::<String>(), |name, word| name.replace(word, ""))
 }
 
 #[cfg(test)]

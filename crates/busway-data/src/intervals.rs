@@ -1,6 +1,6 @@
 //! Sets of half-open time intervals.
 
-/// Sorted, and with gaps between them.
+/// The intervals are sorted, and no two of them overlap or touch.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Intervals(pub Vec<[i64; 2]>);
 

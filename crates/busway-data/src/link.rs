@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Bytes, Rate};
 
-/// For each generation: gigatransfers a second, and the data bits in how many transferred.
+/// Each generation's GT/s, and its encoding as data bits and total bits.
 const GENERATIONS: [(f64, u32, u32); 6] = [
     (2.5, 8, 10),
     (5.0, 8, 10),
@@ -38,9 +38,10 @@ struct LinkFields {
 impl Link {
     /// The share of the line rate that pinned copies reach on a healthy link.
     pub const HEALTHY: RangeInclusive<f64> = 0.75..=0.90;
-    /// A smaller share needs a cause.
+    /// A pinned copy below this share of the line rate points to a problem.
     pub const SUSPECT: f64 = 0.60;
-    /// A shorter copy is timed largely by its latency.
+    /// The time of a shorter copy is dominated by latency, so it does not show the link's
+    /// bandwidth.
     pub const FILLING_COPY: Bytes = Bytes(4 << 20);
     /// The link that predictions use when the input shows none.
     pub const ASSUMED: Self = Self { generation: 4, width: 16 };
@@ -86,7 +87,7 @@ impl Link {
         Rate(gigatransfers * f64::from(self.width) * f64::from(data) / f64::from(total) / 8.0)
     }
 
-    /// Both directions together, which brochures round by doubling with each generation.
+    /// The bidirectional bandwidth as vendors advertise it, which doubles with each generation.
     pub fn advertised_gb_per_s(self) -> f64 {
         f64::from(self.width) * f64::powi(2.0, i32::from(self.generation) - 2)
     }
@@ -100,12 +101,13 @@ impl Link {
         rate.0 / self.rate().0
     }
 
-    /// What pinned copies should reach.
+    /// The range of throughput that pinned copies should reach.
     pub fn healthy_rates(self) -> [Rate; 2] {
         [Self::HEALTHY.start(), Self::HEALTHY.end()].map(|share| Rate(share * self.rate().0))
     }
 
-    /// The lesser links on which `rate` would be healthy, changing only the speed or only the width.
+    /// The slower links on which `rate` would be healthy, changing only the generation or only the
+    /// width.
     pub fn slower_matching(self, rate: Rate) -> Vec<Self> {
         let slower = (1..self.generation).map(|generation| Self { generation, ..self });
         let narrower = [1, 2, 4, 8]
@@ -179,7 +181,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn lanes_carry_the_published_rates() {
+    fn lanes_have_the_published_bandwidth() {
         let lane = |generation| (Link::new(generation, 1).unwrap().rate().0 * 1000.0).round();
         assert_eq!([1, 2, 3, 4, 5, 6].map(lane), [250.0, 500.0, 985.0, 1969.0, 3938.0, 7375.0]);
         assert_eq!(

@@ -1,4 +1,4 @@
-//! A language model, as far as its size and speed go.
+//! The properties of a language model that decide its size and speed.
 
 use serde::Serialize;
 
@@ -7,18 +7,19 @@ use crate::Bytes;
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct Llm {
     pub name: String,
-    /// Of every tensor.
+    /// The total size of all tensors.
     pub bytes: Bytes,
     pub parameters: u64,
-    /// In the order in which they go to the GPU: the output layer, and then the blocks from the last.
-    /// What is in none, such as the embedding, stays on the host and is hardly read.
+    /// The layers in the order that they are offloaded to the GPU: the output layer, then the
+    /// blocks from last to first. Other tensors, such as the embedding, stay on the host and are
+    /// hardly read.
     #[serde(skip)]
     pub layers: Vec<Layer>,
-    /// How many experts a token uses, and of how many.
+    /// The number of experts that a token uses, and the number in all.
     pub experts: Option<[u32; 2]>,
     pub vocabulary: Option<u64>,
     pub longest_context: Option<u64>,
-    /// What its source did not tell.
+    /// What had to be assumed because the model's files do not say.
     #[serde(skip)]
     pub assumed: Vec<String>,
 }
@@ -27,22 +28,22 @@ pub struct Llm {
 pub struct Layer {
     /// Bytes that every token reads.
     pub dense: u64,
-    /// Bytes of which a token reads a share.
+    /// Bytes of experts, of which a token reads only some.
     pub experts: u64,
-    /// Values that it caches for each token.
+    /// The number of values that the KV cache holds for each token.
     pub cached_values: u64,
     /// The most tokens that it caches, if it has a sliding window.
     pub window: Option<u64>,
 }
 
 impl Llm {
-    /// No real model comes near these.
+    /// These limits reject corrupt headers. No real model comes near them.
     pub const MOST_LAYERS: usize = 4096;
     pub const MOST_BYTES: u64 = 1 << 50;
-    /// Eight heads of 128, for keys and for values.
+    /// This assumes eight KV heads of dimension 128, for both keys and values.
     pub const USUAL_CACHED_VALUES: u64 = 2048;
 
-    /// From its size alone. The output layer counts among the `layers`.
+    /// Estimates a model from its size alone. `layers` includes the output layer.
     pub fn of_size(bytes: Bytes, layers: usize, experts: Option<[u32; 2]>) -> Self {
         const BITS: f64 = 4.85;
         let (embedding, in_experts) = if experts.is_some() { (0.01, 0.95) } else { (0.05, 0.0) };
@@ -71,7 +72,7 @@ impl Llm {
         8.0 * self.bytes.0 as f64 / self.parameters.max(1) as f64
     }
 
-    /// Of the experts' bytes, for one token.
+    /// The share of the experts' bytes that one token reads.
     pub fn active_share(&self) -> f64 {
         self.experts.map_or(1.0, |[used, all]| f64::from(used) / f64::from(all))
     }

@@ -13,7 +13,7 @@ use crate::{
 
 pub const SCHEMA: u32 = 1;
 pub const KIND: &str = "machine";
-/// The case of a failure that says what a dump lacks.
+/// A failure under this case name records something that a dump lacks.
 const INPUT: &str = "input";
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -35,7 +35,7 @@ pub struct Host {
     pub kernel: Option<String>,
     pub driver: Option<String>,
     pub cores: Option<usize>,
-    /// Within the process's affinity and its cgroup's quota.
+    /// The cores within the process's affinity and its cgroup's quota.
     pub usable_cores: Option<usize>,
     pub numa_nodes: Option<usize>,
     pub is_virtual: bool,
@@ -51,11 +51,11 @@ pub struct Host {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Gpu {
-    /// CUDA's number for it, or its place in a dump.
+    /// The GPU's CUDA ordinal, or its position in a dump.
     pub index: usize,
     pub address: Option<String>,
     pub name: Option<String>,
-    /// From the port nearest the CPU down to the GPU itself, as far as it can be seen.
+    /// The visible ports, from the one nearest the CPU to the GPU itself.
     pub path: Vec<Port>,
     pub driver_view: Option<DriverView>,
     /// What the GPU was doing while the links' states were read.
@@ -63,13 +63,13 @@ pub struct Gpu {
     pub numa_node: Option<usize>,
     pub iommu: Option<Iommu>,
     pub memory: Option<Bytes>,
-    /// Where it is not known, all of it is taken to be.
+    /// If this is not known, all the memory is taken to be free.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub free_memory: Option<Bytes>,
     pub memory_bus: Option<MemoryBus>,
-    /// Integrated, or on NVLink-C2C.
+    /// The GPU is integrated, or is connected by NVLink-C2C.
     pub shares_host_memory: bool,
-    /// The kernel's log says so.
+    /// The kernel's log says that the GPU fell off the bus.
     pub fell_off_the_bus: bool,
     pub replays: Option<Counter>,
     /// The time over which the counters' `rise` was watched.
@@ -80,16 +80,16 @@ pub struct Gpu {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Load {
-    /// Idle, or not known to be working.
+    /// The GPU was idle, or not known to be working.
     #[default]
     Idle,
-    /// Held by another program, but not known to be working.
+    /// Another program had the GPU open, but it was not known to be working.
     Held,
-    /// Working for another program.
+    /// The GPU was working for another program.
     Working,
-    /// Copying for busway.
+    /// The GPU was copying for busway.
     Probed,
-    /// Copying for busway while another program held it.
+    /// The GPU was copying for busway while another program had it open.
     ProbedShared,
 }
 
@@ -119,7 +119,7 @@ pub struct Port {
     pub name: Option<String>,
     pub vendor: Option<u16>,
     pub is_root: bool,
-    /// Part of a Thunderbolt or USB4 chain.
+    /// The port is part of a Thunderbolt or USB4 chain.
     pub is_external: bool,
     pub capability: Option<Link>,
     pub state: Option<Link>,
@@ -134,16 +134,16 @@ pub struct Port {
     pub error_flags: Vec<String>,
     /// The dump was made without the rights to read this port's link.
     pub was_denied: bool,
-    /// Its configuration space read as all ones.
+    /// Its configuration space read as all ones, which means that it does not respond.
     pub is_silent: bool,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Counter {
-    /// Since boot or reset.
+    /// The count since boot or reset.
     pub total: u64,
-    /// While busway watched.
+    /// The increase while busway watched.
     pub rise: u64,
 }
 
@@ -151,7 +151,7 @@ impl Load {
     /// From this utilisation on, a GPU counts as working.
     pub const WORKING_PERCENT: u32 = 30;
 
-    /// Whether the link had reason to be at its best.
+    /// Whether the GPU was busy, so that its link cannot have been saving power.
     pub fn is_loaded(self) -> bool {
         !matches!(self, Self::Idle | Self::Held)
     }
@@ -164,7 +164,7 @@ impl Port {
 }
 
 impl Gpu {
-    /// Such as `GPU 0 (NVIDIA H200)`.
+    /// Names the GPU, as in `GPU 0 (NVIDIA H200)`.
     pub fn label(&self) -> String {
         match &self.name {
             Some(name) => format!("GPU {} ({name})", self.index),
@@ -182,7 +182,7 @@ struct Saved<'a> {
 }
 
 impl Machine {
-    /// As it is written to a file.
+    /// The machine in its saved format, with the schema's version.
     pub fn saved(&self) -> impl Serialize {
         Saved { schema: SCHEMA, kind: KIND, machine: self }
     }
@@ -208,7 +208,7 @@ impl Machine {
         self.measurements.iter().filter(move |found| found.key.case == case && found.key.gpu == gpu)
     }
 
-    /// The rate of a case at the largest size measured, if that was enough to fill a link.
+    /// A case's throughput at the largest size measured, if that size can saturate a link.
     pub fn rate(&self, case: &str, gpu: Option<usize>) -> Option<Rate> {
         let large = self.measured(case, gpu).filter(|found| found.bytes >= Link::FILLING_COPY);
         large.max_by_key(|found| found.bytes)?.rate()

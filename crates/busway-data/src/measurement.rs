@@ -1,4 +1,4 @@
-//! What a benchmark case gave.
+//! The result of a benchmark case.
 
 use serde::{Deserialize, Serialize};
 
@@ -9,7 +9,7 @@ use crate::{Bytes, Nanos, Rate, stats::Timing};
 #[serde(default)]
 pub struct Key {
     pub case: String,
-    /// `None` for a case of the host alone.
+    /// This is `None` for a case that uses no GPU.
     pub gpu: Option<usize>,
     /// The GPU at the other end.
     pub peer: Option<usize>,
@@ -22,9 +22,9 @@ pub struct Measurement {
     #[serde(flatten)]
     pub key: Key,
     pub bytes: Bytes,
-    /// From the call to its completion, as a program sees it.
+    /// The time from the call to its completion, as a program sees it.
     pub wall: Timing,
-    /// Between two events on the GPU, without the cost of calling and waiting.
+    /// The time between two CUDA events, without the overhead of calling and synchronising.
     #[serde(default)]
     pub on_gpu: Option<Timing>,
 }
@@ -54,7 +54,7 @@ impl Key {
 }
 
 impl Measurement {
-    /// The GPU's time where there is one.
+    /// The GPU's timing where there is one, or else the wall time.
     pub fn timing(&self) -> Timing {
         self.on_gpu.unwrap_or(self.wall)
     }

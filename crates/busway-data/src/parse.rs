@@ -14,7 +14,7 @@ fn fail<T>(message: impl Into<String>) -> Parsed<T> {
     Err(ParseError(message.into()))
 }
 
-/// Splits off a positive number, and returns it with the unit, less any spaces.
+/// Splits the text into a positive number and its unit, ignoring spaces.
 fn quantity(text: &str, example: &str) -> Parsed<(f64, String)> {
     let text: String =
         text.chars().filter(|&c| !c.is_whitespace() && !"_'’\"~≈".contains(c)).collect();
@@ -144,7 +144,7 @@ pub fn parse_tokens(text: &str) -> Parsed<u64> {
     }
 }
 
-/// Tokens a second.
+/// Parses a speed in tokens per second.
 pub fn parse_speed(text: &str) -> Parsed<f64> {
     let (value, unit) = quantity(text, "24.7")?;
     match unit.to_lowercase().as_str() {
@@ -158,7 +158,7 @@ impl FromStr for Nanos {
 
     fn from_str(text: &str) -> Parsed<Self> {
         let (value, unit) = quantity(text, "21.5ms")?;
-        // As in 1m30s.
+        // A time may have several parts, as in 1m30s.
         let (unit, rest) = match unit.find(|letter: char| letter.is_ascii_digit()) {
             Some(at @ 1..) if unit.len() < 32 => (&unit[..at], unit[at..].parse::<Self>()?.0),
             _ => (&unit[..], 0),
@@ -318,7 +318,7 @@ mod tests {
     }
 
     #[test]
-    fn doubt_is_named() {
+    fn ambiguous_values_name_both_readings() {
         let rate = |text: &str| text.parse::<Rate>().unwrap_err().to_string();
         assert!(rate("5,700 MB/s").contains("5700 or 5.700"));
         assert!(

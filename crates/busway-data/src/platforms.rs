@@ -4,7 +4,7 @@ use serde::Deserialize;
 
 use crate::Rate;
 
-/// What it leaves out is the same as on the user's machine.
+/// Any field that is left out takes its value from the user's machine.
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Platform {
@@ -13,16 +13,16 @@ pub struct Platform {
     pub vram_gib: Option<u64>,
     pub vram_rate: Option<Rate>,
     pub ram_rate: Option<Rate>,
-    /// One way, as a copy reaches it.
+    /// The throughput that copies reach in one direction.
     pub link_rate: Option<Rate>,
     /// The CPU and the GPU share one memory, so nothing is copied and there is nowhere to spill.
     pub is_unified: bool,
-    /// The least and the most that keeping it coherent slows the work.
+    /// The lowest and highest slowdown from keeping that memory coherent.
     pub coherency_cost: Option<[f64; 2]>,
     /// Factors on the rate of work that is bound by that memory.
     pub vram_gain: Option<f64>,
     pub ram_gain: Option<f64>,
-    /// Without power, so nothing has to load.
+    /// The memory is non-volatile, so the weights never have to be loaded.
     pub keeps_weights: bool,
     pub source: String,
 }

@@ -1,4 +1,4 @@
-//! A buffer's trip to the GPU and back, by each route.
+//! The times of an H2D copy and a D2H copy of one buffer, by each method.
 
 use serde::{Deserialize, Serialize};
 
@@ -10,13 +10,13 @@ pub struct RoundTrip {
     pub bytes: Bytes,
     /// Threads that shared each of the engine's copies.
     pub threads: usize,
-    /// From ordinary memory and back into newly allocated memory, by the driver.
+    /// The driver's copies, from pageable memory and back into newly allocated memory.
     pub plain: Legs,
-    /// The same through busway's engine.
+    /// The same copies through busway's engine.
     pub engine: Legs,
     /// Why the engine handed a copy to the driver, if it did.
     pub engine_bypass: Option<String>,
-    /// From and to pinned memory: the link's own rate.
+    /// Copies from and to pinned memory, which reach the PCIe bandwidth.
     pub pinned: Legs,
 }
 

@@ -11,11 +11,11 @@ pub struct RunSummary {
     /// Why CUDA could not start, if that is known.
     pub cuda_error: Option<String>,
     pub taken_over: TakenOver,
-    /// Most bytes first.
+    /// The reason with the most bytes comes first.
     pub left_alone: Vec<LeftAlone>,
-    /// Look-ups of a copy function that the driver answered with one busway does not know.
+    /// How often the driver resolved a copy function to an entry point that busway does not know.
     pub unknown_entry_points: Count,
-    /// Present with `--verify`.
+    /// This is present only with `--verify`.
     pub verification: Option<Verification>,
 }
 
@@ -33,7 +33,7 @@ pub struct TakenOver {
 pub struct Copies {
     pub count: Count,
     pub bytes: Bytes,
-    /// Summed over the copies, without their waits for earlier GPU work.
+    /// The total time of the copies, without their waits for earlier GPU work.
     #[serde(rename = "dur_ns")]
     pub time: Nanos,
 }

@@ -26,7 +26,7 @@ impl Timing {
         1e9 / self.nanos()
     }
 
-    /// `None` without samples.
+    /// Gives `None` if there are no samples.
     pub fn of(samples: &[Nanos]) -> Option<Self> {
         let times: Vec<_> = samples.iter().map(|time| time.0 as f64).collect();
         let [low, median, high] = quantiles(&times, [0.25, 0.5, 0.75])?;
@@ -35,7 +35,7 @@ impl Timing {
     }
 }
 
-/// Interpolated between neighbours. `None` without values.
+/// Interpolates linearly between neighbouring values. Gives `None` if there are none.
 pub fn quantiles<const N: usize>(values: &[f64], shares: [f64; N]) -> Option<[f64; N]> {
     let mut sorted = values.to_vec();
     sorted.sort_by(f64::total_cmp);
@@ -47,30 +47,31 @@ pub fn quantiles<const N: usize>(values: &[f64], shares: [f64; N]) -> Option<[f6
     }))
 }
 
-/// The median, and the median distance from it.
+/// The median and the median absolute deviation.
 pub fn median_and_deviation(values: &[f64]) -> Option<(f64, f64)> {
     let [median] = quantiles(values, [0.5])?;
     let distances: Vec<_> = values.iter().map(|value| (value - median).abs()).collect();
     Some((median, quantiles(&distances, [0.5])?[0]))
 }
 
-/// The standard deviation over the mean. Zero without two values.
+/// The coefficient of variation, or zero with fewer than two values.
 pub fn variation(values: &[f64]) -> f64 {
     let (count, mean) = (values.len() as f64, values.iter().sum::<f64>() / values.len() as f64);
     let squares: f64 = values.iter().map(|value| (value - mean).powi(2)).sum();
     if values.len() < 2 || mean == 0.0 { 0.0 } else { (squares / (count - 1.0)).sqrt() / mean }
 }
 
-/// The chance that fair coins fall at least this unevenly, either way.
-pub fn sign_test(heads: usize, tails: usize) -> f64 {
-    let count = (heads + tails) as f64;
-    // In logarithms, since a half to the power of many is zero.
-    let chances = (0..=heads.min(tails)).scan(-count * 2f64.ln(), |chance, fewer| {
-        let own = *chance;
-        *chance += ((count - fewer as f64) / (fewer as f64 + 1.0)).ln();
-        Some(own.exp())
-    });
-    (2.0 * chances.sum::<f64>()).min(1.0)
+/// The two-sided p-value of a sign test.
+pub fn sign_test(positives: usize, negatives: usize) -> f64 {
+    let count = (positives + negatives) as f64;
+    // The terms are built in logarithms, since 0.5 to a large power underflows.
+    let probabilities =
+        (0..=positives.min(negatives)).scan(-count * 2f64.ln(), |log_probability, fewer| {
+            let own = *log_probability;
+            *log_probability += ((count - fewer as f64) / (fewer as f64 + 1.0)).ln();
+            Some(own.exp())
+        });
+    (2.0 * probabilities.sum::<f64>()).min(1.0)
 }
 
 #[cfg(test)]

@@ -9,7 +9,7 @@ use crate::{
     machine::Machine,
 };
 
-/// From a call to the start of its work, on an idle GPU.
+/// The time from a call to the start of its work, on an idle GPU.
 pub const LAUNCH_LATENCY: i64 = 5_000;
 
 /// An index into [`Trace::names`].
@@ -19,22 +19,22 @@ pub type Name = u32;
 pub struct Trace {
     pub source: Source,
     pub rank: Option<u32>,
-    /// These three are known only of a recording.
+    /// Only a busway recording has these three.
     pub pid: Option<u32>,
     pub framework: Option<Framework>,
     pub machine: Option<Arc<Machine>>,
     pub gpu_names: BTreeMap<u32, String>,
     pub names: Vec<String>,
-    /// In order of their start.
+    /// The activities are sorted by start time.
     pub activities: Vec<Activity>,
-    /// In order of their start. Launches are optional.
+    /// The calls are sorted by start time. Launches may be missing.
     pub calls: Vec<Call>,
     /// NVTX ranges and profiler steps.
     pub ranges: Vec<NamedRange>,
     /// Whether it was recorded with `--contents`.
     pub has_contents: bool,
-    /// From `--counters`. Counting stops the GPU after each kernel, so such a trace has all its idle
-    /// time cut out.
+    /// The counters from `--counters`. Collecting them stops the GPU after each kernel, so all idle
+    /// time is cut out of such a trace.
     pub counted: Option<Vec<CountedLaunch>>,
     /// What could not be read.
     pub warnings: Vec<String>,
@@ -52,7 +52,7 @@ pub enum Source {
     Recording,
 }
 
-/// Recordings hold these by position.
+/// Recordings store this by position, so the order must not change.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Framework {
     PyTorch,
@@ -66,7 +66,7 @@ pub struct Activity {
     pub start: i64,
     pub end: i64,
     pub device: u32,
-    /// Numbered within the trace, and never shared between devices.
+    /// Streams are numbered within the trace, and no number is shared between devices.
     pub stream: u32,
     pub name: Name,
     /// The call that issued it, as an index into [`Trace::calls`].
@@ -89,9 +89,9 @@ pub enum Work {
 pub struct Copy {
     pub direction: Direction,
     pub host: HostMemory,
-    /// ROCm records none.
+    /// ROCm does not record sizes.
     pub bytes: Option<u64>,
-    /// The same, within one trace, for copies of the same bytes.
+    /// Within one trace, copies with equal contents have equal hashes.
     pub hash: Option<NonZeroU64>,
 }
 
@@ -112,7 +112,7 @@ pub enum HostMemory {
     Pageable,
     Pinned,
     Managed,
-    /// Pageable, and copied by `busway run`.
+    /// Pageable memory that `busway run` copied.
     Staged,
     Unknown,
     /// The copy has no host side.
@@ -132,7 +132,7 @@ pub struct Call {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum CallKind {
-    /// Of a kernel, a graph or a memset.
+    /// The launch of a kernel, a graph or a memset.
     Launch,
     /// A copy whose call returns at once, unless its memory is pageable.
     AsyncCopy,
@@ -148,7 +148,7 @@ pub enum CallKind {
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct CountedLaunch {
     pub issued: i64,
-    /// Summed over its kernels.
+    /// The total duration of its kernels.
     pub duration: i64,
     pub kernels: u32,
     pub device: u32,
@@ -166,7 +166,7 @@ pub struct NamedRange {
 }
 
 impl CallKind {
-    /// From a call's name in the runtime or driver API of CUDA or HIP.
+    /// Classifies a call by its name in the runtime or driver API of CUDA or HIP.
     pub fn of(name: &str) -> Option<Self> {
         let has = |parts: &[&str]| parts.iter().any(|part| name.contains(part));
         Some(match () {
@@ -248,7 +248,7 @@ impl Activity {
         if let Work::Copy(copy) = self.kind { Some(copy) } else { None }
     }
 
-    /// A copy that the program asked for, between host and GPU.
+    /// An explicit H2D or D2H copy, as opposed to a page migration.
     pub fn transfer(&self) -> Option<Copy> {
         self.copy().filter(|copy| copy.direction <= Direction::Down)
     }

@@ -1,4 +1,4 @@
-//! What crossed a GPU's link during one interval of `busway watch`.
+//! A GPU's PCIe throughput during one interval of `busway watch`.
 
 use serde::Serialize;
 
@@ -6,7 +6,7 @@ use crate::{Link, Nanos, Rate};
 
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct Traffic {
-    /// Since the watch began.
+    /// The time since the watch began.
     #[serde(rename = "elapsed_ns")]
     pub elapsed: Nanos,
     pub gpu: usize,
@@ -19,6 +19,6 @@ pub struct Traffic {
     pub busy_percent: Option<u32>,
     pub link: Option<Link>,
     pub best_link: Option<Link>,
-    /// During this interval.
+    /// The PCIe replays during this interval.
     pub replays: Option<u64>,
 }

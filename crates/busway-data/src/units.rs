@@ -37,7 +37,7 @@ impl Bytes {
         (time.0 > 0).then(|| Rate(self.0 as f64 / time.0 as f64))
     }
 
-    /// In binary units, for a size that was chosen in them.
+    /// Formats the size in binary units, for sizes that were chosen in them.
     pub fn binary(self) -> String {
         let unit = (self.0.max(1).ilog2() / 10).min(4);
         let value = self.0 as f64 / (1u64 << (10 * unit)) as f64;

@@ -27,9 +27,9 @@ impl Render for Bench {
         for gpu in &self.check.gpus {
             check::details(&self.check, gpu, &mut document);
             curves(self, gpu, &mut document);
-            single_sizes(self, Some(gpu.index), &mut document);
+            largest_sizes(self, Some(gpu.index), &mut document);
         }
-        single_sizes(self, None, &mut document);
+        largest_sizes(self, None, &mut document);
         peer_matrices(self, &mut document);
         failures(&self.failures, &mut document);
         check::describe_host(&self.check.host, &mut document);
@@ -120,8 +120,8 @@ fn curves(bench: &Bench, gpu: &GpuCheck, document: &mut Document) {
     document.table(&header, rates.chain(models));
 }
 
-/// Each case at its largest size.
-fn single_sizes(bench: &Bench, gpu: Option<usize>, document: &mut Document) {
+/// Lists each case at its largest size.
+fn largest_sizes(bench: &Bench, gpu: Option<usize>, document: &mut Document) {
     let results = bench
         .results
         .iter()

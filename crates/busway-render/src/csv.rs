@@ -58,7 +58,8 @@ pub fn to_csv(bench: &Bench) -> String {
     write([HEADER.map(str::to_owned).to_vec()].into_iter().chain(results).chain(failures))
 }
 
-/// A row for each figure of the JSON, under its path there. Their shapes differ too much for columns.
+/// Writes a row for each value in the JSON, with its path. Experiments differ too much to share
+/// columns.
 pub fn figures_to_csv(result: &impl ToJson) -> String {
     fn add(path: String, value: &Value, rows: &mut Vec<Vec<String>>) {
         let within = |name: &dyn ToString| format!("{path}/{}", name.to_string());

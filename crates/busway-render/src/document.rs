@@ -1,4 +1,4 @@
-//! The one shape that every result takes before it is drawn.
+//! The format-independent form that every result takes before it is drawn.
 
 use busway_analysis::Verdict;
 use busway_data::{Bytes, Rate};
@@ -25,17 +25,17 @@ pub enum Block {
         command: String,
     },
     Findings(Vec<Callout>),
-    /// Drawn to one scale.
+    /// All the bars share one scale.
     Bars(Vec<Bar>),
-    /// From the GPU towards the CPU.
+    /// The steps are ordered from the GPU towards the CPU.
     Path(Vec<Step>),
-    /// Rate against size. Text leaves it to the table beside it.
+    /// Throughput against copy size. Only HTML draws it, so a table must accompany it.
     Chart(Chart),
-    /// Any other lines, which text also leaves to a table.
+    /// Any other line chart. Only HTML draws it, so a table must accompany it.
     Plot(Plot),
     /// Only HTML draws it.
     Timeline(Timeline),
-    /// Text leaves it to the table beside it.
+    /// Only HTML draws it, so a table must accompany it.
     Memories(Box<MemoryChart>),
 }
 
@@ -49,7 +49,7 @@ pub struct Callout {
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Timeline {
     pub span: i64,
-    /// The first stands for merged work.
+    /// The first label is for merged spans.
     pub labels: Vec<String>,
     pub lanes: Vec<Lane>,
 }
@@ -57,7 +57,7 @@ pub struct Timeline {
 #[derive(Debug, Clone, PartialEq)]
 pub struct Lane {
     pub title: String,
-    /// An index into the kinds of lane, which picks the colour.
+    /// The kind of work in the lane, which picks its colour.
     pub kind: usize,
     pub spans: Vec<Span>,
 }
@@ -66,7 +66,7 @@ pub struct Lane {
 pub struct Span {
     pub start: i64,
     pub end: i64,
-    /// The part of it in which nothing ran.
+    /// The part of a merged span in which nothing ran.
     pub idle: i64,
     pub label: usize,
 }
@@ -75,7 +75,7 @@ pub struct Span {
 #[derive(Debug, Clone, PartialEq)]
 pub struct MemoryChart {
     pub title: String,
-    /// Under the names of those two.
+    /// The captions under the kernel's box and the L2 box.
     pub kernel_note: String,
     pub cache_note: String,
     /// System memory, then device memory.
@@ -87,15 +87,15 @@ pub struct Memory {
     pub name: &'static str,
     pub note: String,
     /// Loads and stores between the kernel and L2.
-    pub asked: [Flow; 2],
-    /// Between L2 and the memory.
+    pub requested: [Flow; 2],
+    /// Loads and stores between L2 and the memory.
     pub served: [Flow; 2],
 }
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Flow {
     pub label: String,
-    /// Of the memory's bandwidth.
+    /// The share of the memory's bandwidth.
     pub share: Option<f64>,
 }
 
@@ -124,7 +124,7 @@ pub struct Chart {
     pub lines: Vec<(String, Vec<(Bytes, Rate)>)>,
 }
 
-/// A name, and points.
+/// A line's name and its points.
 pub type Line = (String, Vec<[f64; 2]>);
 
 #[derive(Debug, Clone, PartialEq)]
@@ -133,9 +133,9 @@ pub struct Plot {
     pub x: Axis,
     pub y: Axis,
     pub lines: Vec<Line>,
-    /// How many of each line's first points stand apart from it.
+    /// How many of each line's first points are drawn unconnected.
     pub lone_points: usize,
-    /// Dashed.
+    /// These lines are dashed.
     pub limits: Vec<Line>,
 }
 
@@ -143,9 +143,9 @@ pub struct Plot {
 pub enum Axis {
     Sizes,
     Rates,
-    /// With the name of its unit.
+    /// A linear axis, with the name of its unit.
     FromZero(&'static str),
-    /// Logarithmic, with a tick at each power of the base.
+    /// A logarithmic axis, with a tick at each power of the base.
     Powers(&'static str, f64),
 }
 

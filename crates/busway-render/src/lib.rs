@@ -1,4 +1,5 @@
-//! Results into [`Document`]s, and documents into text and HTML. CSV and metrics are written directly.
+//! All of busway's wording. Results become [`Document`]s, which become text or HTML. JSON, CSV and
+//! metrics are written directly.
 
 #![forbid(unsafe_code)]
 

@@ -15,7 +15,8 @@ pub fn to_text(document: &Document) -> String {
     blocks.join("\n\n") + "\n"
 }
 
-/// Spells out control characters, which in a name from outside could drive the terminal.
+/// Escapes control characters, since a name from a file could otherwise send commands to the
+/// terminal.
 pub fn printable(text: &str) -> String {
     let mut safe = String::with_capacity(text.len());
     for character in text.chars() {

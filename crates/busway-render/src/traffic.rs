@@ -16,7 +16,8 @@ pub fn header() -> String {
 }
 
 pub fn line(traffic: &Traffic) -> String {
-    // The link may have slowed down since, so shares are of its best.
+    // The link may have dropped to a power-saving state since the sample, so shares are of its
+    // best.
     let link = traffic.best_link.or(traffic.link);
     let share = |rate: Option<Rate>| {
         or_blank(link.zip(rate).map(|(link, rate)| percent(link.share_of(rate))))

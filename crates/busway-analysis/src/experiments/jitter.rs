@@ -1,4 +1,4 @@
-//! Whether pinning steadies times.
+//! Whether pinning threads to cores reduces jitter.
 
 use busway_data::{
     Nanos, experiments,
@@ -6,8 +6,8 @@ use busway_data::{
 };
 use serde::Serialize;
 
-/// Five percent, shared among the six comparisons.
-const SIGNIFICANT: f64 = 0.05 / 6.0;
+/// A significance level of 5%, with a Bonferroni correction for six comparisons.
+const SIGNIFICANCE_LEVEL: f64 = 0.05 / 6.0;
 
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct Jitter {
@@ -22,7 +22,8 @@ pub struct Row {
     pub has_neighbour: bool,
     pub free: Times,
     pub pinned: Times,
-    /// Of a sign test over the rounds, since the samples within one are not independent.
+    /// This comes from a sign test over the rounds, since the samples within a round are not
+    /// independent.
     pub p_value: f64,
     pub pinning: Effect,
 }
@@ -41,7 +42,7 @@ pub struct Times {
     pub p50: Nanos,
     #[serde(rename = "p99_ns")]
     pub p99: Nanos,
-    /// The standard deviation over the mean.
+    /// The coefficient of variation: the standard deviation divided by the mean.
     pub variation: f64,
     pub samples: usize,
 }
@@ -71,7 +72,7 @@ pub fn analyse(found: &experiments::Jitter) -> Jitter {
             free: times(&trials.free)?,
             pinned: times(&trials.pinned)?,
             p_value,
-            pinning: match p_value < SIGNIFICANT {
+            pinning: match p_value < SIGNIFICANCE_LEVEL {
                 true if better > worse => Effect::Steadier,
                 true => Effect::LessSteady,
                 false => Effect::NotSignificant,

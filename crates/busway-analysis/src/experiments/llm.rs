@@ -1,4 +1,4 @@
-//! A model's speeds, each against the same model.
+//! One model's throughput at each placement and each level of concurrency.
 
 use busway_data::experiments;
 use serde::Serialize;
@@ -9,7 +9,7 @@ pub struct Llm {
     pub model: String,
     pub layers: Option<u32>,
     pub usual: Placement,
-    /// Fewest layers first.
+    /// The placement with the fewest GPU layers comes first.
     pub sweep: Vec<Placement>,
     pub concurrency: Vec<Concurrent>,
 }

@@ -14,18 +14,18 @@ use serde::Serialize;
 pub struct Matmul {
     pub products: Vec<Row>,
     pub sum: Option<Row>,
-    /// The least size from which a pageable round trip always beats the CPU.
+    /// The smallest size from which the GPU beats the CPU even with pageable copies.
     pub gpu_wins_from: Option<u32>,
-    pub roofs: Roofs,
+    pub roofs: Roofline,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct Row {
     #[serde(flatten)]
     pub times: Workload,
-    /// Of the pageable round trip.
+    /// The share of the pageable round trip that the GPU spends waiting for copies.
     pub idle_share: f64,
-    /// While computing, and over that round trip.
+    /// This counts only the kernel's time, and the next field the whole round trip.
     pub tflop_per_s: f64,
     pub round_trip_tflop_per_s: f64,
     pub flop_per_byte: f64,
@@ -34,17 +34,17 @@ pub struct Row {
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize)]
 pub struct Gain {
-    /// Over pageable.
+    /// The speed-up over pageable memory.
     pub speed_up: f64,
-    /// The share of pageable's time in transfers that it saves.
+    /// The share of the pageable strategy's copy time that this strategy saves.
     pub recovered: f64,
-    /// Its time over that of resident data.
+    /// The strategy's time divided by the time with resident data.
     pub over_resident: f64,
     pub tflop_per_s: f64,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize)]
-pub struct Roofs {
+pub struct Roofline {
     pub tflop_per_s: f64,
     #[serde(rename = "device_gb_per_s")]
     pub device: Option<Rate>,
@@ -53,7 +53,7 @@ pub struct Roofs {
 }
 
 impl Matmul {
-    /// The product that is quoted: 4096², or the nearest. There is always one.
+    /// The product whose size is nearest to 4096², which summaries quote. There is always one.
     pub fn typical(&self) -> &Row {
         let nearest = self.products.iter().min_by_key(|row| row.times.size.abs_diff(4096));
         nearest.expect("there are products")
@@ -61,7 +61,7 @@ impl Matmul {
 }
 
 impl Row {
-    /// Whether the GPU is faster than the CPU with its data there, and with its copies.
+    /// Whether the GPU beats the CPU with resident data, and whether it does with copies included.
     pub fn beats_cpu(&self) -> Option<[bool; 2]> {
         let (cpu, times) = (self.times.cpu?.nanos(), &self.times);
         Some([times.compute.nanos() < cpu, round_trip(times) < cpu])
@@ -73,8 +73,8 @@ fn round_trip(times: &Workload) -> f64 {
     times.strategies.get(&Strategy::Pageable).map_or_else(steps, |&whole| whole.nanos())
 }
 
-fn row(times: &Workload, flops_in_an_element: f64) -> Row {
-    let (whole, flops) = (round_trip(times), flops_in_an_element * f64::from(times.size).powi(2));
+fn row(times: &Workload, flop_per_element: f64) -> Row {
+    let (whole, flops) = (round_trip(times), flop_per_element * f64::from(times.size).powi(2));
     let resident = times.strategies.get(&Strategy::Resident).unwrap_or(&times.compute).nanos();
     let transfers = times.up.nanos() + times.down.nanos();
     let gain = |own: f64| Gain {
@@ -87,8 +87,8 @@ fn row(times: &Workload, flops_in_an_element: f64) -> Row {
         idle_share: transfers / (transfers + times.compute.nanos()),
         tflop_per_s: flops / times.compute.nanos() / 1e3,
         round_trip_tflop_per_s: flops / whole / 1e3,
-        // Three matrices of float32.
-        flop_per_byte: flops_in_an_element / 12.0,
+        // Three float32 matrices are copied, which is 12 bytes for each element.
+        flop_per_byte: flop_per_element / 12.0,
         gains: times
             .strategies
             .iter()
@@ -109,7 +109,7 @@ pub fn analyse(machine: &Machine) -> Option<Matmul> {
     Some(Matmul {
         sum: found.sum.as_ref().map(|times| row(times, 1.0)),
         gpu_wins_from: compared.rev().take_while(|size| size.1).last().map(|size| size.0),
-        roofs: Roofs {
+        roofs: Roofline {
             tflop_per_s: rates.reduce(f64::max)?,
             device: machine.rate(cases::DEVICE_READ, found.gpu),
             link: machine.rate(cases::UP_PINNED, found.gpu),

@@ -14,9 +14,8 @@ use crate::bench::{Bench, bench};
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Study {
-    /// The name of the GPU.
     pub gpu: Option<String>,
-    /// Only in `bench all`.
+    /// Only `bench all` includes the link benchmarks.
     pub link: Option<Bench>,
     pub matmul: Option<matmul::Matmul>,
     pub overlap: Vec<overlap::Row>,

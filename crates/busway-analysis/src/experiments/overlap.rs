@@ -1,4 +1,4 @@
-//! The gain from overlapping, beside the most that the balance allows.
+//! The gain from overlapping CPU and GPU work, beside its theoretical maximum.
 
 use busway_data::{experiments::Balance, stats::Timing};
 use serde::Serialize;
@@ -7,7 +7,7 @@ use serde::Serialize;
 pub struct Row {
     #[serde(flatten)]
     pub times: Balance,
-    /// Each is a share of the serial time that is saved.
+    /// Each saving is a share of the serial time.
     pub interleaved_saving: f64,
     pub double_buffered_saving: f64,
     pub most_saving: f64,
@@ -21,7 +21,8 @@ pub fn analyse(times: &Balance) -> Row {
     Row {
         interleaved_saving: saving(times.interleaved),
         double_buffered_saving: saving(times.double_buffered),
-        // The first batch takes every step, and each of the others the slowest.
+        // The first batch takes the time of all stages, and each later batch that of the slowest
+        // stage.
         most_saving: 1.0 - (all + (batches - 1.0) * slowest) / (batches * all),
         times: times.clone(),
     }

@@ -7,9 +7,9 @@ use super::{
     speed::{Calibration, Point, Speed},
 };
 
-/// Where the measurements do not decide a factor, it stays near one.
+/// This keeps a factor near one where the measurements do not determine it.
 const REGULARISATION: f64 = 1e-6;
-/// Beyond this, a figure or its unit is wrong.
+/// A larger factor means that a figure or its unit is wrong.
 const MAX_FACTOR: f64 = 30.0;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -32,7 +32,8 @@ impl Measured {
     }
 }
 
-/// The runs of a saved `bench llm`. The share in VRAM tells the layers, since a server may ignore a count.
+/// Reads the runs of a saved `bench llm`. A run with nothing in VRAM counts as having no GPU
+/// layers, since a server may ignore the number that it was given.
 pub fn measured_in(saved: &experiments::Llm, llm: &Llm) -> Vec<Measured> {
     let all = llm.layers.len();
     let one = |run: &experiments::Placement| {
@@ -48,7 +49,7 @@ pub fn measured_in(saved: &experiments::Llm, llm: &Llm) -> Vec<Measured> {
     saved.sweep.iter().chain([&saved.usual]).filter_map(one).collect()
 }
 
-/// Least squares of the relative errors, with a factor on the GPU's time and one on the CPU's.
+/// Fits one factor to the GPU's time and one to the CPU's, by least squares on relative error.
 pub fn calibrate(
     speed: Speed<'_>,
     measured: &[Measured],
@@ -67,7 +68,8 @@ pub fn calibrate(
     }
     let [gpu, cpu] = [g1 * cc - c1 * gc, c1 * gg - g1 * gc].map(|top| top / (gg * cc - gc * gc));
     let is_plausible = |factor: &f64| (1.0 / MAX_FACTOR..=MAX_FACTOR).contains(factor);
-    // Points that lie close together tell the two apart badly, and one factor serves.
+    // Points that lie close together cannot separate the two factors, so one common factor is the
+    // fallback.
     let common = (g1 + c1) / (gg + 2.0 * gc + cc);
     let [gpu, cpu] = [[gpu, cpu], [common; 2]]
         .into_iter()

@@ -1,20 +1,20 @@
-//! What a model needs of VRAM, and how much of it fits.
+//! How much VRAM a model needs, and how much of the model fits.
 
 use busway_data::llm::{Layer, Llm};
 
 const MIB: u64 = 1 << 20;
-/// Tokens of a prompt that llama.cpp computes at a time.
+/// The number of prompt tokens that llama.cpp computes at a time.
 pub const BATCH: u64 = 512;
-/// CUDA's context and cuBLAS, and the activations of a batch.
+/// This covers the CUDA context, cuBLAS and the activations of one batch.
 const FIXED_OVERHEAD: u64 = 450 * MIB;
-const USUAL_VOCABULARY: u64 = 128_000;
+const DEFAULT_VOCABULARY: u64 = 128_000;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Cache {
-    /// Tokens, for each request.
+    /// The context length of each request, in tokens.
     pub context: u64,
     pub parallel: u64,
-    /// As llama.cpp names its type.
+    /// The KV cache's type, as llama.cpp names it.
     pub kind: &'static str,
     pub bytes_a_value: f64,
 }
@@ -23,11 +23,11 @@ impl Cache {
     pub const USUAL: Self = Self { context: 4096, parallel: 1, kind: "f16", bytes_a_value: 2.0 };
 }
 
-/// Which of a model is on the GPU.
+/// Which parts of a model are on the GPU.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Placement {
     pub gpu_layers: usize,
-    /// The first blocks, whose experts stay on the CPU, as with `--n-cpu-moe`.
+    /// The number of leading blocks whose experts stay on the CPU, as with `--n-cpu-moe`.
     pub cpu_experts: usize,
 }
 
@@ -69,9 +69,9 @@ impl Placement {
     }
 }
 
-/// It includes a batch's logits, in float32.
+/// The overhead includes one batch's logits, in float32.
 pub fn overhead(llm: &Llm) -> u64 {
-    FIXED_OVERHEAD + 4 * BATCH * llm.vocabulary.unwrap_or(USUAL_VOCABULARY)
+    FIXED_OVERHEAD + 4 * BATCH * llm.vocabulary.unwrap_or(DEFAULT_VOCABULARY)
 }
 
 /// The most layers that fit.
@@ -82,7 +82,7 @@ pub fn most_layers(llm: &Llm, cache: Cache, vram: u64) -> usize {
         .unwrap_or(0)
 }
 
-/// The most that fit, where a mixture of experts spills its experts first.
+/// The largest placement that fits. A mixture of experts offloads its experts to the CPU first.
 pub fn best(llm: &Llm, cache: Cache, vram: u64) -> Placement {
     if llm.experts.is_none() {
         return Placement::layers(most_layers(llm, cache, vram));
@@ -96,7 +96,8 @@ pub fn best(llm: &Llm, cache: Cache, vram: u64) -> Placement {
         .unwrap_or(Placement::layers(0))
 }
 
-/// With the whole model on the GPU, in steps of 256 tokens, up to what it was trained on.
+/// The longest context that fits with the whole model on the GPU, in steps of 256 tokens, up to the
+/// length that the model was trained on.
 pub fn longest_context(llm: &Llm, cache: Cache, vram: u64) -> Option<u64> {
     let most = llm.longest_context.unwrap_or(1 << 20).min(1 << 24);
     let contexts: Vec<_> = (256..most).step_by(256).chain([most]).collect();
@@ -106,9 +107,9 @@ pub fn longest_context(llm: &Llm, cache: Cache, vram: u64) -> Option<u64> {
     Some(contexts[contexts.partition_point(fits).checked_sub(1)?])
 }
 
-/// The largest that fits whole, with its bytes.
+/// The largest quantisation that fits entirely in VRAM, and its size.
 pub fn largest_quantisation(llm: &Llm, cache: Cache, vram: u64) -> Option<(&'static str, u64)> {
-    /// Bits a weight, as llama.cpp's mixes give them on a model of eight billion.
+    /// Bits per weight, as llama.cpp's quantisation mixes give them for an 8B model.
     const QUANTISATIONS: [(&str, f64); 9] = [
         ("F16", 16.0),
         ("Q8_0", 8.5),
@@ -121,9 +122,9 @@ pub fn largest_quantisation(llm: &Llm, cache: Cache, vram: u64) -> Option<(&'sta
         ("IQ2_M", 2.93),
     ];
     let whole = Placement::layers(llm.layers.len());
-    let room = vram.checked_sub(whole.vram(llm, cache) - whole.weights(llm))?;
+    let free = vram.checked_sub(whole.vram(llm, cache) - whole.weights(llm))?;
     let scaled = |bytes: u64, bits: f64| (bytes as f64 * bits / llm.bits_a_weight()) as u64;
     let &(name, bits) =
-        QUANTISATIONS.iter().find(|&&(_, bits)| scaled(whole.weights(llm), bits) <= room)?;
+        QUANTISATIONS.iter().find(|&&(_, bits)| scaled(whole.weights(llm), bits) <= free)?;
     Some((name, scaled(llm.bytes.0, bits)))
 }

@@ -30,19 +30,19 @@ pub struct Fit {
     pub machine: Rig,
     pub context: u64,
     pub parallel: u64,
-    /// In VRAM, for the whole model.
+    /// These three are the VRAM that the whole model would need.
     pub weights_bytes: Bytes,
     pub kv_cache_bytes: Bytes,
     pub overhead_bytes: Bytes,
-    /// The most that fits, and the weights that it leaves on the host.
+    /// The largest placement that fits. `spilled_bytes` are the weights that it leaves on the host.
     pub best: Point,
     pub spilled_bytes: Bytes,
     pub settings: Settings,
     pub longest_context: Option<u64>,
     pub largest_quantisation: Option<Quantisation>,
-    /// By layers on the GPU, from none to all.
+    /// A point for each number of GPU layers, from none to all.
     pub curve: Vec<Point>,
-    /// By layers whose experts are on the CPU.
+    /// A point for each number of layers whose experts are on the CPU.
     pub expert_curve: Vec<Point>,
     pub calibration: Option<Calibration>,
     pub projections: Vec<Projection>,
@@ -60,13 +60,13 @@ pub struct Projection {
     pub name: String,
     pub source: String,
     pub fits: bool,
-    /// `None` if it has nowhere to spill to.
+    /// This is `None` if the model does not fit in unified memory, which has nowhere to spill to.
     pub best: Option<Point>,
-    /// The decode speed at the most and the least cost of coherency.
+    /// The decode speed at the highest and the lowest coherency overhead.
     pub decode_range: Option<[f64; 2]>,
 }
 
-/// A line for each of a server's models.
+/// The fit of each of a server's models.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Library {
     pub machine: Rig,
@@ -126,7 +126,7 @@ pub fn fit(llm: &Llm, question: &Question<'_>) -> Result<Fit, ImplausibleSpeeds>
     })
 }
 
-/// Ollama places whole layers.
+/// Experts are not placed separately here, because Ollama offloads whole layers.
 pub fn library(models: Vec<(String, Result<Llm, String>)>, rig: &Rig, cache: Cache) -> Library {
     let entry = |(name, llm): (String, Result<Llm, String>)| {
         let (error, llm) = (llm.as_ref().err().cloned(), llm.as_ref().ok());
@@ -154,7 +154,7 @@ pub fn library(models: Vec<(String, Result<Llm, String>)>, rig: &Rig, cache: Cac
 
 fn project(here: Speed<'_>, cache: Cache, platform: &Platform) -> Projection {
     let (llm, rig) = (here.llm, &here.rig.on(platform));
-    // What was measured here says nothing about another machine's chips.
+    // A calibration on this machine does not apply to another machine's chips.
     let calibration =
         if platform.vram_rate.is_some() { Calibration::NONE } else { here.calibration };
     let placement = memory::best(llm, cache, rig.vram.0);

@@ -1,5 +1,5 @@
-//! How long a token takes: each reads the active weights once, from wherever they are. Times are in
-//! nanoseconds, which are bytes over GB/s.
+//! Predicts the time per token. Each token reads the active weights once, wherever they are. Times
+//! are in nanoseconds, which is bytes divided by GB/s.
 
 use busway_data::{cost::DRIVER_STAGING_RATE, llm::Llm};
 use serde::Serialize;
@@ -9,16 +9,16 @@ use super::{
     system::Rig,
 };
 
-/// Shares of the rated bandwidth that llama.cpp reaches.
+/// The shares of peak memory bandwidth that llama.cpp reaches.
 const GPU_EFFICIENCY: f64 = 0.9;
 const CPU_EFFICIENCY: f64 = 0.64;
-/// Of a layer's kernels on the GPU, beyond their bytes. Routing doubles it.
+/// The fixed cost of one layer's kernels on the GPU. Expert routing doubles it.
 const LAYER_NANOSECONDS: f64 = 40_000.0;
-/// Prefill gives each expert only a few tokens at a time.
+/// Prefill is less efficient with experts, since each gets only a few tokens at a time.
 const EXPERT_EFFICIENCY: f64 = 0.25;
 pub const DISK_RATE: f64 = 3.0;
 
-/// Factors on predicted times, from measurements.
+/// Factors on the predicted times, fitted to measurements.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize)]
 pub struct Calibration {
     pub gpu: f64,
@@ -46,18 +46,18 @@ pub struct Point {
     pub cpu_moe_layers: usize,
     pub vram_bytes: u64,
     pub fits: bool,
-    /// With the spilled layers computed on the CPU, as llama.cpp and Ollama do.
+    /// The speeds with spilled layers computed on the CPU, as llama.cpp and Ollama do.
     pub decode_tok_per_s: f64,
     pub prefill_tok_per_s: f64,
     pub decode_bound_by: Resource,
     pub prefill_bound_by: Resource,
-    /// With their weights streamed over the link, from pinned memory and ahead of use.
+    /// The speeds with spilled weights prefetched over PCIe from pinned memory.
     pub streamed_decode_tok_per_s: f64,
     pub streamed_prefill_tok_per_s: f64,
     pub streamed_bound_by: Resource,
-    /// Tokens at a time, from which the GPU's compute takes longer than reading or streaming them.
+    /// The batch size from which compute takes longer than reading or streaming the weights.
     pub compute_bound_from_batch: u64,
-    /// From the page cache, and from a disk.
+    /// The load time from the page cache. `cold_load_ns` is from a disk.
     pub load_ns: u64,
     pub cold_load_ns: u64,
 }
@@ -70,7 +70,7 @@ pub struct Speed<'a> {
 }
 
 impl Speed<'_> {
-    /// The bytes that a token reads on the GPU, and off it.
+    /// The bytes that one token reads from VRAM and from host memory.
     fn active(&self, placement: Placement) -> [f64; 2] {
         let mut sides = [0.0; 2];
         for (layer, dense, experts) in placement.of(self.llm) {
@@ -102,7 +102,7 @@ impl Speed<'_> {
         let flops = 2.0 * 8.0 * self.active(whole)[0] / llm.bits_a_weight().max(f64::MIN_POSITIVE);
         let efficiency = if llm.experts.is_some() { EXPERT_EFFICIENCY } else { 1.0 };
         let compute = self.calibration.prefill * flops / (efficiency * rig.tflop_per_s * 1e3);
-        // For a batch, llama.cpp too uploads the spilled weights, and waits for them.
+        // During prefill, llama.cpp copies the spilled weights to the GPU and waits for them.
         let uploads =
             self.calibration.prefill * spilled / link.min(DRIVER_STAGING_RATE.0) / BATCH as f64;
         let load = self.calibration.load

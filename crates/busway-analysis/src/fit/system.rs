@@ -1,4 +1,4 @@
-//! The machine that a model is held against.
+//! The memory sizes and bandwidths that a fit is predicted for.
 
 use busway_data::{
     Bytes, Link, Rate, cases, cost::pinned_rate_on, machine::Machine, platforms::Platform,
@@ -7,20 +7,20 @@ use serde::Serialize;
 
 use crate::path::Path;
 
-/// FLOP that prefill reaches for each byte of VRAM's rated bandwidth. Cards lie between 50 and 180.
-const FLOP_A_BYTE: f64 = 80.0;
+/// The FLOP that prefill reaches per byte of peak VRAM bandwidth. Cards lie between 50 and 180.
+const FLOP_PER_BYTE: f64 = 80.0;
 
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct Rig {
     pub gpu: Option<String>,
     #[serde(rename = "free_vram_bytes")]
     pub vram: Bytes,
-    /// As rated.
+    /// The peak bandwidth, from the specification.
     #[serde(rename = "vram_gb_per_s")]
     pub vram_rate: Rate,
     #[serde(rename = "ram_gb_per_s")]
     pub ram_rate: Rate,
-    /// As a pinned copy reaches it.
+    /// The throughput of pinned H2D copies.
     #[serde(rename = "link_gb_per_s")]
     pub link_rate: Rate,
     pub tflop_per_s: f64,
@@ -39,7 +39,7 @@ pub enum Assumption {
     LinkRate(Rate),
 }
 
-/// What the user typed, which goes before what the machine says.
+/// Values from the command line, which override the machine's.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Given {
     pub vram: Option<Bytes>,
@@ -49,7 +49,8 @@ pub struct Given {
 }
 
 impl Rig {
-    /// Several GPUs add their memory, and take turns at the slowest one's rates.
+    /// With several GPUs, memory is summed. They run one after another, so the slowest one's
+    /// bandwidths apply.
     pub fn new(machine: &Machine, given: Given) -> Self {
         let (gpus, mut assumed) = (&machine.gpus, Vec::new());
         let slowest = |rate_of: &dyn Fn(&busway_data::machine::Gpu) -> Option<Rate>| {
@@ -84,7 +85,7 @@ impl Rig {
             vram_rate,
             ram_rate,
             link_rate,
-            tflop_per_s: FLOP_A_BYTE * vram_rate.0 / 1e3,
+            tflop_per_s: FLOP_PER_BYTE * vram_rate.0 / 1e3,
             is_wsl2: machine.host.is_wsl2,
             is_unified: false,
             assumed,
@@ -100,7 +101,7 @@ impl Rig {
             link_rate: platform.link_rate.unwrap_or(self.link_rate),
             tflop_per_s: platform
                 .vram_rate
-                .map_or(self.tflop_per_s, |rate| FLOP_A_BYTE * rate.0 / 1e3),
+                .map_or(self.tflop_per_s, |rate| FLOP_PER_BYTE * rate.0 / 1e3),
             is_unified: platform.is_unified,
             ..self.clone()
         }

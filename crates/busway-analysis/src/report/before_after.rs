@@ -4,7 +4,7 @@ use super::single::Report;
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct BeforeAfter {
-    /// Findings, by their ids.
+    /// These three lists hold the ids of findings.
     pub fixed: Vec<&'static str>,
     pub remaining: Vec<&'static str>,
     pub new: Vec<&'static str>,

@@ -1,4 +1,4 @@
-//! What kernels load and store, in each of the two memories.
+//! What kernels load from and store to host (system) memory and device memory.
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
@@ -14,17 +14,17 @@ use super::{
     totals::Device,
 };
 
-/// The most sectors in a request to L2, which is a cache line.
-const LINE: f64 = 4.0;
-/// Sectors for a warp's load: the most if its addresses are contiguous, and the most at all.
-const WARP: [f64; 2] = [16.0, 32.0];
-/// Requests that fill less of a line than this are scattered.
-const SCATTERED: f64 = 0.5;
-/// Of the pinned rate, what a kernel's own loads reach.
-const KERNEL_SHARE: f64 = 0.92;
-/// Loads at this many times the link's rate did not cross it: L2 held their data.
-const CACHED: f64 = 2.0;
-/// A smaller part of a kernel's time can hide behind its other work.
+/// An L2 request covers at most one cache line, which is this many sectors.
+const SECTORS_PER_LINE: f64 = 4.0;
+/// The most sectors in a warp's load when it is coalesced, and when it is not.
+const MAX_WARP_SECTORS: [f64; 2] = [16.0, 32.0];
+/// Requests that use less than this share of a cache line count as uncoalesced.
+const UNCOALESCED_SHARE: f64 = 0.5;
+/// The share of pinned copy throughput that a kernel's zero-copy loads reach.
+const ZERO_COPY_SHARE: f64 = 0.92;
+/// Loads at this multiple of the PCIe bandwidth must have hit in L2.
+const L2_HIT_RATIO: f64 = 2.0;
+/// PCIe time below this share of a kernel's time can hide behind its other work.
 const MIN_PCIE_SHARE: f64 = 0.25;
 
 #[derive(Debug, Clone, PartialEq, Serialize)]
@@ -33,13 +33,13 @@ pub struct Buffers {
     pub bandwidths: Bandwidths,
     pub uncounted_kernels: u64,
     pub total: KernelTraffic,
-    /// By name, longest first.
+    /// Launches are summed by kernel name, and the longest total comes first.
     pub kernels: Vec<KernelTraffic>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize)]
 pub struct Bandwidths {
-    /// The link's, each way.
+    /// The PCIe bandwidth in each direction.
     #[serde(rename = "system_gb_per_s")]
     pub system: Rate,
     #[serde(rename = "device_gb_per_s")]
@@ -55,9 +55,9 @@ pub struct KernelTraffic {
     pub dur_ns: i64,
     pub system: Traffic,
     pub device: Traffic,
-    /// The part of `device` that L2 did not absorb.
+    /// The part of `device` that missed L2 and reached DRAM.
     pub dram: Option<Traffic>,
-    /// Of loads from device memory.
+    /// This counts only loads from device memory.
     pub l2_hit_rate: Option<f64>,
     pub sectors_per_request: Option<f64>,
     pub request: Request,
@@ -66,9 +66,9 @@ pub struct KernelTraffic {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Request {
-    /// One to L2. Four sectors are best.
+    /// A request to L2. Four sectors per request are best.
     L2,
-    /// A warp's load, on a GPU that cannot count the others. Over 16 sectors are scattered.
+    /// A warp's load, on a GPU that cannot count L2 requests. Over 16 sectors means uncoalesced.
     Warp,
 }
 
@@ -77,15 +77,15 @@ pub struct Traffic {
     pub loaded_bytes: u64,
     pub stored_bytes: u64,
     pub bytes: u64,
-    /// Of the memory's bandwidth, over the kernels' time.
+    /// Each share is of the memory's bandwidth, over the kernels' duration.
     pub loaded_share: Option<f64>,
     pub stored_share: Option<f64>,
     pub share: Option<f64>,
 }
 
-/// One launch, or the sum of several.
+/// The counters of one launch, or the sum of several.
 #[derive(Clone, Copy)]
-pub struct Measured {
+pub struct LaunchTotals {
     pub counts: Counts,
     pub launches: u64,
     pub duration: i64,
@@ -95,13 +95,13 @@ fn ratio(part: Option<u64>, whole: Option<u64>) -> Option<f64> {
     Some(part? as f64 / whole.filter(|&whole| whole > 0)? as f64)
 }
 
-impl From<&CountedLaunch> for Measured {
+impl From<&CountedLaunch> for LaunchTotals {
     fn from(launch: &CountedLaunch) -> Self {
         Self { counts: launch.counts, launches: 1, duration: launch.duration }
     }
 }
 
-impl Measured {
+impl LaunchTotals {
     pub fn plus(self, other: Self) -> Self {
         Self {
             counts: self.counts.plus(other.counts),
@@ -120,7 +120,7 @@ impl Measured {
         sectors.map(|counter| self.counts[counter].unwrap_or(0).saturating_mul(SECTOR))
     }
 
-    /// Bytes loaded and stored, as in the next two.
+    /// This and the next two methods give the bytes loaded and the bytes stored.
     pub fn system(&self) -> [u64; 2] {
         self.bytes([Counter::SystemLoads, Counter::SystemStores])
     }
@@ -133,7 +133,7 @@ impl Measured {
         Some([self.counts[Counter::DramRead]?, self.counts[Counter::DramWritten]?])
     }
 
-    /// Where hits are not counted, they are the loads that did not reach the memory.
+    /// Where hits are not counted, they are taken to be the loads that did not reach DRAM.
     pub fn l2_hit_rate(&self) -> Option<f64> {
         let counts = &self.counts;
         let by_bytes = || Some(1.0 - ratio(counts[Counter::DramRead], Some(self.device()[0]))?);
@@ -141,10 +141,11 @@ impl Measured {
         Some(rate.or_else(by_bytes)?.clamp(0.0, 1.0))
     }
 
-    /// Loads by other means than a warp's, such as textures, can leave no sound figure.
+    /// Texture and other non-warp loads can inflate this ratio, so an impossible value is dropped.
     fn sectors_per_warp(&self) -> Option<f64> {
         let sectors = self.sum(&[Counter::SystemLoads, Counter::DeviceLoads]);
-        ratio(sectors, self.counts[Counter::WarpLoads]).filter(|&sectors| sectors <= 1.05 * WARP[1])
+        ratio(sectors, self.counts[Counter::WarpLoads])
+            .filter(|&sectors| sectors <= 1.05 * MAX_WARP_SECTORS[1])
     }
 
     fn sectors_per_request(&self) -> (Option<f64>, Request) {
@@ -157,22 +158,22 @@ impl Measured {
         }
     }
 
-    /// The share of a line that a request uses, if that is little.
-    fn scattering(&self, sectors: &[Counter], requests: Counter) -> Option<f64> {
-        let by_warp = || (self.sectors_per_warp()? > 1.05 * WARP[0]).then_some(1.0);
+    /// The share of a cache line that a request uses, if the requests are uncoalesced.
+    fn line_usage(&self, sectors: &[Counter], requests: Counter) -> Option<f64> {
+        let by_warp = || (self.sectors_per_warp()? > 1.05 * MAX_WARP_SECTORS[0]).then_some(1.0);
         let sectors = match self.counts[requests] {
             None => by_warp(),
             requests => ratio(self.sum(sectors), requests),
         };
-        Some(sectors?.max(1.0) / LINE).filter(|&used| used < SCATTERED)
+        Some(sectors?.max(1.0) / SECTORS_PER_LINE).filter(|&used| used < UNCOALESCED_SHARE)
     }
 
-    pub fn system_scattering(&self) -> Option<f64> {
-        self.scattering(&[Counter::SystemLoads, Counter::SystemStores], Counter::SystemRequests)
+    pub fn system_line_usage(&self) -> Option<f64> {
+        self.line_usage(&[Counter::SystemLoads, Counter::SystemStores], Counter::SystemRequests)
     }
 
-    pub fn device_scattering(&self) -> Option<f64> {
-        self.scattering(&[Counter::DeviceLoads], Counter::DeviceLoadRequests)
+    pub fn device_line_usage(&self) -> Option<f64> {
+        self.line_usage(&[Counter::DeviceLoads], Counter::DeviceLoadRequests)
     }
 }
 
@@ -187,15 +188,15 @@ impl Bandwidths {
         }
     }
 
-    /// What a launch would save if all that it reaches across the link were on the GPU.
+    /// The time that a launch would save if the host memory it accesses were on the GPU.
     pub fn saving_if_resident(self, launch: &CountedLaunch) -> i64 {
-        let (measured, time) = (Measured::from(launch), launch.duration as f64);
+        let (measured, time) = (LaunchTotals::from(launch), launch.duration as f64);
         let [loaded, stored] = measured.system().map(|bytes| bytes as f64);
-        if self.is_link_measured && loaded > CACHED * self.system.0 * time {
+        if self.is_link_measured && loaded > L2_HIT_RATIO * self.system.0 * time {
             return 0;
         }
-        // The link carries both ways at once, and a small request takes about the time of a full one.
-        let rate = KERNEL_SHARE * self.system.0 * measured.system_scattering().unwrap_or(1.0);
+        // PCIe is full duplex, and a small request takes about as long as a full one.
+        let rate = ZERO_COPY_SHARE * self.system.0 * measured.system_line_usage().unwrap_or(1.0);
         let pcie_time = (loaded.max(stored) / rate).min(time);
         let on_device: f64 =
             measured.dram().unwrap_or_default().map(|bytes| bytes as f64).iter().sum();
@@ -207,7 +208,7 @@ impl Bandwidths {
         }
     }
 
-    /// A kernel that waits for the link is not computing. Gives the time that was moved.
+    /// Moves the time that kernels wait on PCIe from compute to transfers, and returns that time.
     pub fn reclassify_zero_copy_time(self, trace: &Trace, device: &mut Device) -> i64 {
         let launches = trace.counted.iter().flatten().filter(|launch| launch.device == device.id);
         let pcie_time =
@@ -218,7 +219,7 @@ impl Bandwidths {
         pcie_time
     }
 
-    pub fn traffic(self, name: &str, measured: Measured) -> KernelTraffic {
+    pub fn traffic(self, name: &str, measured: LaunchTotals) -> KernelTraffic {
         let traffic = |[loaded_bytes, stored_bytes]: [u64; 2], rate: Option<Rate>| {
             let (bytes, time) = (loaded_bytes.saturating_add(stored_bytes), measured.duration);
             let share = |bytes: u64| {
@@ -245,13 +246,13 @@ impl Bandwidths {
 
 impl Buffers {
     pub fn of(trace: &Trace, bandwidths: Bandwidths) -> Option<Self> {
-        let (launches, mut by_name) = (trace.counted.as_ref()?, BTreeMap::<_, Measured>::new());
+        let (launches, mut by_name) = (trace.counted.as_ref()?, BTreeMap::<_, LaunchTotals>::new());
         for launch in launches {
-            let one = Measured::from(launch);
+            let one = LaunchTotals::from(launch);
             by_name.entry(launch.name).and_modify(|sum| *sum = sum.plus(one)).or_insert(one);
         }
-        let nothing = Measured { counts: Counts::default(), launches: 0, duration: 0 };
-        let total = by_name.values().copied().reduce(Measured::plus).unwrap_or(nothing);
+        let nothing = LaunchTotals { counts: Counts::default(), launches: 0, duration: 0 };
+        let total = by_name.values().copied().reduce(LaunchTotals::plus).unwrap_or(nothing);
         let mut kernels: Vec<_> = by_name
             .into_iter()
             .map(|(name, sum)| bandwidths.traffic(trace.name(name), sum))

@@ -1,4 +1,4 @@
-//! The rate that a trace's copies are held against.
+//! The PCIe throughput that a trace's copies are compared with.
 
 use busway_data::{
     Link, Rate, cases,
@@ -14,11 +14,11 @@ use serde::Serialize;
 #[serde(rename_all = "kebab-case")]
 pub enum Basis {
     Given,
-    /// On the recording's machine, after its program had ended.
+    /// It was measured on the recording's machine, after the program had ended.
     Measured,
-    /// The trace's own large pinned copies.
+    /// It comes from the trace's own large pinned copies.
     Trace,
-    /// From the recording's link or the GPU's model, or PCIe 4.0 x16 if that is not known.
+    /// It comes from the recording's link or the GPU's model, or else is that of PCIe 4.0 x16.
     Assumed,
 }
 
@@ -27,7 +27,7 @@ pub struct Ceiling {
     #[serde(rename = "gb_per_s")]
     pub rate: Rate,
     pub basis: Basis,
-    /// What the link should do, where that is known apart from the trace.
+    /// The throughput that the link should reach, where that is known independently of the trace.
     #[serde(rename = "expected_gb_per_s")]
     pub expected: Option<Rate>,
 }
@@ -51,12 +51,12 @@ fn expected_on(machine: &Machine) -> Option<Rate> {
     )
 }
 
-/// The best rate measured on a machine, or else what its best link should do.
+/// The best pinned throughput measured on a machine, or else what its best link should reach.
 pub fn pinned_rate_of(machine: &Machine) -> Option<Rate> {
     measured_on(machine).or_else(|| expected_on(machine))
 }
 
-/// The rate of a pinned copy that is long enough to fill the link.
+/// The throughput of a pinned copy that is large enough to saturate the link.
 pub fn large_pinned_rate(activity: &Activity) -> Option<f64> {
     let bytes = activity.transfer().filter(|copy| copy.host == HostMemory::Pinned)?.bytes?;
     (bytes >= Link::FILLING_COPY.0 && activity.duration() > 0)

@@ -1,23 +1,24 @@
-//! What the host's threads were doing around each copy.
+//! The host-side calls around each copy.
 
 use busway_data::trace::{Activity, CallKind, Direction, HostMemory, Trace};
 
-/// A gap between two calls up to this long is the framework's work for them.
+/// A gap between two calls up to this long is taken to be the framework's dispatch overhead.
 pub const MAX_DISPATCH_GAP: i64 = 100_000;
 
-/// How one copy kept its thread: the work before its call, the call, a wait for it, and the way back.
+/// The time that one copy cost its thread: preparation, the call, any wait, and the return.
 #[derive(Debug, Clone, Copy)]
 pub struct CopyCall {
     pub prepared_from: i64,
     pub call: u32,
-    /// The call that returned only once the copy was done: this one, or a sync right after it.
+    /// The call that blocked until the copy was done: the copy's own, or a synchronisation right
+    /// after it.
     pub wait: Option<u32>,
     pub returned: i64,
     /// When the thread made its next call, if that was soon.
     pub resumed: i64,
 }
 
-/// An copy_call for each activity that is a transfer with a known call.
+/// Gives a `CopyCall` for each activity that is a host-device copy with a known call.
 pub fn of(trace: &Trace, activities: &[Activity]) -> Vec<Option<CopyCall>> {
     let calls = &trace.calls;
     let mut neighbours = vec![[None::<u32>; 2]; calls.len()];
@@ -25,7 +26,7 @@ pub fn of(trace: &Trace, activities: &[Activity]) -> Vec<Option<CopyCall>> {
         vec![None::<u32>; calls.iter().map(|call| call.thread as usize + 1).max().unwrap_or(0)];
     for (index, call) in calls.iter().enumerate() {
         let latest = &mut latest[call.thread as usize];
-        // A driver call inside a runtime call is no neighbour of it.
+        // A driver call nested in a runtime call is neither before nor after it.
         if latest.is_none_or(|previous| calls[previous as usize].end <= call.start) {
             neighbours[index][0] = latest.replace(index as u32);
             neighbours[index][0]

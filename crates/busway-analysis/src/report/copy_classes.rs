@@ -18,7 +18,7 @@ pub struct CopyClass {
     pub direction: Direction,
     pub host: HostMemory,
     pub crosses_the_link: bool,
-    /// `None` where sizes were not recorded.
+    /// These two are `None` where sizes were not recorded.
     pub smallest: Option<Bytes>,
     pub largest: Option<Bytes>,
     #[serde(flatten)]

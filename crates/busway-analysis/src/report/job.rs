@@ -2,8 +2,8 @@
 
 use super::{single::Report, totals::Device};
 
-/// Joins the ranks of one job, and gives the straggler's place. The others wait for it inside their
-/// collectives, so it is the one that spends the longest outside them.
+/// Merges the ranks of one job, and gives the straggler's index. The other ranks wait for it inside
+/// their collectives, so it is the one that spends the longest outside them.
 pub fn of_job(mut ranks: Vec<Report>) -> Option<(Report, usize)> {
     let own_time = |rank: &Report| rank.split.span() - rank.split.communication_ns;
     let straggler = (0..ranks.len()).rev().max_by_key(|&index| own_time(&ranks[index]))?;

@@ -1,4 +1,4 @@
-//! Copies whose bytes had crossed before.
+//! Finds copies whose contents had been copied before.
 
 use std::collections::{HashMap, HashSet};
 
@@ -7,15 +7,15 @@ use serde::Serialize;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Redundancy {
-    /// An upload of what its GPU had been sent already.
+    /// An H2D copy of data that the same GPU had already received.
     Repeated,
-    /// A download of what had been uploaded.
+    /// A D2H copy of data that is unchanged since its H2D copy.
     Unchanged,
-    /// A download, and the upload that took its bytes up again.
+    /// A D2H copy, or the H2D copy that sent the same data back.
     Reuploaded,
 }
 
-/// How much of what crossed was hashed.
+/// How many of the bytes copied between host and device were hashed.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize)]
 pub struct Contents {
     pub hashed_bytes: u64,
@@ -33,18 +33,18 @@ impl Contents {
     }
 }
 
-/// For each activity, judged by the way in which its bytes last crossed.
+/// Classifies each activity by the direction in which the same contents were last copied.
 pub fn of(activities: &[Activity]) -> Vec<Option<Redundancy>> {
     let mut redundancy = vec![None; activities.len()];
     let (mut last_copies, mut sent) = (HashMap::new(), HashSet::new());
     for (index, activity) in activities.iter().enumerate() {
-        let Some((way, hash)) =
+        let Some((direction, hash)) =
             activity.transfer().and_then(|copy| Some((copy.direction, copy.hash?)))
         else {
             continue;
         };
-        let is_sent_again = way == Direction::Up && !sent.insert((activity.device, hash));
-        redundancy[index] = match (last_copies.insert(hash, (way, index)), way) {
+        let is_sent_again = direction == Direction::Up && !sent.insert((activity.device, hash));
+        redundancy[index] = match (last_copies.insert(hash, (direction, index)), direction) {
             (Some((Direction::Down, download)), Direction::Up) => {
                 redundancy[download].get_or_insert(Redundancy::Reuploaded);
                 Some(Redundancy::Reuploaded)

@@ -1,9 +1,9 @@
-//! Runs a trace again with its copies changed, keeping what waited for what.
+//! Simulates a trace with some of its copies changed, keeping its dependencies.
 //!
-//! Work starts after its call, after the work before it on its stream, and after any work on another
-//! stream that it was seen to wait for. The host returns from a wait once all work that had ended by
-//! then has ended. Work that took turns at an engine still does. Whatever delay those do not explain is
-//! kept, so an unchanged replay is exact.
+//! Work starts after its call, after the previous work on its stream, and after any work on another
+//! stream that it was seen to wait for. A host wait returns once all the work that had ended by
+//! then has ended. Work that was serialised on a copy or compute engine stays serialised. Any delay
+//! that these rules do not explain is kept, so an unchanged replay is exact.
 
 use std::collections::BTreeMap;
 
@@ -16,20 +16,20 @@ use super::copy_calls::{CopyCall, MAX_DISPATCH_GAP};
 /// Work that starts this soon after other work ends is taken to have waited for it.
 const MAX_DEPENDENCY_GAP: i64 = 20_000;
 
-/// What becomes of one activity.
+/// The change that a replay makes to one activity.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Edit {
     Keep,
-    /// A copy or kernel that takes this long.
+    /// The copy or kernel takes this long.
     Takes(i64),
-    /// A copy that takes this long on a stream of its own, and that the host does not wait for.
+    /// The copy takes this long on its own stream, and the host does not wait for it.
     Overlaps(i64),
-    /// Gone, with the host's work for it.
+    /// The activity is removed, along with the host's work for it.
     Removed,
 }
 
 impl Edit {
-    /// Only a pageable copy's delay is staging, which goes when the copy is made faster.
+    /// The delay before a pageable copy is staging, so it disappears when the copy is made faster.
     fn keeps_delay(self, activity: &Activity) -> bool {
         let is_pageable = activity.copy().is_some_and(|copy| copy.host == HostMemory::Pageable);
         match self {
@@ -40,7 +40,7 @@ impl Edit {
     }
 }
 
-/// What a GPU's streams take turns at.
+/// A hardware unit that a GPU's streams share.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Engine {
     Compute,
@@ -61,7 +61,7 @@ fn engine_of(activity: &Activity) -> Option<(u32, Engine)> {
 #[derive(Clone, Copy)]
 enum Step {
     Issue(u32),
-    /// Apart from the issue, since an engine serves streams in an order of its own.
+    /// This is separate from `Issue`, since an engine may serve streams out of issue order.
     Start(u32),
     End(u32),
     /// The return of a call, and the copy that it was made for.
@@ -70,13 +70,13 @@ enum Step {
 
 struct Dependencies {
     issued: i64,
-    /// From the call's start to when the work could start. `None` where the call is not known.
+    /// The time from the call's start until the work could start, if the call is known.
     lead: Option<i64>,
-    /// The work before it on its stream, and on another.
+    /// The previous work on its stream, and the work on another stream that it waited for.
     after: [Option<u32>; 2],
     /// The last work that its engine had finished.
     engine_predecessor: Option<u32>,
-    /// Whether it was ready before that, and waited.
+    /// Whether it was ready before that work ended, and queued behind it.
     was_queued: bool,
     unexplained: i64,
 }
@@ -105,14 +105,14 @@ impl<'a> Replay<'a> {
             ];
         let (mut dependencies, mut last_ended): (Vec<Dependencies>, _) =
             (Vec::with_capacity(activities.len()), None);
-        let mut last_served = BTreeMap::new();
+        let mut last_on_engine = BTreeMap::new();
         for (index, activity) in activities.iter().enumerate() {
             let end_of = |other: u32| activities[other as usize].end;
             while let Some(other) =
                 ended.next_if(|&other| (other as usize) < index && end_of(other) <= activity.start)
             {
                 last_ended = Some(other);
-                last_served
+                last_on_engine
                     .extend(engine_of(&activities[other as usize]).map(|engine| (engine, other)));
             }
             let previous = on_stream[activity.stream as usize].replace(index as u32);
@@ -135,7 +135,7 @@ impl<'a> Replay<'a> {
             });
             let ready = ready.max(other.map(end_of));
             let engine_predecessor =
-                engine_of(activity).and_then(|engine| last_served.get(&engine).copied());
+                engine_of(activity).and_then(|engine| last_on_engine.get(&engine).copied());
             let queued = engine_predecessor.filter(|&engine_predecessor| {
                 follows_closely(engine_predecessor) && Some(end_of(engine_predecessor)) > ready
             });
@@ -182,7 +182,7 @@ impl<'a> Replay<'a> {
             Some((call.end, Step::Return(index as u32, copy?)))
         });
         let mut steps: Vec<_> = issues.chain(starts).chain(ends).chain(returns).collect();
-        // Stable, so that at one instant the steps keep that order.
+        // The sort is stable, so simultaneous steps keep the order above.
         steps.sort_by_key(|step| step.0);
         Self { trace, activities, copy_calls, dependencies, steps }
     }
@@ -196,10 +196,10 @@ impl<'a> Replay<'a> {
     /// `overhead` is the profiler's share of the host's time between calls that follow closely.
     pub fn span_discounting(&self, overhead: f64, edit: impl Fn(usize, &Activity) -> Edit) -> i64 {
         let mut ends = vec![0; self.activities.len()];
-        // What later work on the stream waits for: not a download that has moved off it.
+        // When each activity releases its stream. An overlapped D2H copy does so before it ends.
         let mut releases = ends.clone();
         let mut issues = ends.clone();
-        // When each way of a link is done with the copies whose times have changed.
+        // When each copy engine finishes the copies whose durations were changed.
         let mut links = BTreeMap::new();
         let mut host = Host { shift: 0, at: i64::MIN, overhead };
         let (mut last_completed, mut last_issue) = ([i64::MIN; 2], None);
@@ -239,7 +239,7 @@ impl<'a> Replay<'a> {
                         .map(|&other| releases[other as usize])
                         .max();
                     let ready = issued.max(after).unwrap_or(activity.start);
-                    // A delay with no call to explain it is the host's, and stays.
+                    // A delay with no known call is the host's, so it is kept.
                     let delay = if keeps_delay || issued.is_none() {
                         dependencies.unexplained
                     } else {
@@ -248,7 +248,7 @@ impl<'a> Replay<'a> {
                     let engine_free = dependencies
                         .engine_predecessor
                         .map_or(i64::MIN, |engine_predecessor| ends[engine_predecessor as usize]);
-                    // Work that has yet to be issued holds up nothing that is ready.
+                    // Work that has not been issued yet cannot block work that is ready.
                     let is_yet_to_be_issued = |engine_predecessor: u32| {
                         let engine_predecessor = engine_predecessor as usize;
                         self.dependencies[engine_predecessor].issued > dependencies.issued
@@ -273,7 +273,8 @@ impl<'a> Replay<'a> {
                             (schedule_copy(queued_start, duration), duration, None)
                         }
                         Edit::Takes(duration) => (queued_start, duration, None),
-                        // It ends with the turn before it, which the next then waits for.
+                        // A removed copy ends with its predecessor on the engine, which the next
+                        // copy then waits for.
                         Edit::Removed => (
                             engine_free.max(0),
                             0,
@@ -287,15 +288,15 @@ impl<'a> Replay<'a> {
                                 if is_upload { early } else { ready + delay },
                                 duration,
                             );
-                            let unhindered =
+                            let unblocked =
                                 if issued.is_some() { after.unwrap_or(0) } else { ready + delay };
                             (
                                 start,
                                 duration,
                                 Some(if is_upload {
-                                    unhindered.max(start + duration)
+                                    unblocked.max(start + duration)
                                 } else {
-                                    unhindered
+                                    unblocked
                                 }),
                             )
                         }
@@ -317,11 +318,11 @@ impl<'a> Replay<'a> {
                         (copy as usize, edit(copy as usize, &self.activities[copy as usize]))
                     });
                     let copy_call = copy.and_then(|(copy, _)| self.copy_calls[copy]);
-                    // While another thread issued work, this one's wait held nothing up.
-                    let was_alone = last_issue
+                    // If another thread issued work meanwhile, this thread's wait delayed nothing.
+                    let was_only_issuer = last_issue
                         .is_none_or(|(at, thread)| thread == call.thread || at <= call.start);
                     match (copy, copy_call) {
-                        _ if !was_alone => {}
+                        _ if !was_only_issuer => {}
                         (Some((_, Edit::Removed)), Some(copy_call))
                             if copy_call.wait == Some(index) =>
                         {
@@ -363,10 +364,10 @@ impl<'a> Replay<'a> {
     }
 }
 
-/// The host as one thread of control, whose clock has moved by `shift`.
+/// Models the host as one thread, whose clock is ahead of the trace's by `shift`.
 struct Host {
     shift: i64,
-    /// How far it has come, on the trace's clock.
+    /// The time that the simulation has reached, on the trace's clock.
     at: i64,
     overhead: f64,
 }
@@ -387,7 +388,8 @@ impl Host {
         self.at = self.at.max(time);
     }
 
-    /// A call from `start` to `end` now returns at `returns`, after at least `least`.
+    /// Makes the call that ran from `start` to `end` return at `returns`, and last at least
+    /// `least`.
     fn wait(&mut self, start: i64, end: i64, returns: i64, least: i64) {
         self.work_until(start);
         self.shift = returns.max(start + self.shift + least) - end;

@@ -1,4 +1,4 @@
-//! The part of a trace that is looked at: by the user's choice, and without its warm-up.
+//! Selects the part of a trace to analyse: the user's window or range, without the warm-up.
 
 use std::collections::BTreeSet;
 
@@ -7,14 +7,14 @@ use busway_data::{
     trace::{Activity, Trace},
 };
 
-/// A shorter stall is no warm-up.
-const LEAST_STALL: i64 = 10_000_000;
-/// Before this part of the work, even a stall that is short beside the rest is warm-up.
+/// A shorter stall does not count as warm-up.
+const MIN_STALL: i64 = 10_000_000;
+/// In the first `1 / EARLY` of the work, a stall is warm-up even if it is short beside the span.
 const EARLY: i64 = 20;
 
 #[derive(Debug, Clone, Default)]
 pub struct Selection {
-    /// From the first GPU work.
+    /// Both times count from the first GPU work.
     pub start: Option<Nanos>,
     pub end: Option<Nanos>,
     pub range: Option<String>,
@@ -59,20 +59,21 @@ impl Selection {
     }
 }
 
-/// How many activities are warm-up: all before the last long stall that leads to a kernel's first
-/// run. Loading and tuning stall once for each kernel, where a slow host stalls at every step.
+/// Counts the warm-up activities, which are those before the last long stall that precedes a
+/// kernel's first launch. Module loading and autotuning stall once for each kernel, whereas a slow
+/// host stalls at every step.
 pub fn warm_up(activities: &[Activity]) -> usize {
     let last_end = activities.iter().map(|activity| activity.end).max().unwrap_or(0);
     let all_work = activities.iter().map(Activity::duration).fold(0, i64::saturating_add);
     let (mut seen, mut busy_until, mut count) = (BTreeSet::new(), None, 0);
     let (mut work, mut stall_since_kernel) = (0i64, 0);
-    // A quarter of the work must be left to judge by.
+    // At least a quarter of the activities must remain to be analysed.
     for (index, activity) in activities.iter().enumerate().take(activities.len() * 3 / 4 + 1) {
         let stall = busy_until.map_or(0, |time| activity.start - time);
         stall_since_kernel = stall.max(stall_since_kernel);
         if activity.is_kernel() {
-            let is_long = stall >= LEAST_STALL.max((last_end - activity.start) / 4);
-            let is_early = stall_since_kernel >= LEAST_STALL && work <= all_work / EARLY;
+            let is_long = stall >= MIN_STALL.max((last_end - activity.start) / 4);
+            let is_early = stall_since_kernel >= MIN_STALL && work <= all_work / EARLY;
             if seen.insert(activity.name) && (is_long || is_early) {
                 count = index;
             }

@@ -31,22 +31,23 @@ pub enum Bound {
 #[derive(Debug, Clone, PartialEq)]
 pub struct Report {
     pub verdict: Bound,
-    /// The file that the verdict, findings and predictions are about: of several, the straggler.
+    /// The file that the verdict, findings and predictions are about. In a job, it is the
+    /// straggler's.
     pub file: String,
     pub files: usize,
     pub source: Source,
     /// The framework that advice is written for. `None` means plain CUDA.
     pub framework: Option<Framework>,
-    /// Of that file's busiest GPU, in the steady state.
+    /// The steady-state time split of that file's busiest GPU.
     pub split: Split,
     pub warm_up_ns: i64,
-    /// Of every file.
+    /// The GPUs of all the files.
     pub devices: Vec<Device>,
     pub ceiling: Ceiling,
     pub copy_classes: Vec<CopyClass>,
-    /// Of a recording with `--contents`.
+    /// Only a recording with `--contents` has this.
     pub contents: Option<Contents>,
-    /// Of a recording with `--counters`, whose times leave out the GPU's idle time.
+    /// Only a recording with `--counters` has this. Its times leave out the GPU's idle time.
     pub buffers: Option<Buffers>,
     pub findings: Vec<Finding>,
     pub what_if: WhatIf,
@@ -58,7 +59,8 @@ pub struct Report {
     pub incomplete_files: Vec<String>,
 }
 
-/// `pinned_rate` is the link's, if known, and `links` are the ones to predict on, if not the usual.
+/// `pinned_rate` overrides the PCIe throughput. `links` are the links to predict for, and default
+/// to Gen3 to Gen6 at x16.
 pub fn report(file: &str, trace: &Trace, pinned_rate: Option<Rate>, links: &[Link]) -> Report {
     let steady = &trace.activities[selection::warm_up(&trace.activities)..];
     let warm_up = steady.first().map_or(0, |first| first.start - trace.origin());
@@ -144,7 +146,7 @@ fn framework_of(trace: &Trace) -> Option<Framework> {
     }
 }
 
-/// The span that a replay gives with nothing changed and nothing discounted, which must be the trace's own.
+/// The span of a replay with no change and no overhead removed. It must equal the trace's own span.
 #[doc(hidden)]
 pub fn replayed_span(trace: &Trace) -> i64 {
     let copy_calls = copy_calls::of(trace, &trace.activities);

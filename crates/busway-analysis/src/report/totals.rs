@@ -30,9 +30,9 @@ pub struct Device {
     pub host_copy_busy_ns: i64,
     pub host_copy_exposed_ns: i64,
     pub idle_ns: i64,
-    /// By `direction/host kind`.
+    /// The key is `direction/host kind`.
     pub copies: BTreeMap<String, Copies>,
-    /// Of the steady state.
+    /// This covers only the steady state.
     pub split: Split,
 }
 
@@ -41,16 +41,16 @@ pub struct Copies {
     pub count: u64,
     pub bytes: u64,
     pub dur_ns: i64,
-    /// Copies whose size was not recorded.
+    /// The number of copies whose size was not recorded.
     pub no_bytes: u64,
 }
 
-/// Parts of the span, which add up to it.
+/// How the span divides. The first four fields add up to it.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize)]
 pub struct Split {
     /// Kernels, and copies and memsets within the device.
     pub compute_ns: i64,
-    /// Exposed copies with the host, and idle time that the host spent issuing or waiting on them.
+    /// Exposed host-device copies, and idle time that the host spent issuing or waiting for them.
     pub transfer_ns: i64,
     pub communication_ns: i64,
     pub host_ns: i64,
@@ -84,7 +84,7 @@ impl Split {
     }
 }
 
-/// One device's activities, as sets of time.
+/// One device's activities, from which sets of busy intervals are built.
 struct Busy<'a>(Vec<&'a Activity>);
 
 impl Busy<'_> {
@@ -136,8 +136,8 @@ pub fn devices(trace: &Trace, steady: &[Activity], copy_calls: &[Option<CopyCall
         let copy_call = (*copy_call)?;
         let end = if copy_call.wait.is_some() { copy_call.resumed } else { copy_call.returned };
         // Further from the copy than this, the call was waiting for other work.
-        let reach = 2 * MAX_DISPATCH_GAP + copy.duration();
-        Some([copy_call.prepared_from.max(copy.start - reach), end.min(copy.end + reach)])
+        let margin = 2 * MAX_DISPATCH_GAP + copy.duration();
+        Some([copy_call.prepared_from.max(copy.start - margin), end.min(copy.end + margin)])
     });
     let host = [in_copy_calls.collect(), in_calls(CallKind::Pin), in_calls(CallKind::Allocate)];
     let steady = by_device(steady);

@@ -1,4 +1,4 @@
-//! The changes that are tried on a trace, each as an edit of its copies.
+//! Predicts the effect of each fix, by replaying the trace with its copies edited.
 
 use busway_data::{
     Link, Rate,
@@ -12,11 +12,11 @@ use super::{
     replay::{Edit, Replay},
 };
 
-/// Up to this size a copy's cost is in its call, not in its bytes.
+/// Up to this size, a copy's time is dominated by call overhead and not by bandwidth.
 pub const SMALL_COPY: u64 = 256 << 10;
 const NEGLIGIBLE_RATIO: i64 = 16;
 
-/// NVIDIA's and AMD's published figures.
+/// These are NVIDIA's and AMD's published figures.
 const C2C: Rate = Rate(450.0);
 const COHERENCY_COSTS: [f64; 2] = [0.05, 0.15];
 
@@ -27,10 +27,10 @@ pub struct Prediction {
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize)]
 pub struct WhatIf {
-    /// No change, but for the profiler's own cost.
+    /// The trace as it is, without the profiler's overhead.
     pub unchanged: Prediction,
     pub pin: Prediction,
-    /// Pinned, too.
+    /// Overlapped copies are also pinned.
     pub overlap: Prediction,
     pub batch: Prediction,
     pub defer: Prediction,
@@ -42,7 +42,7 @@ pub struct WhatIf {
 pub struct Hardware {
     pub interconnect: Interconnect,
     pub span_ns: i64,
-    /// The other end of the range, where there is one.
+    /// The upper end of the prediction, where it is a range.
     pub longest_span_ns: Option<i64>,
 }
 
@@ -53,14 +53,15 @@ pub enum Interconnect {
     UnifiedMemory,
 }
 
-/// What the copies could hide behind.
+/// How much there is for copies to overlap with.
 #[derive(Debug, Clone, Copy)]
 pub struct Overlap {
     pub are_kernels_negligible: bool,
-    /// Overlap hides at most the shorter side, which is next to nothing if the other dwarfs it.
-    /// Copies can hide behind all that would remain without them, which includes the host's work.
+    /// Overlap hides at most the shorter of copies and other work, so it is worthless if either is
+    /// negligible. The other work includes the host's.
     pub is_worthless: bool,
-    /// Whether overlap gains more than dwarfed kernels could hide, with copies each way to hide the other.
+    /// Whether H2D and D2H copies gain by overlapping each other, even though the kernels are
+    /// short.
     pub gains_both_ways: bool,
 }
 
@@ -69,7 +70,7 @@ pub struct Simulator<'a> {
     pub activities: &'a [Activity],
     pub copy_calls: &'a [Option<CopyCall>],
     pub rate: Rate,
-    /// The warm-up's time, which no change touches.
+    /// The warm-up's duration, which no change affects.
     pub warm_up: i64,
 }
 
@@ -94,9 +95,9 @@ impl Simulator<'_> {
         Prediction { span_ns: self.warm_up + self.replay.span(edit) }
     }
 
-    /// With some of the activities gone, which are known by their places.
-    pub fn without(&self, is_gone: impl Fn(usize) -> bool) -> Prediction {
-        self.predict(|index, _| if is_gone(index) { Edit::Removed } else { Edit::Keep })
+    /// Predicts the span with the activities at some indexes removed.
+    pub fn without(&self, is_removed: impl Fn(usize) -> bool) -> Prediction {
+        self.predict(|index, _| if is_removed(index) { Edit::Removed } else { Edit::Keep })
     }
 
     fn pinned_time(&self, activity: &Activity) -> i64 {
@@ -106,19 +107,21 @@ impl Simulator<'_> {
         pinned.map_or(activity.duration(), |time| time.min(activity.duration()))
     }
 
-    /// For each small copy, whether the next work on its stream is another that it could join.
+    /// For each activity, whether it is a small copy that could be batched with the next on its
+    /// stream.
     pub fn batchable(&self) -> Vec<bool> {
         let (mut joins, mut next_on_stream) =
             (vec![false; self.activities.len()], std::collections::BTreeMap::new());
         for (index, activity) in self.activities.iter().enumerate().rev() {
-            let way = activity.transfer().filter(|_| is_small(activity)).map(|copy| copy.direction);
-            joins[index] =
-                next_on_stream.insert(activity.stream, way) == Some(way) && way.is_some();
+            let direction =
+                activity.transfer().filter(|_| is_small(activity)).map(|copy| copy.direction);
+            joins[index] = next_on_stream.insert(activity.stream, direction) == Some(direction)
+                && direction.is_some();
         }
         joins
     }
 
-    /// Whether this is a small download that its thread waited for.
+    /// Whether this is a small D2H copy that its thread waited for.
     pub fn is_readback(&self, index: usize) -> bool {
         let activity = &self.activities[index];
         let is_download = activity.transfer().is_some_and(|copy| copy.direction == Direction::Down);
@@ -127,17 +130,17 @@ impl Simulator<'_> {
             && self.copy_calls[index].is_some_and(|copy_call| copy_call.wait.is_some())
     }
 
-    /// The time of the kernels, and of the uploads and the downloads once they are pinned.
+    /// The total time of kernels, H2D copies and D2H copies, with all host memory pinned.
     fn busy_times(&self) -> [i64; 3] {
         let total = |time: &dyn Fn(&Activity) -> Option<i64>| {
             self.activities.iter().filter_map(time).fold(0, i64::saturating_add)
         };
         let kernels = total(&|activity| activity.is_kernel().then(|| activity.duration()));
-        let [up, down] = [Direction::Up, Direction::Down].map(|way| {
+        let [up, down] = [Direction::Up, Direction::Down].map(|direction| {
             total(&|activity| {
                 activity
                     .transfer()
-                    .filter(|copy| copy.direction == way)
+                    .filter(|copy| copy.direction == direction)
                     .map(|_| self.pinned_time(activity))
             })
         });
@@ -149,12 +152,12 @@ impl Simulator<'_> {
         let copies = up.saturating_add(down);
         let [pinned, overlapped, resident] =
             [what_if.pin, what_if.overlap, what_if.resident].map(|one| one.span_ns - self.warm_up);
-        let are_ways_comparable = !dominates(up.max(down), up.min(down));
+        let are_directions_comparable = !dominates(up.max(down), up.min(down));
         Overlap {
             are_kernels_negligible: dominates(copies, kernels),
             is_worthless: dominates(kernels, copies) || dominates(copies, resident.max(kernels)),
             gains_both_ways: kernels < up.min(down)
-                && are_ways_comparable
+                && are_directions_comparable
                 && overlapped < pinned / 10 * 9,
         }
     }
@@ -198,7 +201,7 @@ impl Simulator<'_> {
         staged.map_or(Edit::Keep, |time| Edit::Takes(time.min(activity.duration())))
     }
 
-    /// A pageable copy is as slow as its staging, whatever the link.
+    /// A faster link does not help a pageable copy, which is bound by its staging.
     pub fn at_rate(&self, rate: Rate) -> Prediction {
         self.predict(|_, activity| {
             match bytes_of(activity)
@@ -239,7 +242,7 @@ impl Simulator<'_> {
     }
 }
 
-/// With the data resident, only small results still come back.
+/// With resident data, only small D2H copies of results remain.
 fn is_avoidable(activity: &Activity) -> bool {
     activity.transfer().is_some_and(|copy| copy.direction == Direction::Up || !is_small(activity))
 }

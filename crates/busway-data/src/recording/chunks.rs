@@ -1,26 +1,28 @@
-//! Frames records so that a reader can step over one that a full disk or a kill cut short.
+//! Frames records so that a reader can skip one that a full disk or a kill cut short.
 
 use std::io::{self, Read};
 
 use super::records::Record;
 
-/// Like PNG's, it shows a transfer that changed line endings or dropped the eighth bit.
+/// Like PNG's signature, this detects a transfer that changed line endings or dropped the eighth
+/// bit.
 pub const MAGIC: &[u8; 12] = b"\x89BUSWAY\r\n\x1a\n\0";
 pub const VERSION: u32 = 1;
 
-const MARK: &[u8; 4] = b"\xb5CHK";
-/// The mark, the checksum of all that follows it, the length of the records, and the process.
-const FRAME: usize = 20;
-const LONGEST: usize = 4 << 20;
-/// Each failed checksum costs up to `LONGEST`, so reading stops after this many.
-const MOST_DAMAGED: u64 = 256;
+const MARKER: &[u8; 4] = b"\xb5CHK";
+/// A frame has the marker, a checksum of all that follows it, the records' length and the process.
+const FRAME_LEN: usize = 20;
+const MAX_CHUNK_LEN: usize = 4 << 20;
+/// Each failed checksum costs up to `MAX_CHUNK_LEN`, so reading stops after this many.
+const MAX_BAD_CHUNKS: u64 = 256;
 
-/// With an empty chunk, whose `token` tells this file from another of the same name.
+/// The file's header. It ends in an empty chunk, whose `token` tells this file from another of the
+/// same name.
 pub fn header(token: u64) -> Vec<u8> {
     [&MAGIC[..], &VERSION.to_le_bytes(), &Chunk::default().framed(token)].concat()
 }
 
-/// Records on their way to the file. Each time is stored as the step from the last.
+/// A buffer of records to append. Each time is stored as a delta from the previous one.
 #[derive(Default)]
 pub struct Chunk {
     records: Vec<u8>,
@@ -36,8 +38,8 @@ impl Chunk {
     }
 
     pub fn push(&mut self, time: i64, record: &Record) {
-        let step = time.wrapping_sub(std::mem::replace(&mut self.last_time, time));
-        postcard::to_io(&(step, record), &mut self.records).expect("a Vec takes any record");
+        let delta = time.wrapping_sub(std::mem::replace(&mut self.last_time, time));
+        postcard::to_io(&(delta, record), &mut self.records).expect("a Vec takes any record");
         self.count += 1;
     }
 
@@ -51,13 +53,13 @@ impl Chunk {
     }
 
     pub fn is_full(&self) -> bool {
-        self.records.len() >= LONGEST / 4
+        self.records.len() >= MAX_CHUNK_LEN / 4
     }
 
     /// `process` tells the writers of one file apart, where pids can repeat.
     pub fn framed(&self, process: u64) -> Vec<u8> {
         let len = (self.records.len() as u32).to_le_bytes();
-        let mut bytes = [MARK, &[0; 4], &len, &process.to_le_bytes()[..], &self.records].concat();
+        let mut bytes = [MARKER, &[0; 4], &len, &process.to_le_bytes()[..], &self.records].concat();
         let checksum = crc32fast::hash(&bytes[8..]);
         bytes[4..8].copy_from_slice(&checksum.to_le_bytes());
         bytes
@@ -76,7 +78,7 @@ pub enum ReadError {
     TooNew(u32),
 }
 
-/// What was stepped over.
+/// The corrupt parts that the reader skipped.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Damage {
     pub bytes: u64,
@@ -84,7 +86,7 @@ pub struct Damage {
     pub gave_up: bool,
 }
 
-/// Visits each record with its process and time, in the memory of a few chunks.
+/// Visits each record with its process and time. It holds only a few chunks in memory.
 pub fn read(
     mut input: impl Read,
     mut visit: impl FnMut(u64, i64, Record),
@@ -98,23 +100,23 @@ pub fn read(
     }
     let (mut damage, mut failures, mut at, mut has_ended) = (Damage::default(), 0, 0, false);
     loop {
-        if !has_ended && window.len() - at < FRAME + LONGEST {
+        if !has_ended && window.len() - at < FRAME_LEN + MAX_CHUNK_LEN {
             window.drain(..std::mem::take(&mut at));
-            let read = input.by_ref().take(2 * LONGEST as u64).read_to_end(&mut window);
+            let read = input.by_ref().take(2 * MAX_CHUNK_LEN as u64).read_to_end(&mut window);
             // A compressed file that was cut short ends in an error.
             damage.gave_up |= read.is_err();
-            has_ended = !read.is_ok_and(|len| len == 2 * LONGEST);
+            has_ended = !read.is_ok_and(|len| len == 2 * MAX_CHUNK_LEN);
         }
         let rest = &window[at..];
-        if rest.is_empty() || failures == MOST_DAMAGED {
+        if rest.is_empty() || failures == MAX_BAD_CHUNKS {
             damage.gave_up |= !rest.is_empty();
             return Ok(damage);
         }
-        let is_marked = rest.starts_with(MARK);
+        let is_marked = rest.starts_with(MARKER);
         match is_marked.then(|| visit_chunk(rest, &mut visit)).flatten() {
             Some(len) => at += len,
             None => {
-                let skipped = 1 + rest[1..].iter().take_while(|&&byte| byte != MARK[0]).count();
+                let skipped = 1 + rest[1..].iter().take_while(|&&byte| byte != MARKER[0]).count();
                 (at, failures) = (at + skipped, failures + u64::from(is_marked));
                 damage.bytes += skipped as u64;
             }
@@ -128,14 +130,14 @@ fn word(bytes: &[u8]) -> Option<u32> {
 
 /// Gives the length of the chunk at the start of `bytes`, if it is whole.
 fn visit_chunk(bytes: &[u8], visit: &mut impl FnMut(u64, i64, Record)) -> Option<usize> {
-    let len = Some(word(bytes.get(8..)?)? as usize).filter(|&len| len <= LONGEST)?;
-    let chunk = bytes.get(..FRAME + len)?;
+    let len = Some(word(bytes.get(8..)?)? as usize).filter(|&len| len <= MAX_CHUNK_LEN)?;
+    let chunk = bytes.get(..FRAME_LEN + len)?;
     (Some(crc32fast::hash(&chunk[8..])) == word(&chunk[4..])).then_some(())?;
     let process = u64::from_le_bytes(*chunk[12..].first_chunk()?);
-    let (mut records, mut time) = (&chunk[FRAME..], 0i64);
+    let (mut records, mut time) = (&chunk[FRAME_LEN..], 0i64);
     while !records.is_empty() {
-        let ((step, record), rest) = postcard::take_from_bytes(records).ok()?;
-        (records, time) = (rest, time.wrapping_add(step));
+        let ((delta, record), rest) = postcard::take_from_bytes(records).ok()?;
+        (records, time) = (rest, time.wrapping_add(delta));
         visit(process, time, record);
     }
     Some(chunk.len())

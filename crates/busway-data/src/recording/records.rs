@@ -12,7 +12,7 @@ use crate::{
     trace::Framework,
 };
 
-/// Stands for a text or a stack, within one process.
+/// Identifies a string or a stack within one process.
 pub type Id = u32;
 
 /// Each record has a time, in nanoseconds on the host's monotonic clock.
@@ -24,7 +24,7 @@ pub enum Record {
         rank: Option<u32>,
         framework: Option<Framework>,
     },
-    /// The last, unless the process was killed.
+    /// The last record of a process, unless it was killed.
     End,
     /// How many of the process's records were lost. It has a fixed size so that it can be rewritten
     /// on a full disk.
@@ -47,7 +47,7 @@ pub enum Record {
     },
     /// A `Machine`, as JSON.
     Machine(String),
-    /// Its name is mangled.
+    /// A kernel, with its mangled name.
     Kernel {
         work: GpuWork,
         name: Id,
@@ -63,7 +63,7 @@ pub enum Record {
         to: u8,
         bytes: u64,
     },
-    /// Of managed memory. The kind is CUPTI's number for the counter.
+    /// A migration of managed memory. The kind is CUPTI's number for the counter.
     Migration {
         duration: u64,
         device: u32,
@@ -91,7 +91,8 @@ pub struct GpuWork {
     pub duration: u64,
     pub device: u32,
     pub stream: u32,
-    /// That of the call that issued it. Every call into CUDA takes the next number, recorded or not.
+    /// The correlation id of the call that issued it. Every call into CUDA takes the next id,
+    /// whether it is recorded or not.
     pub correlation: u32,
 }
 
@@ -103,7 +104,7 @@ pub struct Call {
     pub function: Id,
     pub correlation: u32,
     pub site: Option<Id>,
-    /// Shared by the calls with which `busway run` made one copy of the program's.
+    /// The driver calls that `busway run` made for one of the program's copies share this number.
     pub takeover: Option<u32>,
     /// The address and size of what it allocated or pinned.
     pub memory: Option<[u64; 2]>,
@@ -113,10 +114,10 @@ pub struct Call {
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Hashed {
     pub duration: u64,
-    /// That of the call, which may have made several copies.
+    /// The correlation id of the call, which may have made several copies.
     pub correlation: u32,
     pub bytes: u64,
-    /// Under a key that died with the process, so it tells only which copies are equal.
+    /// The hash's key is never saved, so it shows only which copies are equal.
     pub hash: NonZeroU64,
     /// Whether the hashing held up the copy's stream, and not the calling thread.
     pub was_in_stream: bool,
@@ -127,7 +128,7 @@ pub struct Hashed {
 pub struct Counted {
     pub device: u32,
     pub correlation: u32,
-    /// Mangled.
+    /// The kernel's mangled name.
     pub name: Id,
     pub site: Option<Id>,
     pub allocated: Allocated,

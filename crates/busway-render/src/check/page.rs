@@ -1,4 +1,4 @@
-//! What `busway check` shows.
+//! A check as a document.
 
 use busway_analysis::{
     Verdict,
@@ -33,7 +33,7 @@ impl Render for Check {
         };
         let mut shown: Vec<&GpuCheck> = Vec::new();
         for gpu in &self.gpus {
-            // Eight like GPUs in a dump are one story.
+            // Consecutive GPUs with the same path and findings are shown once.
             if !shown.last().is_some_and(|last| same_findings(last, gpu)) {
                 details(self, gpu, &mut document);
                 shown.push(gpu);
@@ -43,7 +43,7 @@ impl Render for Check {
             let omissions = self.omissions.join(" ");
             let text =
                 format!("Cannot tell of the whole machine. {omissions} Give the whole dump.");
-            // Anything found against a GPU is certain, and so comes first.
+            // A problem with a GPU is certain, so it comes before this caveat.
             let is_healthy = self.gpus.iter().all(|gpu| gpu.verdict == Verdict::Healthy);
             document.0.insert(usize::from(!is_healthy), Block::Verdict(Verdict::CannotTell, text));
         }
@@ -52,7 +52,7 @@ impl Render for Check {
     }
 }
 
-/// With several GPUs, the worst verdict and a line for each.
+/// With several GPUs, adds the worst verdict and a row for each GPU.
 pub fn overview(check: &Check, document: &mut Document) {
     let Some(worst) =
         check.gpus.iter().map(|gpu| gpu.verdict).max().filter(|_| check.gpus.len() > 1)
@@ -141,7 +141,7 @@ pub fn details(check: &Check, gpu: &GpuCheck, document: &mut Document) {
     let callout =
         |finding: &Finding| Callout { verdict: finding.verdict(), message: message(finding) };
     let mut findings: Vec<_> = gpu.findings.iter().map(callout).collect();
-    // The verdict has already said it.
+    // The verdict has already given this finding's headline.
     if let Summary::Problem(_) = gpu.summary {
         findings[0].message.headline.clear();
     }

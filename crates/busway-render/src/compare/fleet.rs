@@ -19,11 +19,11 @@ impl Render for Fleet {
     fn document(&self) -> Document {
         let mut document = Document::default();
         let machines = counted(self.groups.iter().map(|group| group.machines).sum(), "machine");
-        let mut odd: Vec<_> = self.outliers.iter().map(|outlier| &outlier.file).collect();
-        odd.dedup();
+        let mut outlier_files: Vec<_> = self.outliers.iter().map(|outlier| &outlier.file).collect();
+        outlier_files.dedup();
         let incomplete = incomplete(self);
         let kinds = counted(self.groups.len(), "kind");
-        document.0.push(match odd.len() {
+        document.0.push(match outlier_files.len() {
             0 if !incomplete.is_empty() => Block::Verdict(
                 Verdict::CannotTell,
                 format!(
@@ -37,7 +37,7 @@ impl Render for Fleet {
             ),
             1 => Block::Verdict(
                 Verdict::Faulty,
-                format!("{} stands out among {machines}, in {kinds} of hardware.", odd[0]),
+                format!("{} stands out among {machines}, in {kinds} of hardware.", outlier_files[0]),
             ),
             count => Block::Verdict(
                 Verdict::Faulty,

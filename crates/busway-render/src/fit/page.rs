@@ -1,4 +1,4 @@
-//! What `busway fit` shows.
+//! A model's fit as a document.
 
 use busway_analysis::{
     Verdict,
@@ -12,7 +12,7 @@ use crate::{
     format::{counted, or_blank, percent},
 };
 
-/// Rows of a curve that its table shows, besides the best.
+/// A curve's table shows this many evenly spaced steps, and the best point.
 const STEPS: usize = 6;
 
 fn gib(bytes: Bytes) -> String {

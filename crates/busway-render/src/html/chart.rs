@@ -9,7 +9,7 @@ const LEFT: f64 = 50.0;
 const RIGHT: f64 = 450.0;
 const TOP: f64 = 12.0;
 const BOTTOM: f64 = 250.0;
-const MOST_TICKS: usize = 12;
+const MAX_TICKS: usize = 12;
 
 /// An axis, fitted to its values.
 struct Scale {
@@ -26,7 +26,7 @@ fn step_for(top: f64) -> f64 {
 }
 
 impl Axis {
-    /// Of a logarithmic axis.
+    /// The base, if the axis is logarithmic.
     fn base(self) -> Option<f64> {
         match self {
             Self::Sizes => Some(32.0),
@@ -61,16 +61,16 @@ impl Scale {
         let Some(base) = axis.base() else {
             let (top, step) = (most * 1.08, step_for(most * 1.08));
             let ticks = (0..=(top / step) as usize)
-                .take(MOST_TICKS)
+                .take(MAX_TICKS)
                 .map(|index| index as f64 * step)
                 .collect();
             return Self { axis, ends: [0.0, top], ticks };
         };
-        // Out to a tick on either side, so that a lone point has an axis.
+        // The axis extends to a tick on each side, so that it has a length even with one point.
         let low = (least.min(most).log(base) + 1e-9).floor();
         let high = (most.log(base) - 1e-9).ceil().max(low + 1.0);
         let ticks =
-            (low as i32..=high as i32).take(MOST_TICKS).map(|power| base.powi(power)).collect();
+            (low as i32..=high as i32).take(MAX_TICKS).map(|power| base.powi(power)).collect();
         Self { axis, ends: [low, high], ticks }
     }
 
@@ -101,11 +101,12 @@ pub fn rate_against_size(chart: &Chart) -> Markup {
 
 pub fn draw(plot: &Plot) -> Markup {
     let points = || plot.lines.iter().chain(&plot.limits).flat_map(|line| &line.1);
-    let (across, up) = (
+    let (x_scale, y_scale) = (
         Scale::new(plot.x, points().map(|point| point[0])),
         Scale::new(plot.y, points().map(|point| point[1])),
     );
-    let (x, y) = (|value| across.place(value, LEFT, RIGHT), |value| up.place(value, BOTTOM, TOP));
+    let (x, y) =
+        (|value| x_scale.place(value, LEFT, RIGHT), |value| y_scale.place(value, BOTTOM, TOP));
     let corners = |points: &[[f64; 2]]| html! { @for &[a, b] in points { (x(a)) "," (y(b)) " " } };
     let x_name = match plot.x {
         Axis::Powers(name, _) | Axis::FromZero(name) => Some(name),
@@ -118,11 +119,11 @@ pub fn draw(plot: &Plot) -> Markup {
             @for limit in &plot.limits { span.key.dashed { (limit.0) } }
         }
         svg viewBox={ "0 0 475 " (if x_name.is_some() { 292 } else { 275 }) } role="img" aria-label=(plot.title) {
-            @for &tick in &up.ticks {
+            @for &tick in &y_scale.ticks {
                 line.grid x1=(LEFT) x2=(RIGHT) y1=(y(tick)) y2=(y(tick)) {}
                 text x=(LEFT - 6.0) y=(y(tick) + 4.0) text-anchor="end" { (plot.y.tick(tick)) }
             }
-            @for &tick in &across.ticks { text x=(x(tick)) y=(BOTTOM + 18.0) text-anchor="middle" { (plot.x.tick(tick)) } }
+            @for &tick in &x_scale.ticks { text x=(x(tick)) y=(BOTTOM + 18.0) text-anchor="middle" { (plot.x.tick(tick)) } }
             @if let Some(name) = x_name { text x=((LEFT + RIGHT) / 2.0) y=(BOTTOM + 36.0) text-anchor="middle" { (name) } }
             @for limit in &plot.limits { polyline.ceiling points=(corners(&limit.1)) {} }
             @for (index, (name, points)) in plot.lines.iter().enumerate() {

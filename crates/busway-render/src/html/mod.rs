@@ -64,11 +64,11 @@ fn finding(Callout { verdict, message }: &Callout) -> Markup {
     } }
 }
 
-/// Once at the scale of the longest, which is the point; then without it, so that the rest can be read.
+/// Draws all the bars to one scale, and then the short ones again so that they can be read.
 fn bars(all: &[Bar]) -> Markup {
-    let reach = |bar: &Bar| bar.value.0.max(bar.limit.map_or(0.0, |limit| limit.0));
+    let length = |bar: &Bar| bar.value.0.max(bar.limit.map_or(0.0, |limit| limit.0));
     let draw = |caption: &str, bars: &[&Bar]| {
-        let scale = bars.iter().copied().map(reach).fold(f64::MIN_POSITIVE, f64::max);
+        let scale = bars.iter().copied().map(length).fold(f64::MIN_POSITIVE, f64::max);
         let width = |value: f64| format!("width:{:.2}%", 100.0 * value / scale);
         html! { figure { figcaption { (caption) } .bars { @for bar in bars {
             span { (bar.label) }
@@ -80,10 +80,10 @@ fn bars(all: &[Bar]) -> Markup {
             small { (bar.note) }
         } } } }
     };
-    let longest = all.iter().map(reach).fold(0.0, f64::max);
-    let dwarfed: Vec<_> = all.iter().filter(|bar| reach(bar) < longest / 4.0).collect();
+    let longest = all.iter().map(length).fold(0.0, f64::max);
+    let short: Vec<_> = all.iter().filter(|bar| length(bar) < longest / 4.0).collect();
     html! {
         (draw("Measured, and its limit, drawn to scale", &all.iter().collect::<Vec<_>>()))
-        @if dwarfed.len() > 1 { (draw("The short bars, enlarged", &dwarfed)) }
+        @if short.len() > 1 { (draw("The short bars, enlarged", &short)) }
     }
 }

@@ -10,9 +10,9 @@ use crate::{
 
 pub const WITHOUT_IDLE_TIME: &str = "Counters stop the GPU after each kernel, so idle time is left out. For the host and for overlap, record without them.";
 
-const MOST_ROWS: usize = 10;
-const MOST_CHARTS: usize = 3;
-const LONGEST_NAME: usize = 32;
+const MAX_ROWS: usize = 10;
+const MAX_CHARTS: usize = 3;
+const MAX_NAME_CHARS: usize = 32;
 
 fn flow(bytes: u64, share: Option<f64>) -> Flow {
     let of_bandwidth = or_blank(share.map(|share| format!(" ({})", percent(share))));
@@ -27,11 +27,11 @@ fn flows(traffic: Traffic) -> [Flow; 2] {
 }
 
 fn shortened(name: &str) -> String {
-    // Of a C++ name, the namespaces and the template's arguments say the least.
+    // The namespaces and template arguments are the least informative parts of a C++ name.
     let head =
         name.split('<').next().unwrap_or(name).rsplit("::").next().filter(|head| !head.is_empty());
-    let name = head.filter(|_| name.chars().count() > LONGEST_NAME).unwrap_or(name);
-    truncated(name, LONGEST_NAME)
+    let name = head.filter(|_| name.chars().count() > MAX_NAME_CHARS).unwrap_or(name);
+    truncated(name, MAX_NAME_CHARS)
 }
 
 fn sectors(kernel: &KernelTraffic) -> Option<String> {
@@ -57,13 +57,13 @@ fn chart(buffers: &Buffers, kernel: &KernelTraffic, title: &str) -> Block {
     let system = Memory {
         name: "System memory",
         note: format!("over a link of {}", buffers.bandwidths.system),
-        asked: flows(kernel.system),
+        requested: flows(kernel.system),
         served: flows(kernel.system),
     };
     let device = Memory {
         name: "Device memory",
         note: or_blank(buffers.bandwidths.device),
-        asked: flows(kernel.device),
+        requested: flows(kernel.device),
         served: kernel.dram.map_or_else(unknown, flows),
     };
     Block::Memories(Box::new(MemoryChart {
@@ -86,10 +86,10 @@ pub fn add(document: &mut Document, buffers: &Buffers) {
     let has_several = buffers.kernels.len() > 1;
     let total = Some(&buffers.total).filter(|_| has_several);
     document.0.extend(total.map(|total| chart(buffers, total, "All kernels")));
-    let longest = buffers.kernels.iter().take(MOST_CHARTS);
+    let longest = buffers.kernels.iter().take(MAX_CHARTS);
     document.0.extend(longest.map(|kernel| chart(buffers, kernel, &kernel.name)));
 
-    let shown = || total.into_iter().chain(buffers.kernels.iter().take(MOST_ROWS));
+    let shown = || total.into_iter().chain(buffers.kernels.iter().take(MAX_ROWS));
     document
         .table(&["kernel", "memory", "loaded", "stored", "both"], shown().flat_map(traffic_rows));
     let sectors_title = match buffers.total.request {
@@ -108,7 +108,7 @@ pub fn add(document: &mut Document, buffers: &Buffers) {
             ]
         }),
     );
-    if buffers.kernels.len() > MOST_ROWS {
+    if buffers.kernels.len() > MAX_ROWS {
         document
             .sentence(format!("The JSON has all {}.", counted(buffers.kernels.len(), "kernel")));
     }

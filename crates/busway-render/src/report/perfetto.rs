@@ -33,7 +33,7 @@ struct Tracks {
 }
 
 impl Tracks {
-    /// The first that is free, or else `new`.
+    /// Takes the first free track, or else the track `new`.
     fn take(&mut self, start: i64, end: i64, new: usize) -> usize {
         while let Some(&Reverse((_, track))) =
             self.busy_until.peek().filter(|next| next.0.0 <= start)

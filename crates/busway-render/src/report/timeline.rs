@@ -1,4 +1,4 @@
-//! A trace as lanes, merged where it must be to stay small.
+//! Builds a trace's timeline, merging spans where needed to keep the page small.
 
 use std::collections::BTreeMap;
 
@@ -13,10 +13,10 @@ use crate::{
 };
 
 /// At up to 30 characters each, these and the labels keep a page under 10 MB.
-const MOST_SPANS: usize = 200_000;
-const MOST_LABELS: usize = 4_000;
+const MAX_SPANS: usize = 200_000;
+const MAX_LABELS: usize = 4_000;
 const LABEL_CHARACTERS: usize = 100;
-const MOST_LANES: usize = 256;
+const MAX_LANES: usize = 256;
 
 pub const LANES: [&str; 5] = ["host to GPU", "GPU to host", "kernels", "GPU to GPU", "other"];
 
@@ -51,17 +51,18 @@ impl Timeline {
         trace.activities.iter().for_each(|activity| {
             by_lane.entry((activity.device, lane_of(activity))).or_default().push(activity)
         });
-        let most = MOST_SPANS / by_lane.len().clamp(1, MOST_LANES);
+        let most = MAX_SPANS / by_lane.len().clamp(1, MAX_LANES);
 
-        let (mut labels, mut label_places) = (vec!["several".to_owned()], BTreeMap::new());
+        let (mut labels, mut label_indexes) = (vec!["several".to_owned()], BTreeMap::new());
         let mut lanes = Vec::new();
-        for ((device, kind), activities) in by_lane.into_iter().take(MOST_LANES) {
-            // What starts within one grain of a span joins it.
-            let grain = if activities.len() > most { span / most as i64 + 1 } else { 0 };
+        for ((device, kind), activities) in by_lane.into_iter().take(MAX_LANES) {
+            // An activity that starts within `resolution` of a span's start is merged into it.
+            let resolution = if activities.len() > most { span / most as i64 + 1 } else { 0 };
             let mut spans: Vec<Span> = Vec::new();
             for activity in activities {
                 let (start, end) = (activity.start - origin, activity.end - origin);
-                if let Some(last) = spans.last_mut().filter(|last| start - last.start < grain) {
+                if let Some(last) = spans.last_mut().filter(|last| start - last.start < resolution)
+                {
                     *last = Span {
                         end: last.end.max(end),
                         idle: last.idle + (start - last.end).max(0),
@@ -70,14 +71,14 @@ impl Timeline {
                     };
                     continue;
                 }
-                let label = match labels.len() < MOST_LABELS {
-                    true => {
-                        *label_places.entry(label_of(trace, activity)).or_insert_with_key(|label| {
+                let label = match labels.len() < MAX_LABELS {
+                    true => *label_indexes.entry(label_of(trace, activity)).or_insert_with_key(
+                        |label| {
                             labels.push(label.clone());
                             labels.len() - 1
-                        })
-                    }
-                    false => label_places.get(&label_of(trace, activity)).copied().unwrap_or(0),
+                        },
+                    ),
+                    false => label_indexes.get(&label_of(trace, activity)).copied().unwrap_or(0),
                 };
                 spans.push(Span { start, end, idle: 0, label });
             }

@@ -8,7 +8,7 @@ use super::{
     context::Context,
     finding::{DeviceMemory, Finding, FindingKind, Kernels, Remedy, Rereads, ZeroCopy},
 };
-use crate::report::buffers::Measured;
+use crate::report::buffers::LaunchTotals;
 
 /// A kernel is memory-bound from this share of the peak bandwidth of device memory.
 const MEMORY_BOUND_SHARE: f64 = 0.6;
@@ -18,7 +18,7 @@ const MIN_REREAD_RATIO: f64 = 1.5;
 /// The launches that one change would speed up.
 struct Affected<'a> {
     launches: Vec<&'a CountedLaunch>,
-    sum: Measured,
+    sum: LaunchTotals,
     kernels: Kernels,
     saving_ns: i64,
     sites: Vec<String>,
@@ -35,7 +35,7 @@ fn affected<'a>(
     let all = context.trace.counted.iter().flatten();
     let (launches, savings): (Vec<_>, Vec<_>) =
         all.map(|launch| (launch, saving(launch))).filter(|pair| pair.1 > 0).unzip();
-    let sum = launches.iter().copied().map(Measured::from).reduce(Measured::plus)?;
+    let sum = launches.iter().copied().map(LaunchTotals::from).reduce(LaunchTotals::plus)?;
     let costliest = |key: fn(&&CountedLaunch) -> _| {
         context.costliest(launches.iter().map(key).zip(savings.iter().copied()))
     };
@@ -64,14 +64,14 @@ fn zero_copy(context: &Context<'_>) -> Option<Finding> {
     let within_launch = launches
         .iter()
         .filter_map(|&launch| {
-            reread_ratio(Measured::from(launch).system()[0], launch.allocated.system)
+            reread_ratio(LaunchTotals::from(launch).system()[0], launch.allocated.system)
         })
         .reduce(f64::max);
     let across_launches = reread_ratio(system.loaded_bytes, pinned);
     let to_copy = if pinned > 0 { system.bytes.min(pinned) } else { system.bytes };
     let kind = FindingKind::ZeroCopy(ZeroCopy {
         kernels,
-        is_uncoalesced: sum.system_scattering().is_some(),
+        is_uncoalesced: sum.system_line_usage().is_some(),
         rereads: within_launch
             .map(Rereads::WithinLaunch)
             .or(across_launches.map(Rereads::AcrossLaunches)),
@@ -82,13 +82,13 @@ fn zero_copy(context: &Context<'_>) -> Option<Finding> {
 
 /// What would help a memory-bound launch, and the share of its time that would remain.
 fn remedy(context: &Context<'_>, launch: &CountedLaunch) -> Option<(Remedy, f64)> {
-    let measured = Measured::from(launch);
+    let measured = LaunchTotals::from(launch);
     let [read, written] = measured.dram()?.map(|bytes| bytes as f64);
     let share = (read + written) / launch.duration as f64 / context.bandwidths.device?.0;
     if share < MEMORY_BOUND_SHARE || context.bandwidths.saving_if_resident(launch) > 0 {
         return None;
     }
-    Some(match (measured.device_scattering(), reread_ratio(read as u64, launch.allocated.device)) {
+    Some(match (measured.device_line_usage(), reread_ratio(read as u64, launch.allocated.device)) {
         (Some(used), _) => (Remedy::Coalesce, (read * used + written) / (read + written)),
         (_, Some(ratio)) => (Remedy::Reuse, (read / ratio + written) / (read + written)),
         _ => (Remedy::NarrowTypes, 0.5),
