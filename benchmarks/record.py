@@ -169,7 +169,7 @@ def contents(folder: Path) -> Rows:
     recorded(folder / "refilled.busway", "--contents", *PROGRAM, "refilled")
     answer = report(folder / "refilled.busway")
     waste = {found["id"]: found["evidence"] for found in answer["findings"]}
-    expected = "Round trips: 839 MB came down and went up again."
+    expected = "Round trips: 839 MB went device-to-host (D2H) and then back to a GPU."
     yield (
         f"a pinned buffer that its stream rewrites | {answer['contents']}; "
         f"{waste.get('round-trip')} {waste.get('repeated-upload', '')} | {expected}",

@@ -54,7 +54,7 @@ impl Llm {
             cached_values: Self::USUAL_CACHED_VALUES,
             window: None,
         };
-        let mut assumed = format!("equal layers, {BITS} bits a weight, 8 KV heads of 128");
+        let mut assumed = format!("equal layers, {BITS} bits per weight, 8 KV heads of 128");
         assumed.extend(experts.map(|_| ", 95% of the file in experts"));
         Self {
             name: format!("A model of {bytes}"),

@@ -149,7 +149,7 @@ pub fn parse_speed(text: &str) -> Parsed<f64> {
     let (value, unit) = quantity(text, "24.7")?;
     match unit.to_lowercase().as_str() {
         "" | "t/s" | "tok/s" | "token/s" | "tokens/s" | "tps" => Ok(value),
-        _ => fail(format!("write tokens a second, such as {value}")),
+        _ => fail(format!("write tokens per second, such as {value}")),
     }
 }
 

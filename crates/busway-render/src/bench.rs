@@ -68,8 +68,8 @@ fn curves(bench: &Bench, gpu: &GpuCheck, document: &mut Document) {
         return;
     }
     curves.sort_by_key(|curve| catalogue_order(&curve.key.case));
-    document.heading("Rate against size, by wall time");
-    for (title, prefix) in [("Up: host to GPU", "up/"), ("Down: GPU to host", "down/")] {
+    document.heading("Throughput by copy size, from wall time");
+    for (title, prefix) in [("Host-to-device (H2D)", "up/"), ("Device-to-host (D2H)", "down/")] {
         let line = |curve: &&Curve| {
             let points =
                 curve.points.iter().filter_map(|point| Some((point.bytes, point.wall_rate()?)));
@@ -80,7 +80,7 @@ fn curves(bench: &Bench, gpu: &GpuCheck, document: &mut Document) {
             document.0.push(Block::Chart(Chart {
                 title: title.to_owned(),
                 limit: gpu.link.map(|link| link.rate()),
-                limit_name: "line rate",
+                limit_name: "PCIe bandwidth",
                 lines,
             }));
         }
@@ -106,12 +106,12 @@ fn curves(bench: &Bench, gpu: &GpuCheck, document: &mut Document) {
         row("smallest copy".to_owned(), &|curve| {
             or_blank(curve.points.first().map(|point| point.wall.median))
         }),
-        row("half rate at".to_owned(), &|curve| {
+        row("half of peak at".to_owned(), &|curve| {
             or_blank(curve.half_rate_size.map(|size| size.binary()))
         }),
         row("fitted latency".to_owned(), &|curve| or_blank(curve.model.map(|model| model.latency))),
-        row("fitted rate".to_owned(), &|curve| or_blank(curve.model.map(|model| model.rate))),
-        row("worst misfit".to_owned(), &|curve| {
+        row("fitted throughput".to_owned(), &|curve| or_blank(curve.model.map(|model| model.rate))),
+        row("worst fit error".to_owned(), &|curve| {
             or_blank(curve.model.map(|model| percent(model.worst_error)))
         }),
     ];
@@ -149,11 +149,11 @@ fn largest_sizes(bench: &Bench, gpu: Option<usize>, document: &mut Document) {
         ];
         let sum = result.key.case.strip_prefix("both/down/").and_then(|kind| {
             let sum = Rate(rate_of(&format!("both/up/{kind}"))?.0 + result.rate()?.0);
-            Some(vec!["  both ways together".to_owned(), String::new(), sum.to_string()])
+            Some(vec!["  both directions together".to_owned(), String::new(), sum.to_string()])
         });
         [row].into_iter().chain(sum)
     });
-    document.table(&["", "size", "rate", "GPU time", "wall time", "spread"], rows);
+    document.table(&["", "size", "throughput", "GPU time", "wall time", "spread"], rows);
 }
 
 fn peer_matrices(bench: &Bench, document: &mut Document) {

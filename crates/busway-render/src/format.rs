@@ -40,7 +40,11 @@ pub fn truncated(name: &str, max_chars: usize) -> String {
 
 /// Names the copies between host and device in one direction.
 pub fn copies_in(direction: Direction) -> &'static str {
-    if direction == Direction::Up { "uploads" } else { "downloads" }
+    if direction == Direction::Up {
+        "host-to-device (H2D) copies"
+    } else {
+        "device-to-host (D2H) copies"
+    }
 }
 
 pub fn times_as_fast(before: i64, after: i64) -> String {

@@ -28,18 +28,21 @@ impl Render for RoundTrip {
         let trip = format!("{} to the {} and back", self.bytes, self.gpu);
         let gains = speed_up(&self.engine) >= CLEAR_GAIN;
         document.sentence(if gains {
-            format!("busway moved {trip} {:.1}× as fast as a plain copy.", speed_up(&self.engine))
+            format!(
+                "busway moved {trip} {:.1}× as fast as plain cudaMemcpy.",
+                speed_up(&self.engine)
+            )
         } else {
-            format!("busway moved {trip} no faster than a plain copy.")
+            format!("busway moved {trip} no faster than plain cudaMemcpy.")
         });
         let routes = [
-            ("plain", &self.plain),
+            ("plain cudaMemcpy", &self.plain),
             ("busway", &self.engine),
-            ("the link's limit (pinned)", &self.pinned),
+            ("pinned (the PCIe limit)", &self.pinned),
         ];
-        document.table(&["", "up", "down", "round trip", "speed-up"], routes.map(row));
+        document.table(&["", "H2D", "D2H", "round trip", "speed-up"], routes.map(row));
         document.sentence(format!(
-            "Medians of {} trips, every byte checked. Plain and busway download into new memory.",
+            "Medians of {} round trips, with every byte checked. Except with pinned memory, the device-to-host (D2H) copy goes into a new allocation.",
             self.plain.up.samples
         ));
         if let Some(reason) = &self.engine_bypass {

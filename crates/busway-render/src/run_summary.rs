@@ -12,8 +12,8 @@ impl Render for RunSummary {
         let mut document = Document::default();
         let taken = &self.taken_over;
         let kinds = [
-            ("uploads", taken.uploads),
-            ("downloads", taken.downloads),
+            ("host-to-device (H2D)", taken.uploads),
+            ("device-to-host (D2H)", taken.downloads),
             ("memcpy to or from pinned memory", taken.host_copies),
             ("memset of fresh buffers", taken.host_fills),
         ];
@@ -46,7 +46,7 @@ impl Render for RunSummary {
             vec![kind.to_owned(), copies.count.to_string(), copies.bytes.to_string(), rate(copies)]
         };
         document.table(
-            &["taken over", "copies", "bytes", "rate"],
+            &["taken over", "copies", "bytes", "throughput"],
             kinds.into_iter().filter(|kind| kind.1.count.0 > 0).map(row),
         );
         document.table(
@@ -58,7 +58,7 @@ impl Render for RunSummary {
 
         if self.unknown_entry_points.0 > 0 {
             document.sentence(
-                "This driver handed out copy functions that busway does not know. Copies through \
+                "This driver returned copy functions that busway does not know. Copies through \
                  them ran unchanged, and are not counted.",
             );
         }
@@ -121,9 +121,9 @@ mod tests {
         let expected = "\
 busway took over 1,203 copies: 10.0 GB at 40.0 GB/s.
 
-  taken over   copies     bytes        rate
-  uploads       1,200   8.00 GB   50.0 GB/s
-  downloads         3   2.00 GB   22.2 GB/s
+  taken over             copies     bytes   throughput
+  host-to-device (H2D)    1,200   8.00 GB    50.0 GB/s
+  device-to-host (D2H)        3   2.00 GB    22.2 GB/s
 
   left alone          copies   bytes
   too small to gain       40   160 B

@@ -49,7 +49,7 @@ fn block_text(block: &Block) -> String {
             let rows = steps.iter().map(|step| {
                 vec![step.link.clone(), format!("to {}", step.port), step.note.clone()]
             });
-            table(&["link", "from the GPU up", ""].map(str::to_owned), &rows.collect::<Vec<_>>())
+            table(&["link", "towards the CPU", ""].map(str::to_owned), &rows.collect::<Vec<_>>())
         }
         Block::Chart(_) | Block::Plot(_) | Block::Timeline(_) | Block::Memories(_) => String::new(),
     }

@@ -12,7 +12,7 @@ fn columns(cells: [&str; 8]) -> String {
 }
 
 pub fn header() -> String {
-    columns(["time", "GPU", "up", "link", "down", "link", "busy", "state"])
+    columns(["time", "GPU", "H2D", "PCIe", "D2H", "PCIe", "busy", "state"])
 }
 
 pub fn line(traffic: &Traffic) -> String {

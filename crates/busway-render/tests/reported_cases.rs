@@ -264,7 +264,7 @@ fn replays_count_as_a_rate() {
         machine(&["gen3x16", "gen3x16"])
             .with(|machine| machine.gpus[0].replays = Some(Counter { total, rise }))
     };
-    expect(&with_replays(40, 20), None, Faulty, &["replays"], &["600 packets a minute, where 8"]);
+    expect(&with_replays(40, 20), None, Faulty, &["replays"], &["600 packets per minute, where 8"]);
     expect(&with_replays(40, 1), None, Healthy, &[], &[]);
     expect(&with_replays(90_000, 0), None, Healthy, &["past-errors"], &[]);
 }
@@ -310,7 +310,7 @@ fn a_virtual_machine_is_judged_by_its_rate() {
         None,
         Healthy,
         &["hidden-path"],
-        &["out of sight"],
+        &["not visible"],
     );
     assert_eq!(gpu.path.ceiling, None);
     expect(
@@ -357,8 +357,8 @@ fn gen3() -> Machine {
 }
 
 #[test]
-fn thirty_two_counts_both_directions() {
-    expect(&gen3(), figure("11.8GB/s", None), Healthy, &["both-directions"], &["sold as 32 GB/s"]);
+fn the_advertised_bandwidth_counts_both_directions() {
+    expect(&gen3(), figure("11.8GB/s", None), Healthy, &["both-directions"], &["advertised as 32 GB/s"]);
 }
 
 #[test]
@@ -385,9 +385,9 @@ fn the_memory_bus_is_the_wrong_ceiling_for_a_copy() {
         figure("1.8GB/s", None),
         CannotTell,
         &["wrong-ceiling"],
-        &["131.2 GB/s", "crosses PCIe", "pageable"],
+        &["131.2 GB/s", "limited by PCIe bandwidth", "pageable"],
     );
-    expect(&card, figure("110GB/s", None), Healthy, &[], &["84% of device memory"]);
+    expect(&card, figure("110GB/s", None), Healthy, &[], &["84% of the device memory"]);
     expect(&card, figure("30GB/s", Some(Memory::Device)), Limited, &["slow-device-memory"], &[]);
 }
 

@@ -128,7 +128,7 @@ fn a_typed_figure_needs_no_gpu_and_is_echoed() {
     );
     assert!(
         printed(on_stdin("check --machine - --rate 12GB/s", DUMP))
-            .starts_with("Cannot tell. 12.0 GB/s one way is impossible on Gen3 x8")
+            .starts_with("Cannot tell. 12.0 GB/s in one direction is impossible on Gen3 x8")
     );
 }
 

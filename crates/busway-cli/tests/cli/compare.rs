@@ -36,7 +36,7 @@ fn two_machines_get_the_cause_of_their_difference() {
     let compare = |files| {
         printed(busway_with(&format!("compare {files}")).current_dir(&dir).output().unwrap())
     };
-    assert!(compare("a.json again.json").starts_with("The links and their rates agree."));
+    assert!(compare("a.json again.json").starts_with("The links and their throughput agree."));
     let answer = compare("a.json b.json");
     let first_line = answer.lines().next().unwrap();
     assert!(

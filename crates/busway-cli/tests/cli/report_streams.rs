@@ -62,8 +62,8 @@ fn overlap_is_not_called_worthless_where_the_two_ways_could_hide_each_other() {
         }));
         printed(busway_with("report").arg(file.path()).output().unwrap())
     };
-    assert!(said([UP, UP]).contains("Overlap is worthless"));
-    assert!(said([UP, DOWN]).contains("only by copying both ways at once"));
+    assert!(said([UP, UP]).contains("Overlap would gain almost nothing"));
+    assert!(said([UP, DOWN]).contains("only by running H2D and D2H copies at once"));
 }
 
 #[test]
@@ -76,6 +76,6 @@ fn uploads_that_could_overlap_the_host_are_a_finding() {
         [call, copy]
     }));
     let said = printed(busway_with("report").arg(file.path()).output().unwrap());
-    assert!(said.contains("take turns with the host's own work"), "{said}");
+    assert!(said.contains("run in series with the host's own work"), "{said}");
     assert!(!said.contains("worthless") && !said.contains("both ways"), "{said}");
 }

@@ -4,7 +4,7 @@ use busway_analysis::gate::{GateFailure, GpuFailure, UnknownGate};
 
 use crate::message::Describe;
 
-const PARTIAL: &str = "no gate passes on part of a machine.";
+const PARTIAL: &str = "no gate passes on a partly checked machine.";
 
 impl Describe for GateFailure {
     fn describe(&self) -> String {

@@ -42,7 +42,7 @@ impl Render for Check {
         if !self.omissions.is_empty() {
             let omissions = self.omissions.join(" ");
             let text =
-                format!("Cannot tell of the whole machine. {omissions} Give the whole dump.");
+                format!("Cannot tell for the whole machine. {omissions} Give the whole dump.");
             // A problem with a GPU is certain, so it comes before this caveat.
             let is_healthy = self.gpus.iter().all(|gpu| gpu.verdict == Verdict::Healthy);
             document.0.insert(usize::from(!is_healthy), Block::Verdict(Verdict::CannotTell, text));
@@ -122,7 +122,7 @@ pub fn details(check: &Check, gpu: &GpuCheck, document: &mut Document) {
             let link = if steps.is_empty() { link.to_string() } else { "unknown".to_owned() };
             steps.push(Step {
                 link,
-                port: "ports out of sight".to_owned(),
+                port: "hidden ports".to_owned(),
                 note: String::new(),
                 is_narrowest: false,
             });
@@ -136,7 +136,11 @@ pub fn details(check: &Check, gpu: &GpuCheck, document: &mut Document) {
     if !bars.is_empty() {
         document.0.push(Block::Bars(bars));
     } else if let Some(link) = gpu.link {
-        document.sentence(format!("{link}: {} = {} each way.", link.formula(), link.rate()));
+        document.sentence(format!(
+            "{link}: {} = {} of PCIe bandwidth in each direction.",
+            link.formula(),
+            link.rate()
+        ));
     }
     let callout =
         |finding: &Finding| Callout { verdict: finding.verdict(), message: message(finding) };
@@ -164,7 +168,7 @@ fn step(hop: &Hop, has_choice: bool) -> Step {
             hop.port
                 .capability
                 .filter(|&port| Some(port) != hop.best)
-                .map(|port| format!("the port can do {port}")),
+                .map(|port| format!("the port supports {port}")),
             hop.state.filter(|&state| Some(state) != hop.best).map(|state| format!("now {state}")),
             errors.map(|errors| counted(errors as usize, "error")),
         ],

@@ -11,13 +11,13 @@ impl Describe for Summary {
             Self::Problem(ref finding) => message(finding).headline,
             Self::DeviceMemory { rate, bus } => {
                 format!(
-                    "{rate} is {} of device memory's {}.",
+                    "{rate} is {} of the device memory bandwidth, {}.",
                     percent(rate.0 / bus.rate().0),
                     bus.rate()
                 )
             }
             Self::SharesHostMemory => {
-                "The GPU shares the host's memory, so copies do not cross PCIe.".to_owned()
+                "The GPU shares the host's memory, so copies do not use PCIe.".to_owned()
             }
             Self::Throughput { rate, link, is_figure } => {
                 let [low, high] = link.healthy_rates();
@@ -28,19 +28,21 @@ impl Describe for Summary {
                 };
                 let usual = if rate < low {
                     format!(
-                        "That is under the usual {low} to {high}, but too near to point to a fault."
+                        "That is below the usual {low} to {high}, but too close to indicate a fault."
                     )
                 } else {
                     format!("Expect {low} to {high}.")
                 };
                 let (share, bandwidth) = (percent(link.share_of(rate)), link.rate());
-                format!("{subject} {share} of {link}'s {bandwidth} each way. {usual}")
+                format!(
+                    "{subject} {share} of {link}'s {bandwidth} of PCIe bandwidth in each direction. {usual}"
+                )
             }
             Self::BestLink { link, is_trained } => {
                 let [low, high] = link.healthy_rates();
                 let verb = if is_trained { "runs at" } else { "can train to" };
                 format!(
-                    "The link {verb} {link}, the best that the card can do. Expect {low} to {high} from pinned copies."
+                    "The link {verb} {link}, the card's maximum. Expect {low} to {high} from pinned copies."
                 )
             }
             Self::NothingFound => "Nothing wrong was found.".to_owned(),

@@ -19,7 +19,7 @@ pub fn explanation(comparison: &Comparison) -> Vec<String> {
     if sentences.is_empty() {
         let agreement = match (comparison.changes.len(), comparison.unchanged_cases) {
             (0, 0) => "The links and their verdicts agree. There are no measurements in common.",
-            (0, _) => "The links and their rates agree.",
+            (0, _) => "The links and their throughput agree.",
             _ => {
                 "The links agree, so the differences below come from the host, the GPU itself or the software."
             }
@@ -38,7 +38,7 @@ fn of_gpu(files: &[String; 2], gpu: &GpuComparison) -> String {
     match gpu.links {
         Some([first, second]) if first != second => {
             let ratio = second.rate().0 / first.rate().0;
-            parts.push(format!("The link is {second} in {second_file}, and {first} in {first_file}: {ratio:.2}× the line rate."));
+            parts.push(format!("The link is {second} in {second_file}, and {first} in {first_file}: {ratio:.2}× the PCIe bandwidth."));
         }
         Some([link, _]) if !parts.is_empty() => parts.push(format!("Both links are {link}.")),
         _ => {}

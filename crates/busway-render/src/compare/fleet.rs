@@ -71,7 +71,7 @@ impl Render for Fleet {
                 rate(cases::DOWN_PINNED),
             ]
         });
-        document.table(&["group", "CPU", "machines", "link", "pinned up", "pinned down"], groups);
+        document.table(&["group", "CPU", "machines", "link", "pinned H2D", "pinned D2H"], groups);
         document.table(&["not read in full", ""], incomplete.into_iter().map(Vec::from));
         document
     }

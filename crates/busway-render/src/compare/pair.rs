@@ -46,7 +46,7 @@ impl Render for Comparison {
         document.table(&["", first, second, "speed", ""], self.changes.iter().map(row));
         if self.unchanged_cases > 0 {
             document.sentence(format!(
-                "Within their noise: {}.",
+                "Unchanged within noise: {}.",
                 counted(self.unchanged_cases, "case")
             ));
         }

@@ -11,7 +11,7 @@ use crate::{
 pub fn answer(llm: &Llm) -> String {
     let usual = &llm.usual;
     format!(
-        "{} on {} reads {} tokens a second and writes {:.1}{}.",
+        "{} on {} prefills {} tokens per second and decodes {:.1}{}.",
         llm.model,
         llm.server,
         Count(usual.prefill_tok_per_s.round() as u64),
@@ -25,9 +25,9 @@ pub fn sections(llm: &Llm, document: &mut Document) {
     let point = |row: &Placement| Some([f64::from(row.times.gpu_layers?), row.decode_tok_per_s]);
     if llm.sweep.len() > 1 {
         document.0.push(Block::Plot(Plot {
-            title: "Decode, tokens a second".to_owned(),
+            title: "Decode, tokens per second".to_owned(),
             x: Axis::FromZero("layers on the GPU"),
-            y: Axis::FromZero("tokens a second"),
+            y: Axis::FromZero("tokens per second"),
             lines: vec![(llm.model.clone(), llm.sweep.iter().filter_map(point).collect())],
             lone_points: 0,
             limits: Vec::new(),
@@ -54,7 +54,7 @@ pub fn sections(llm: &Llm, document: &mut Document) {
         rows,
     );
     if llm.usual.vram_share.is_none() {
-        document.sentence("This server does not tell its load time or its share in VRAM. To compare layers, restart it with each -ngl.");
+        document.sentence("This server does not report its load time or its share in VRAM. To compare layers, restart it with each -ngl.");
     }
     let alone = llm.concurrency.first().map_or(1.0, |row| row.tok_per_s);
     let row = |row: &Concurrent| {

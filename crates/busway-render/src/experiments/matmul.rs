@@ -11,7 +11,7 @@ use crate::{
 pub fn answer(matmul: &Matmul, gpu: &str) -> String {
     let Row { times, idle_share, .. } = matmul.typical();
     format!(
-        "The {gpu} is idle for {} of a {}² matrix product's round trip: {} up, {} of compute and {} down.",
+        "The {gpu} is idle for {} of a {}² matrix product's round trip: {} host-to-device (H2D), {} of compute and {} device-to-host (D2H).",
         percent(*idle_share),
         times.size,
         times.up.median,
@@ -36,7 +36,7 @@ pub fn sections(matmul: &Matmul, document: &mut Document) {
     let products = matmul.products.iter().map(|row| cells(format!("{}²", row.times.size), row));
     let sum = matmul.sum.iter().map(|row| cells(format!("sum, {}²", row.times.size), row));
     document.table(
-        &["", "up", "compute", "down", "idle", "TFLOP/s", "on the CPU"],
+        &["", "H2D", "compute", "D2H", "idle", "TFLOP/s", "on the CPU"],
         products.chain(sum),
     );
     let mut compared =
@@ -73,7 +73,7 @@ fn roofline(matmul: &Matmul, document: &mut Document) {
         (least.min(row.flop_per_byte), most.max(row.flop_per_byte))
     });
     let ridge = |rate: Rate| 1e3 * roofs.tflop_per_s / rate.0;
-    let named = [("device memory", roofs.device), ("the link", roofs.link)];
+    let named = [("device memory", roofs.device), ("PCIe", roofs.link)];
     let named = || {
         named.into_iter().filter_map(|(name, rate)| Some((name, rate.filter(|rate| rate.0 > 0.0)?)))
     };
@@ -86,7 +86,7 @@ fn roofline(matmul: &Matmul, document: &mut Document) {
     };
     document.0.push(Block::Plot(Plot {
         title: "Roofline of the sum and the products, TFLOP/s".to_owned(),
-        x: Axis::Powers("FLOP a byte", 10.0),
+        x: Axis::Powers("FLOP per byte", 10.0),
         y: Axis::Powers("TFLOP/s", 10.0),
         lines: vec![
             line("resident", Strategy::Resident),
@@ -96,7 +96,7 @@ fn roofline(matmul: &Matmul, document: &mut Document) {
         lone_points: matmul.sum.iter().count(),
         limits: named().map(roof).collect(),
     }));
-    let peak = format!("FLOP a byte to reach {} TFLOP/s", teraflops(roofs.tflop_per_s));
+    let peak = format!("FLOP per byte to reach {} TFLOP/s", teraflops(roofs.tflop_per_s));
     let row = |(name, rate): (&str, Rate)| {
         vec![name.to_owned(), rate.to_string(), format!("{:.1}", ridge(rate))]
     };
@@ -132,5 +132,5 @@ fn strategies(matmul: &Matmul, document: &mut Document) {
             ["speed-up"].into_iter().chain(sizes.iter().map(String::as_str)).collect();
         document.table(&header, Strategy::ALL[1..].iter().map(row));
     }
-    document.sentence("Resident data never crosses, as on a machine with unified memory.");
+    document.sentence("Resident data is never copied, as on a machine with unified memory.");
 }

@@ -31,7 +31,7 @@ impl Render for Study {
             document.sentence("No experiment has a result.");
         }
         if let Some(link) = &self.link {
-            document.heading("The link");
+            document.heading("The PCIe link");
             document.0.extend(link.document().0);
         }
         self.matmul.iter().for_each(|found| matmul::sections(found, &mut document));

@@ -43,7 +43,7 @@ pub fn section(rows: &[Row], document: &mut Document) {
             line("double-buffered", |row| row.double_buffered_saving),
         ],
         lone_points: 0,
-        limits: vec![line("the most allowed", |row| row.most_saving)],
+        limits: vec![line("theoretical maximum", |row| row.most_saving)],
     }));
     let row = |row: &Row| {
         let times = &row.times;
@@ -65,7 +65,7 @@ pub fn section(rows: &[Row], document: &mut Document) {
             "saved",
             "double-buffered",
             "saved",
-            "the most allowed",
+            "theoretical maximum",
         ],
         rows.iter().map(row),
     );

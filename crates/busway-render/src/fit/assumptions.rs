@@ -16,7 +16,7 @@ impl Describe for Assumption {
         match self {
             Self::VramRate(rate) => format!("{rate} for VRAM (--vram-rate)"),
             Self::RamRate(rate) => format!("{rate} for RAM (--ram-rate)"),
-            Self::LinkRate(rate) => format!("{rate} for the link (--link)"),
+            Self::LinkRate(rate) => format!("{rate} for PCIe (--link)"),
         }
     }
 }
@@ -24,7 +24,7 @@ impl Describe for Assumption {
 impl Describe for ImplausibleSpeeds {
     fn describe(&self) -> String {
         format!(
-            "the measured speeds are over {} times off what this model and machine allow. Give tokens a second of decode, for this model",
+            "the measured speeds are over {} times off what this model and machine allow. Give this model's decode speed, in tokens per second",
             self.max_factor
         )
     }

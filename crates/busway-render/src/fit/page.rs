@@ -27,7 +27,7 @@ fn name_of(resource: Resource) -> &'static str {
     match resource {
         Resource::Vram => "VRAM",
         Resource::Ram => "RAM",
-        Resource::Link => "the link",
+        Resource::Link => "PCIe",
         Resource::Compute => "compute",
     }
 }
@@ -44,11 +44,11 @@ fn footnotes(model: Option<&Llm>, rig: &Rig, document: &mut Document) {
     if rig.is_wsl2 {
         document.0.push(Block::Verdict(
             Verdict::Limited,
-            "Under WSL2 the driver can spill VRAM into RAM unasked, so a model seems to fit and crawls. In the NVIDIA Control Panel, set the Sysmem Fallback Policy to prefer none.".to_owned(),
+            "Under WSL2 the driver can spill VRAM into RAM unasked, so a model seems to fit but runs slowly. In the NVIDIA Control Panel, set the Sysmem Fallback Policy to prefer none.".to_owned(),
         ));
     }
     document.sentence(format!(
-        "Speeds are predicted, from VRAM at {}, RAM at {} and a link of {}.",
+        "Speeds are predicted, from VRAM at {}, RAM at {} and PCIe at {}.",
         rig.vram_rate, rig.ram_rate, rig.link_rate
     ));
     let assumed = assumed(model, rig);
@@ -64,11 +64,11 @@ impl Render for Fit {
             (&self.best, &self.model.name, self.curve.last().unwrap_or(&self.best));
         let (needs, decode) = (gib(Bytes(all.vram_bytes)), speed(best.decode_tok_per_s));
         document.0.push(if self.fits {
-            Block::Verdict(Verdict::Healthy, format!("{name} fits: it needs {needs}, with {}. Predicted: {decode} tokens a second.", free_vram(&self.machine)))
+            Block::Verdict(Verdict::Healthy, format!("{name} fits: it needs {needs}, with {}. Predicted: {decode} tokens per second.", free_vram(&self.machine)))
         } else {
             let share = percent(self.spilled_bytes.0 as f64 / self.weights_bytes.0.max(1) as f64);
             let text = format!(
-                "{name} does not fit: it needs {needs}, with {}. {share} of its weights spill. Predicted: {decode} tokens a second, against {} if it fitted.",
+                "{name} does not fit: it needs {needs}, with {}. {share} of its weights spill. Predicted: {decode} tokens per second, against {} if it fitted.",
                 free_vram(&self.machine),
                 speed(all.decode_tok_per_s)
             );
@@ -96,7 +96,7 @@ impl Render for Fit {
             ways => format!("The most that would fit whole: {}.", ways.join(", or ")),
         });
         document.sentence(format!(
-            "Decode is bound by {}, and prefill by {}. Compute takes over from a batch of about {}. Loading takes about {} from the page cache, or {} from a disk of {DISK_RATE} GB/s.",
+            "Decode is bound by {}, and prefill by {}. Compute is the limit from a batch of about {}. Loading takes about {} from the page cache, or {} from a disk of {DISK_RATE} GB/s.",
             name_of(best.decode_bound_by),
             name_of(best.prefill_bound_by),
             Count(best.compute_bound_from_batch),
@@ -104,14 +104,14 @@ impl Render for Fit {
             Nanos(best.cold_load_ns)
         ));
         curve(
-            "Tokens a second, as layers spill",
+            "Tokens per second, as layers spill",
             "layers on the GPU",
             &self.curve,
             |point| point.gpu_layers,
             &mut document,
         );
         curve(
-            "Tokens a second, as experts spill",
+            "Tokens per second, as experts spill",
             "--n-cpu-moe",
             &self.expert_curve,
             |point| point.cpu_moe_layers,
@@ -121,7 +121,7 @@ impl Render for Fit {
         projections(&self.projections, &mut document);
         footnotes(Some(&self.model), &self.machine, &mut document);
         match self.calibration {
-            Some(by) => document.sentence(format!("Calibrated: the GPU takes {:.2}× and the CPU {:.2}× the time that those rates give.", by.gpu, by.cpu)),
+            Some(by) => document.sentence(format!("Calibrated: the GPU takes {:.2}× and the CPU {:.2}× the time that those bandwidths predict.", by.gpu, by.cpu)),
             None => document.advice("To calibrate on your own decode speeds, add", "--measured LAYERS=TOKENS_A_SECOND"),
         }
         document
@@ -149,9 +149,9 @@ fn curve(
         let top =
             points.iter().flat_map(|point| speeds.map(|speed| speed(point))).fold(0.0, f64::max);
         Block::Plot(Plot {
-            title: format!("{title}, tokens a second"),
+            title: format!("{title}, tokens per second"),
             x: Axis::FromZero(setting),
-            y: Axis::FromZero("tokens a second"),
+            y: Axis::FromZero("tokens per second"),
             lines: ["on the CPU", "streamed"].into_iter().zip(speeds).map(line).collect(),
             lone_points: 0,
             limits: best

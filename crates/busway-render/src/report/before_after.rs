@@ -51,7 +51,7 @@ impl Render for BeforeAfter {
             ],
         );
         if self.before.buffers.is_some() != self.after.buffers.is_some() {
-            document.sentence("Only one was recorded with --counters, which leaves out idle time, so their spans are not alike.");
+            document.sentence("Only one was recorded with --counters, which leaves out idle time, so their spans are not comparable.");
         }
         document.sentence(format!("Before: {}", headline(&self.before).1));
         document.sentence(format!("After: {}", headline(&self.after).1));

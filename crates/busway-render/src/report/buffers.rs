@@ -56,7 +56,7 @@ fn chart(buffers: &Buffers, kernel: &KernelTraffic, title: &str) -> Block {
     let unknown = || [(); 2].map(|()| Flow { label: "not counted".to_owned(), share: None });
     let system = Memory {
         name: "System memory",
-        note: format!("over a link of {}", buffers.bandwidths.system),
+        note: format!("over PCIe at {}", buffers.bandwidths.system),
         requested: flows(kernel.system),
         served: flows(kernel.system),
     };
@@ -69,7 +69,7 @@ fn chart(buffers: &Buffers, kernel: &KernelTraffic, title: &str) -> Block {
     Block::Memories(Box::new(MemoryChart {
         title: format!("{title}, in {}", time(kernel.dur_ns)),
         kernel_note: or_blank(
-            sectors(kernel).map(|sectors| format!("{sectors} sectors a request")),
+            sectors(kernel).map(|sectors| format!("{sectors} sectors per request")),
         ),
         cache_note: or_blank(kernel.l2_hit_rate.map(|rate| format!("{} hits", percent(rate)))),
         memories: [system, device],
@@ -78,9 +78,9 @@ fn chart(buffers: &Buffers, kernel: &KernelTraffic, title: &str) -> Block {
 
 pub fn add(document: &mut Document, buffers: &Buffers) {
     let device =
-        or_blank(buffers.bandwidths.device.map(|rate| format!(" and device memory of {rate}")));
+        or_blank(buffers.bandwidths.device.map(|rate| format!(" and device memory at {rate}")));
     document.heading(format!(
-        "Kernels' traffic, against a link of {}{device}",
+        "Kernel memory traffic, against PCIe at {}{device}",
         buffers.bandwidths.system
     ));
     let has_several = buffers.kernels.len() > 1;
@@ -93,8 +93,8 @@ pub fn add(document: &mut Document, buffers: &Buffers) {
     document
         .table(&["kernel", "memory", "loaded", "stored", "both"], shown().flat_map(traffic_rows));
     let sectors_title = match buffers.total.request {
-        Request::L2 => "sectors a request (4 is best)",
-        Request::Warp => "sectors a request (over 16 is scattered)",
+        Request::L2 => "sectors per request (4 is best)",
+        Request::Warp => "sectors per request (over 16 is uncoalesced)",
     };
     document.table(
         &["kernel", "launches", "time", "L2 hits", sectors_title],

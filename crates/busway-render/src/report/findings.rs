@@ -51,8 +51,8 @@ fn explain(kind: &FindingKind) -> Message {
             let (bytes, rate) = (Bytes(copies.bytes), copies.rate());
             let without_change = format!("Without a code change, saves {}", time(run_saving_ns));
             Message::new(
-                format!("Pageable copies: {bytes} at {rate}, on a link that does {pinned_rate}."),
-                "The driver stages ordinary memory on one thread.",
+                format!("Pageable copies: {bytes} at {rate}, where PCIe can do {pinned_rate}."),
+                "cudaMemcpy stages pageable memory through a pinned buffer, on one thread.",
             )
             .fix_if(run_saving_ns > 0, without_change, "busway run -- COMMAND")
         }
@@ -62,31 +62,34 @@ fn explain(kind: &FindingKind) -> Message {
                 Count(count),
                 Bytes(bytes / count.max(1))
             ),
-            "Each costs a call, whatever its size. Join them on the host and send one.",
+            "Each cudaMemcpy has a fixed overhead, whatever its size. Batch them on the host into one copy.",
         ),
         FindingKind::SyncReadback(Copies { count, bytes, .. }) => Message::new(
             format!(
-                "Readbacks: the host stopped {} times for {} in all.",
+                "Synchronous readbacks: the host blocked on {} device-to-host (D2H) copies, of {} in all.",
                 Count(count),
                 Bytes(bytes)
             ),
-            "Each empties the GPU's queue. Unless a value decides what runs next, keep it on the GPU and read them all at the end.",
+            "Each one drains the GPU's queue. Unless a value decides what runs next, keep it on the GPU and read them all at the end.",
         ),
         FindingKind::NoOverlap { copies, are_kernels_negligible: true } => Message::new(
             format!(
-                "No overlap: {} of copies take turns with the host's own work.",
+                "No overlap: {} of copies run in series with the host's own work.",
                 Bytes(copies.bytes)
             ),
-            "From pinned memory, a copy can cross while the host prepares the next, if that is in another buffer.",
+            "From pinned memory, a copy can run while the host prepares the next, if that is in another buffer.",
         ),
         FindingKind::NoOverlap { copies, are_kernels_negligible: false } => Message::new(
-            format!("No overlap: {} of copies take turns with the kernels.", Bytes(copies.bytes)),
+            format!(
+                "No overlap: {} of copies run in series with the kernels.",
+                Bytes(copies.bytes)
+            ),
             "From pinned memory, the next batch can arrive while this one computes, unless it depends on this one's result.",
         ),
         FindingKind::RepeatedUpload { copies: Copies { count, bytes, .. }, distinct } => {
             Message::new(
                 format!(
-                    "Repeated uploads: {} in {} copies had been sent to the same GPU before.",
+                    "Repeated uploads: {} in {} host-to-device (H2D) copies had been sent to the same GPU before.",
                     Bytes(bytes),
                     Count(count)
                 ),
@@ -99,17 +102,17 @@ fn explain(kind: &FindingKind) -> Message {
         FindingKind::ZeroCopy(ref found) => zero_copy(found),
         FindingKind::DeviceMemory(ref found) => device_memory(found),
         FindingKind::SlowLink { rate, expected } => Message::new(
-            format!("A slow link: pinned copies reach {rate}, where {expected} is expected."),
-            "The slot, a far NUMA node, or others on the same link can each do this.",
+            format!("Slow PCIe link: pinned copies reach {rate}, where {expected} is expected."),
+            "The cause can be the slot, a remote NUMA node, or other devices on the same link.",
         )
-        .fix("Find the hop, on that machine", "busway check"),
+        .fix("Find the bottleneck, on that machine", "busway check"),
         FindingKind::LinkSaturated(copies) => Message::new(
             format!(
-                "The link is full: {} of pinned copies at {} take longer than the kernels.",
+                "PCIe is saturated: {} of pinned copies at {} take longer than the kernels.",
                 Bytes(copies.bytes),
                 copies.rate()
             ),
-            "Move less: keep data resident, use narrower types, pack it, or overlap with the other direction. Or get a faster link, more VRAM or more GPUs.",
+            "Copy less: keep data resident, use narrower types, compress it, or overlap with the other direction. Or get a faster link, more VRAM or more GPUs.",
         ),
         FindingKind::PinChurn { idle, calls } => Message::new(
             format!(
@@ -125,33 +128,35 @@ fn explain(kind: &FindingKind) -> Message {
         ),
         FindingKind::PageMigration(copies) => Message::new(
             format!(
-                "Page migration: {} moved in {} pieces, at {}.",
+                "Page migration: {} moved in {} migrations, at {}.",
                 Bytes(copies.bytes),
                 Count(copies.count),
                 copies.rate()
             ),
-            "Managed memory moves on faults, and each stalls its kernel.",
+            "Managed memory migrates on page faults, and each stalls its kernel.",
         ),
         FindingKind::PeerTraffic { share } => Message::new(
             format!(
-                "Communication: for {} of the time this GPU only talked to, or waited for, other GPUs.",
+                "Communication: for {} of the time this GPU only communicated with, or waited for, other GPUs.",
                 percent(share)
             ),
             "A collective's time includes waiting for the slowest rank. Overlap it with compute, send less often, or check the path between the GPUs.",
         ),
         FindingKind::HostBound { share } => Message::new(
             format!(
-                "The host: for {} of the time the GPU had nothing to do, and no copy was the cause.",
+                "Waiting for the host: for {} of the time the GPU was idle, and no copy was the cause.",
                 percent(share)
             ),
-            "A faster link would not help. Profile the CPU: long gaps are usually data loading, and many short ones the cost of launching.",
+            "A faster link would not help. Profile the CPU: long gaps are usually data loading, and many short ones are kernel launch overhead.",
         ),
     }
 }
 
 fn round_trip(reuploaded: Copies, unchanged: Copies) -> Message {
-    let parts =
-        [(reuploaded, "came down and went up again"), (unchanged, "came back as it was sent")];
+    let parts = [
+        (reuploaded, "went device-to-host (D2H) and then back to a GPU"),
+        (unchanged, "came back from the GPU unchanged"),
+    ];
     let parts = parts.iter().filter(|(copies, _)| copies.count > 0);
     let parts = parts.map(|(copies, what)| format!("{} {what}", Bytes(copies.bytes)));
     Message::new(
@@ -168,14 +173,14 @@ fn name_of(kernels: &Kernels) -> String {
 fn zero_copy(found: &ZeroCopy) -> Message {
     let system = found.kernels.traffic.system;
     let mut headline = format!(
-        "Zero-copy: {} loaded {} and stored {} across the link, at {} of its rate.",
+        "Zero-copy: {} loaded {} and stored {} over PCIe, at {} of its bandwidth.",
         name_of(&found.kernels),
         Bytes(system.loaded_bytes),
         Bytes(system.stored_bytes),
         percent(system.share.unwrap_or(0.0))
     );
     if found.is_uncoalesced {
-        headline += " The accesses are small and scattered, which the link is worst at.";
+        headline += " The accesses are small and uncoalesced, which is the worst case for PCIe.";
     }
     headline.extend(found.rereads.map(|rereads| match rereads {
         Rereads::WithinLaunch(times) => format!(" It reads the same data again: one launch loads {times:.1} times all the pinned memory."),
@@ -191,16 +196,16 @@ fn zero_copy(found: &ZeroCopy) -> Message {
 fn device_memory(found: &DeviceMemory) -> Message {
     let (symptom, detail) = match found.remedy {
         Remedy::Coalesce => (
-            "Its loads are small and scattered, so most of each fetch is wasted.",
+            "Its loads are uncoalesced, so most of each fetch is wasted.",
             "Have neighbouring threads read neighbouring addresses. The saving assumes that they all can.",
         ),
         Remedy::Reuse => (
-            "One launch reads more than the program has allocated, so the same data comes again.",
-            "Reuse it from registers, shared memory or L2 while it is there. The saving assumes one reading.",
+            "One launch reads more than the program has allocated, so it rereads data.",
+            "Reuse it from registers, shared memory or L2 while it is there. The saving assumes that each byte is read once.",
         ),
         Remedy::NarrowTypes => (
-            "Nothing shows those bytes to be scattered or read twice.",
-            "Move fewer: narrower or packed data, or fused kernels. Or share the work among more GPUs. The saving assumes half the bytes.",
+            "Nothing shows those bytes to be uncoalesced or read twice.",
+            "Move fewer bytes, with narrower or packed data or fused kernels. Or share the work among more GPUs. The saving assumes half the bytes.",
         ),
     };
     let hits =

@@ -72,7 +72,7 @@ fn rate_chart(report: &Report, direction: Direction, title: &str) -> Option<Bloc
         Block::Chart(Chart {
             title: title.to_owned(),
             limit: Some(report.ceiling.rate),
-            limit_name: "the link, pinned",
+            limit_name: "pinned PCIe throughput",
             lines,
         })
     })
@@ -125,20 +125,23 @@ pub fn document(report: &Report, timeline: Option<Timeline>) -> Document {
             Basis::Trace => "from the trace's pinned copies",
             Basis::Assumed => "assumed; set it with --pinned-rate or --machine",
         };
-        document.heading(format!("Copies, against a link of {} ({basis})", report.ceiling.rate));
+        document.heading(format!(
+            "Copies, against a PCIe bandwidth of {} ({basis})",
+            report.ceiling.rate
+        ));
         document.table(
-            &["", "sizes", "count", "bytes", "time", "rate", "of the link"],
+            &["", "sizes", "count", "bytes", "time", "throughput", "of PCIe"],
             report.copy_classes.iter().map(|class| copy_row(report, class)),
         );
         if let Some(contents) = report.contents {
             document.sentence(format!(
-                "Of {} copied with the host, {} was hashed.",
+                "Of {} copied between host and device, {} was hashed.",
                 Bytes(contents.copied_bytes),
                 Bytes(contents.hashed_bytes)
             ));
         }
         document.0.extend(
-            [(Direction::Up, "Host to GPU"), (Direction::Down, "GPU to host")]
+            [(Direction::Up, "Host-to-device (H2D)"), (Direction::Down, "Device-to-host (D2H)")]
                 .iter()
                 .filter_map(|&(direction, title)| rate_chart(report, direction, title)),
         );

@@ -43,9 +43,9 @@ pub fn add(document: &mut Document, report: &Report) {
     );
     if report.overlap_is_worthless && !report.copy_classes.is_empty() {
         document.sentence(if report.overlap_gains_both_ways {
-            "The copies dwarf the kernels, so overlap gains only by copying both ways at once."
+            "The copies take far longer than the kernels, so overlap gains only by running H2D and D2H copies at once."
         } else {
-            "Overlap is worthless here: of kernels and copies, one side dwarfs the other."
+            "Overlap would gain almost nothing here: either the kernels or the copies take nearly all the time."
         });
     }
     let hardware = report.hardware.iter().map(|other| match other.longest_span_ns {

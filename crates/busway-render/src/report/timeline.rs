@@ -18,7 +18,7 @@ const MAX_LABELS: usize = 4_000;
 const LABEL_CHARACTERS: usize = 100;
 const MAX_LANES: usize = 256;
 
-pub const LANES: [&str; 5] = ["host to GPU", "GPU to host", "kernels", "GPU to GPU", "other"];
+pub const LANES: [&str; 5] = ["H2D copies", "D2H copies", "kernels", "GPU to GPU", "other"];
 
 pub fn lane_of(activity: &Activity) -> usize {
     match (activity.kind, activity.copy().map(|copy| copy.direction)) {

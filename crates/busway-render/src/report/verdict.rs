@@ -11,7 +11,7 @@ pub fn headline(report: &Report) -> (Verdict, String) {
     let split = report.split;
     let of_span = |part| format!("{} of {}", percent(split.share_of(part)), time(split.span()));
     let transfers = format!("Transfers take {}.", percent(split.share_of(split.transfer_ns)));
-    let cause = if report.buffers.is_some() { "the link" } else { "copies" };
+    let cause = if report.buffers.is_some() { "PCIe" } else { "copies" };
     match report.verdict {
         Bound::TransferBound => (
             Verdict::Limited,

@@ -11,9 +11,9 @@ pub fn message(finding: &DesignLimit) -> Message {
             let slot = enclosure.map(|link| format!(", in an enclosure that gives it {link} ({})", link.rate()));
             Message::new(
                 format!("The GPU is behind a Thunderbolt or USB4 tunnel{}.", or_blank(slot)),
-                "A tunnel's ports report a nominal Gen1, which is ignored. The cable's own rate is not shown, and may be lower still.",
+                "A tunnel's ports report a nominal Gen1, which is ignored. The cable's bandwidth is not shown, and may be lower still.",
             )
-            .fix("See the cable's rate", "boltctl list")
+            .fix("See the cable's speed", "boltctl list")
         }
         DesignLimit::SlotNarrower(limit @ SlotLimit { card, slot, .. }) => about_slot(
             limit,
@@ -25,13 +25,13 @@ pub fn message(finding: &DesignLimit) -> Message {
             let lanes = (width < 16).then(|| format!(" The card has {width} lanes by design, so x{width} is no fault."));
             about_slot(
                 limit,
-                format!("The CPU or board holds this Gen{} card to {slot}", card.generation()),
+                format!("The CPU or board limits this Gen{} card to {slot}", card.generation()),
                 &format!("Unless the firmware's PCIe speed setting is turned down, only a newer platform changes that.{}", or_blank(lanes)),
             )
         }
         DesignLimit::NarrowUplink { link, port } => Message::new(
-            format!("The path narrows to {link} ({}) at the uplink into {port}.", link.rate()),
-            "The slot hangs from a chipset or a switch, and shares that uplink with its other devices. Move the card to a slot wired to the CPU.",
+            format!("The PCIe bottleneck is the {link} ({}) uplink into {port}.", link.rate()),
+            "The slot is behind a chipset or a switch, and shares that uplink with its other devices. Move the card to a slot wired to the CPU.",
         )
         .fix("See the tree", "lspci -tv"),
     }
@@ -39,8 +39,10 @@ pub fn message(finding: &DesignLimit) -> Message {
 
 fn about_slot(limit: &SlotLimit, cause: String, detail: &str) -> Message {
     let (slot, card) = (limit.slot.rate(), limit.card.rate());
-    let message =
-        Message::new(format!("{cause}: {slot} each way, against the card's {card}."), detail);
+    let message = Message::new(
+        format!("{cause}: {slot} of PCIe bandwidth, against the card's {card}."),
+        detail,
+    );
     match &limit.port {
         Some(port) => message.fix("See the slot", show_link(port)),
         None => message,

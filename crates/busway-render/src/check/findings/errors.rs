@@ -12,14 +12,14 @@ const RESEAT: &str = "Reseat the card, and try it without any riser or at a lowe
 pub fn message(finding: &ErrorFinding) -> Message {
     match finding {
         ErrorFinding::CorruptCopies { case } => with_kernel_log(
-            format!("Copies came out with wrong bytes ({case})."),
+            format!("Copies returned corrupt data ({case})."),
             format!(
                 "Results from this GPU cannot be trusted. {RESEAT} If that does not help, test the host's memory."
             ),
         ),
         ErrorFinding::CopyError { reason } => with_kernel_log(
-            format!("The GPU could not make a plain copy: {reason}."),
-            "Another program may hold it or its memory. If none does, the GPU or its driver has failed.",
+            format!("The GPU failed a cudaMemcpy from or to pinned memory: {reason}."),
+            "Another program may be using the GPU or its memory. If not, the GPU or its driver has failed.",
         ),
         ErrorFinding::OffTheBus { is_logged, is_unresponsive } => with_kernel_log(
             match (is_logged, is_unresponsive) {
@@ -28,10 +28,10 @@ pub fn message(finding: &ErrorFinding) -> Message {
                     "The log says that the GPU fell off the bus, perhaps before the last boot."
                 }
                 (false, _) => {
-                    "The GPU does not answer: it is powered off, or has fallen off the bus."
+                    "The GPU does not respond: it is powered off, or has fallen off the bus."
                 }
             },
-            "Falling off usually comes from power, heat or seating: check the supply and its cables, the cooling, and any riser.",
+            "The usual causes are power, heat and poor seating: check the power supply and its cables, the cooling, and any riser.",
         ),
         ErrorFinding::PeerFailure { peers, acs_port } => {
             let peers = joined(peers, ", ");
@@ -45,23 +45,23 @@ pub fn message(finding: &ErrorFinding) -> Message {
         }
         ErrorFinding::LinkErrors { port, corrected, uncorrected, watched, .. } => with_kernel_log(
             format!(
-                "Errors rose on {port}: {corrected} corrected and {uncorrected} uncorrected in {watched}."
+                "PCIe errors (AER) rose on {port}: {corrected} corrected and {uncorrected} uncorrected in {watched}."
             ),
             format!("Either end of a link can count its errors. {RESEAT}"),
         ),
         ErrorFinding::Replays { per_minute, allowed, .. } => Message::new(
             format!(
-                "The link replays {per_minute:.0} packets a minute, where {allowed:.0} are allowed."
+                "The link replays {per_minute:.0} packets per minute, where {allowed:.0} are allowed."
             ),
             format!("Each replay is a packet that arrived damaged. {RESEAT}"),
         )
         .fix("Watch it", "busway watch"),
         ErrorFinding::PastErrors(errors) => Message::new(
             format!(
-                "There have been errors since boot: {}.",
+                "There have been PCIe errors since boot: {}.",
                 joined(errors.iter().map(past), "; ")
             ),
-            "Training and power saving leave a few. They matter if they rise under load.",
+            "Link training and power saving cause a few. They matter if they rise under load.",
         ),
     }
 }

@@ -19,22 +19,22 @@ pub fn message(finding: &FigureFinding) -> Message {
         FigureFinding::WrongCeiling { figure, bus, is_link_known } => {
             let (rate, bandwidth, formula) = (figure.rate, bus.rate(), bus.formula());
             let message = Message::new(
-                format!("{bandwidth} ({formula}) is the wrong ceiling for {rate}: it is that of the GPU's own memory."),
-                "A copy between host and GPU crosses PCIe, whatever the memory bus's width. From pageable memory it reaches only a part of even that.",
+                format!("{bandwidth} ({formula}) is the wrong ceiling for {rate}: it is the bandwidth of the GPU's own memory."),
+                "A cudaMemcpy between host and device is limited by PCIe bandwidth, whatever the memory bus's width. From pageable memory it reaches only part of that.",
             );
             if is_link_known { message } else { ask_for_link(message, figure) }
         }
         FigureFinding::NoLink(figure) => {
-            let headline = format!("{} cannot be judged without the link.", figure.rate);
+            let headline = format!("{} cannot be judged without knowing the PCIe link.", figure.rate);
             ask_for_link(Message::new(headline, "Give the PCIe generation and lanes."), figure)
         }
         FigureFinding::BothDirections(link) => Message::new(
-            format!("{link} is often sold as {} GB/s, which counts both directions.", link.advertised_gb_per_s()),
+            format!("{link} is often advertised as {} GB/s, which counts both directions.", link.advertised_gb_per_s()),
             "One copy uses one direction, and packet headers take a tenth to a quarter of that.",
         ),
         FigureFinding::ShortCopy { rate, link, bytes } => Message::new(
-            format!("{}, but a copy of {bytes} is too short to fill a link.", of_link(rate, link)),
-            "Each copy costs several microseconds. Time one of 64 MiB or more.",
+            format!("{}, but a copy of {bytes} is too small to saturate a link.", of_link(rate, link)),
+            "Each copy has several microseconds of latency. Time one of 64 MiB or more.",
         ),
         FigureFinding::TooSlowForPageable { rate, link } => Message::new(
             format!("{}, too low even for pageable memory.", of_link(rate, link)),
@@ -43,7 +43,7 @@ pub fn message(finding: &FigureFinding) -> Message {
         .fix("Measure it", CHECK),
         FigureFinding::UsualForPageable { rate, link } => Message::new(
             format!("{}, which is usual for pageable memory.", of_link(rate, link)),
-            "The driver copies pageable memory through a buffer on one thread. This says nothing against the link.",
+            "cudaMemcpy stages pageable memory through a pinned buffer on one thread, so this does not indicate a link problem.",
         )
         .fix(FOR_PAGEABLE, RUN),
         FigureFinding::UnknownMemory { rate, link, ref matching_links } => Message::new(
@@ -53,7 +53,7 @@ pub fn message(finding: &FigureFinding) -> Message {
         .fix(FOR_PAGEABLE, RUN),
         FigureFinding::Mismatch(ref finding) => rate::message(finding),
         FigureFinding::NoMemoryBus(rate) => Message::new(
-            format!("{rate} cannot be judged without the memory bus."),
+            format!("{rate} cannot be judged without knowing the memory bus."),
             "Give --memory-clock and --bus-width.",
         ),
         FigureFinding::AboveMemoryBandwidth { rate, bus } => Message::new(
@@ -79,5 +79,5 @@ fn of_link(rate: Rate, link: Link) -> String {
 
 fn of_device_memory(rate: Rate, bus: MemoryBus) -> String {
     let share = percent(rate.0 / bus.rate().0);
-    format!("{rate} is {share} of device memory's {} ({}).", bus.rate(), bus.formula())
+    format!("{rate} is {share} of the device memory bandwidth, {} ({}).", bus.rate(), bus.formula())
 }

@@ -10,11 +10,11 @@ pub fn message(finding: &PlatformFinding) -> Message {
         PlatformFinding::PinningCap { size, cause } => pinning_cap(size, cause),
         PlatformFinding::FewCores { usable, all } => Message::new(
             format!("This process may use {usable} of {all} cores."),
-            "Pageable copies under busway run need about a core for each 5 GB/s.",
+            "Pageable copies under busway run need about one core for each 5 GB/s of throughput.",
         ),
         PlatformFinding::SmallPayload => Message::new(
-            "Packets on this path carry at most 128 bytes.",
-            "That costs about a tenth of the rate. The firmware sets it, for the weakest device under the same root port.",
+            "The PCIe maximum payload size on this path is 128 bytes.",
+            "That costs about a tenth of the throughput. The firmware sets it to suit the least capable device under the same root port.",
         ),
         PlatformFinding::InUse => Message::new(
             "Another program is using this GPU, so no copies were timed.",

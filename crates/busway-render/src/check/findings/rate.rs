@@ -14,19 +14,21 @@ pub fn message(finding: &RateFinding) -> Message {
         RateFinding::Impossible { rate, link, halved } => {
             let detail = match halved {
                 Some(half) => format!(
-                    "Reads and writes were probably added: half of it is {half}, {} of the link. Or the link is misread, or the clock stopped before the copy did.",
+                    "Reads and writes were probably added: half of it is {half}, {} of the PCIe bandwidth. Or the link is misread, or the clock stopped before the copy did.",
                     percent(link.share_of(half))
                 ),
                 None => "The clock may have stopped before the copy did, or the copy stayed in device memory.".to_owned(),
             };
-            let headline =
-                format!("{rate} one way is impossible on {link}, which carries {}.", link.rate());
+            let headline = format!(
+                "{rate} in one direction is impossible on {link}, whose bandwidth is {}.",
+                link.rate()
+            );
             Message::new(headline, detail).fix("Measure it", CHECK)
         }
         RateFinding::SlowLink { rate, link, cause, ref matching_links } => {
             let (share, bandwidth) = (percent(link.share_of(rate)), link.rate());
             Message::new(
-                format!("Pinned copies reach {rate}, only {share} of {link}'s {bandwidth}."),
+                format!("Pinned copies reach {rate}, only {share} of {link}'s {bandwidth} of PCIe bandwidth."),
                 format!("{}{}", explanation(cause), matching(matching_links)),
             )
             .fix("Measure more", "busway bench link")
@@ -34,8 +36,8 @@ pub fn message(finding: &RateFinding) -> Message {
         RateFinding::SlowPageable { direction, pageable, pinned, under_run } => {
             let (copies, share) = (copies_in(direction), percent(pageable.0 / pinned.0));
             let message = Message::new(
-                format!("Pageable {copies} reach {pageable}, {share} of the pinned rate."),
-                "The link is not the cause: the driver copies through a buffer on one thread, at the pace of the host's memory and of any sandbox.",
+                format!("Pageable {copies} reach {pageable}, {share} of pinned throughput."),
+                "PCIe is not the cause: cudaMemcpy stages pageable memory on one thread, which is limited by the host's memory and by any sandbox.",
             );
             match under_run {
                 UnderRun::Reaches(rate) => {
@@ -51,21 +53,21 @@ pub fn message(finding: &RateFinding) -> Message {
 fn explanation(cause: SlowLinkCause) -> &'static str {
     match cause {
         SlowLinkCause::SharedGpu => "Another program was using the GPU.",
-        SlowLinkCause::Tunnel => "The tunnel's cable carries less than the enclosure's slot.",
+        SlowLinkCause::Tunnel => "The tunnel's cable has less bandwidth than the enclosure's slot.",
         SlowLinkCause::HiddenHop => {
-            "The narrow hop is in the part of the path that cannot be seen from here."
+            "The bottleneck is in a part of the PCIe path that is not visible from here."
         }
         SlowLinkCause::Chipset => {
-            "The slot hangs from the chipset, whose link to the CPU is not shown, and is shared."
+            "The slot is behind the chipset, whose link to the CPU is shared and is not shown."
         }
         SlowLinkCause::HostMemory => {
-            "The host's memory is about as slow. Check that every memory channel is filled."
+            "The host's memory bandwidth is about as low. Check that every memory channel is populated."
         }
         SlowLinkCause::Iommu => {
             "The IOMMU translates every access, which can cost this much. Try booting with iommu=pt."
         }
         SlowLinkCause::Unexplained => {
-            "Nothing that can be seen explains it. Reseat the card, and check the firmware's PCIe and power settings."
+            "Nothing visible explains it. Reseat the card, and check the firmware's PCIe and power settings."
         }
     }
 }
@@ -74,6 +76,6 @@ fn explanation(cause: SlowLinkCause) -> &'static str {
 pub fn matching(links: &[Link]) -> String {
     match links {
         [] => String::new(),
-        _ => format!(" The rate would fit {}.", joined(links, " or ")),
+        _ => format!(" This throughput would be normal for {}.", joined(links, " or ")),
     }
 }

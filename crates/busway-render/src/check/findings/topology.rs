@@ -11,9 +11,12 @@ pub fn message(finding: &TopologyFinding) -> Message {
                 "Copies reach {} with memory on NUMA node {}, but {} on node {}.",
                 near.rate, near.node, far.rate, far.node
             ),
-            "A program that lands on the far node gets the lower rate.",
+            "A program whose memory is on the remote node gets the lower throughput.",
         )
-        .fix("Keep it near", format!("numactl --cpunodebind={0} --membind={0} COMMAND", near.node)),
+        .fix(
+            "Bind it to the local node",
+            format!("numactl --cpunodebind={0} --membind={0} COMMAND", near.node),
+        ),
         TopologyFinding::SharedUplink { alone, together, port } => {
             let headline =
                 format!("Copies reach {alone} alone, but {together} while the other GPUs copy.");
@@ -22,11 +25,11 @@ pub fn message(finding: &TopologyFinding) -> Message {
                     "{gpus} GPUs share the uplink into {address}. Give jobs that copy at the same time GPUs on different switches."
                 ),
                 None => {
-                    "They share an uplink that cannot be seen, or the host's memory is the limit."
+                    "They share an uplink that is not visible, or the host's memory bandwidth is the limit."
                         .to_owned()
                 }
             };
-            Message::new(headline, detail).fix("See who shares", "nvidia-smi topo -m")
+            Message::new(headline, detail).fix("See the topology", "nvidia-smi topo -m")
         }
     }
 }

@@ -8,7 +8,7 @@ use crate::{format::or_blank, message::Message};
 pub fn message(finding: &TrainingFinding) -> Message {
     match finding {
         TrainingFinding::IdleLink { state, best, target_generation } => Message::new(
-            format!("The link was at {state} of {best}, but the GPU was not known to be working."),
+            format!("The link was at {state} and supports {best}, but the GPU may have been idle."),
             format!("Speed and width both drop at idle to save power.{}", target(*target_generation)),
         )
         .fix("Read it under load, on that machine", CHECK),
@@ -18,13 +18,13 @@ pub fn message(finding: &TrainingFinding) -> Message {
         )
         .fix("See the link", show_link(port)),
         TrainingFinding::StuckSpeed { port, state, best, target_generation } => Message::new(
-            format!("Under load the link at {port} is stuck at Gen{}, where both ends can do Gen{}.", state.generation(), best.generation()),
+            format!("Under load the link at {port} is stuck at Gen{}, where both ends support Gen{}.", state.generation(), best.generation()),
             format!("Set the slot's speed in the firmware, update the firmware, and try the card without any riser.{}", target(*target_generation)),
         )
         .fix("See the link", show_link(port)),
         TrainingFinding::ReducedLink { state, best } => Message::new(
-            format!("Under load the link is {state} ({}), where the card can do {best}.", state.rate()),
-            "The slot cannot be seen from here, so a lesser slot and a fault look alike. Run this on the host itself, or ask its owner.",
+            format!("Under load the link is {state} ({}), where the card supports {best}.", state.rate()),
+            "The slot is not visible from here, so a slower slot and a fault look the same. Run this on the host itself, or ask its owner.",
         ),
     }
 }

@@ -7,14 +7,13 @@ use crate::message::Message;
 
 pub fn message(finding: &VisibilityFinding) -> Message {
     let partial_dump = |headline| {
-        let detail =
-            "A narrower slot or uplink could be hidden. It takes every device's entry, in full.";
+        let detail = "A narrower slot or uplink could be hidden. busway needs the full entry of every PCI device.";
         Message::new(headline, detail).fix("See all of it", CHECK_FULL_DUMP)
     };
     match finding.hidden {
         Hidden::VirtualMachine { has_rate } => Message::new(
-            "This is a virtual machine, which hides the path above the GPU.",
-            "The host's slot, switches, NUMA placement and error counters are out of sight, so only a measured rate can judge the path.",
+            "This is a virtual machine, which hides the PCIe topology above the GPU.",
+            "The host's slot, switches, NUMA placement and error counters are not visible, so the link can be judged only by measured throughput.",
         )
         .fix_if(!has_rate, "Measure it, in that machine", CHECK),
         Hidden::AccessDenied => Message::new(
