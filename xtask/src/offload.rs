@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, path::Path};
 
 use anyhow::{Context, anyhow, ensure};
-use busway_analysis::fit::{Cache, Given, Measured, Placement, Question, Rig, fit};
+use busway_analysis::fit::{Cache, FitRequest, Measured, Overrides, Placement, SystemSpec, fit};
 use busway_data::{Bytes, Rate, llm::Llm, machine::Machine, stats::quantiles};
 use serde::Deserialize;
 
@@ -45,13 +45,16 @@ fn errors(asked: &[Row], known: &[&Row]) -> anyhow::Result<Vec<f64>> {
     let first = asked.first().context("a series needs three points")?;
     let llm = Llm::of_size(Bytes((first.file_gb * 1e9) as u64), first.layers, first.experts());
     let [vram_rate, ram_rate] = [first.vram_gb_per_s, first.ram_gb_per_s].map(Rate).map(Some);
-    let question = Question {
-        rig: &Rig::new(&Machine::default(), Given { vram_rate, ram_rate, ..Given::default() }),
-        cache: Cache::USUAL,
+    let request = FitRequest {
+        system: &SystemSpec::new(
+            &Machine::default(),
+            Overrides { vram_rate, ram_rate, ..Overrides::default() },
+        ),
+        cache: Cache::DEFAULT,
         measured: &Vec::from_iter(known.iter().map(|row| row.measured())),
         platforms: &[],
     };
-    let found = fit(&llm, &question).map_err(|reason| anyhow!("{reason:?}"))?;
+    let found = fit(&llm, &request).map_err(|reason| anyhow!("{reason:?}"))?;
     let error = |row: &Row| {
         let point = match row.measured().placement {
             Placement { gpu_layers, cpu_experts: 0 } => found.curve.get(gpu_layers),

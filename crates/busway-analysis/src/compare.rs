@@ -154,13 +154,16 @@ fn change(pair: [&Measurement; 2]) -> Option<Change> {
 }
 
 fn compare_gpus(machines: [&Machine; 2], gpus: [&GpuCheck; 2]) -> Option<GpuComparison> {
-    let pinned_rates = [(Direction::Up, cases::UP_PINNED), (Direction::Down, cases::DOWN_PINNED)]
-        .into_iter()
-        .find_map(|(direction, case)| {
-            let rate = |side: usize| machines[side].rate(case, Some(gpus[side].index));
-            let [first, second] = [rate(0)?, rate(1)?];
-            ((second.0 / first.0).ln().abs() > 2.0 * NOISE).then_some((direction, [first, second]))
-        });
+    let pinned_rates = [
+        (Direction::HostToDevice, cases::UP_PINNED),
+        (Direction::DeviceToHost, cases::DOWN_PINNED),
+    ]
+    .into_iter()
+    .find_map(|(direction, case)| {
+        let rate = |side: usize| machines[side].rate(case, Some(gpus[side].index));
+        let [first, second] = [rate(0)?, rate(1)?];
+        ((second.0 / first.0).ln().abs() > 2.0 * NOISE).then_some((direction, [first, second]))
+    });
     let links = gpus[0].link.zip(gpus[1].link).map(<[_; 2]>::from);
     let own_problems = [0, 1].map(|side| {
         let is_own = |id| gpus[1 - side].findings.iter().all(|other| other.id() != id);

@@ -69,24 +69,24 @@ pub struct Unreadable {
 }
 
 /// The few facts that are kept of each machine, so that a thousand take little memory.
-pub struct Member {
+pub struct MachineSummary {
     file: String,
     hardware: [Option<String>; 2],
-    gpus: Vec<MemberGpu>,
+    gpus: Vec<GpuSummary>,
     /// The first part of the machine that could not be read or measured.
     unchecked: Option<Unchecked>,
 }
 
-struct MemberGpu {
+struct GpuSummary {
     index: usize,
     link: Option<Link>,
     fault: Option<Finding>,
     rates: [Option<Rate>; COMPARED_CASES.len()],
 }
 
-impl Member {
+impl MachineSummary {
     pub fn new(file: String, machine: &Machine) -> Self {
-        let gpu = |gpu: GpuCheck| MemberGpu {
+        let gpu = |gpu: GpuCheck| GpuSummary {
             index: gpu.index,
             link: gpu.link,
             fault: gpu.findings.into_iter().find(|finding| finding.verdict() == Verdict::Faulty),
@@ -110,7 +110,7 @@ fn most_common<T: Ord>(values: impl Iterator<Item = T>) -> Option<T> {
     counts.into_iter().max_by_key(|entry| entry.1).map(|entry| entry.0)
 }
 
-pub fn survey(members: &[Member], unreadable: Vec<Unreadable>) -> Fleet {
+pub fn compare_fleet(members: &[MachineSummary], unreadable: Vec<Unreadable>) -> Fleet {
     let partial = (members.iter())
         .filter_map(|member| Some((member.file.clone(), member.unchecked.clone()?)))
         .collect();
@@ -123,7 +123,7 @@ pub fn survey(members: &[Member], unreadable: Vec<Unreadable>) -> Fleet {
     Fleet { groups, outliers: outliers.concat(), unreadable, partial }
 }
 
-fn compare_group(group: usize, members: &[&Member]) -> (Group, Vec<Outlier>) {
+fn compare_group(group: usize, members: &[&MachineSummary]) -> (Group, Vec<Outlier>) {
     let gpus = || members.iter().flat_map(|member| &member.gpus);
     let usual_gpus = most_common(members.iter().map(|member| member.gpus.len())).unwrap_or(0);
     // A board may give its slots different links, so a GPU is compared with those in the same
@@ -177,7 +177,7 @@ struct Baseline {
 }
 
 impl Baseline {
-    fn among<'a>(gpus: impl Iterator<Item = &'a MemberGpu>) -> Self {
+    fn among<'a>(gpus: impl Iterator<Item = &'a GpuSummary>) -> Self {
         let gpus: Vec<_> = gpus.collect();
         let rates = |case: usize| {
             gpus.iter().filter_map(|gpu| Some(gpu.rates[case]?.0)).collect::<Vec<_>>()
@@ -188,7 +188,7 @@ impl Baseline {
         }
     }
 
-    fn shortfall(&self, gpu: &MemberGpu) -> Option<OutlierReason> {
+    fn shortfall(&self, gpu: &GpuSummary) -> Option<OutlierReason> {
         let slower_link = || {
             let (link, usual) =
                 gpu.link.zip(self.link).filter(|(link, usual)| link.rate() < usual.rate())?;

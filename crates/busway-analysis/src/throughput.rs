@@ -51,12 +51,12 @@ pub(crate) fn throughputs(machine: &Machine, gpu: &Gpu, link: Option<Link>) -> V
         (cases::DEVICE_READ, Operation::DeviceRead, gpu.memory_bus.map(Limit::DeviceMemory)),
         // Only root can read the memory modules' speed.
         (cases::HOST_COPY, Operation::HostCopy, None),
-        (cases::UP_PINNED, Operation::Pinned(Direction::Up), pcie),
-        (cases::DOWN_PINNED, Operation::Pinned(Direction::Down), pcie),
-        (cases::UP_PAGEABLE, Operation::Pageable(Direction::Up), pcie),
-        (cases::DOWN_PAGEABLE, Operation::Pageable(Direction::Down), pcie),
-        (cases::UP_ENGINE, Operation::Staged(Direction::Up), pcie),
-        (cases::DOWN_ENGINE, Operation::Staged(Direction::Down), pcie),
+        (cases::UP_PINNED, Operation::Pinned(Direction::HostToDevice), pcie),
+        (cases::DOWN_PINNED, Operation::Pinned(Direction::DeviceToHost), pcie),
+        (cases::UP_PAGEABLE, Operation::Pageable(Direction::HostToDevice), pcie),
+        (cases::DOWN_PAGEABLE, Operation::Pageable(Direction::DeviceToHost), pcie),
+        (cases::UP_ENGINE, Operation::Staged(Direction::HostToDevice), pcie),
+        (cases::DOWN_ENGINE, Operation::Staged(Direction::DeviceToHost), pcie),
     ]
     .into_iter()
     .filter_map(throughput)

@@ -65,8 +65,8 @@ pub fn dma_time(bytes: u64, rate: Rate) -> i64 {
 /// The nanoseconds that `busway run` takes for a pageable copy that took the driver `driver_ns`.
 /// `None` means that the engine leaves a copy of this size to the driver.
 pub fn staged_time(bytes: u64, direction: Direction, driver_ns: i64, pinned: Rate) -> Option<i64> {
-    let is_fresh =
-        direction == Direction::Down && (bytes as f64) < DRIVER_FRESH_RATE.0 * driver_ns as f64;
+    let is_fresh = direction == Direction::DeviceToHost
+        && (bytes as f64) < DRIVER_FRESH_RATE.0 * driver_ns as f64;
     let share = if is_fresh { STAGED_FRESH_SHARE } else { STAGED_SHARE };
     (bytes >= MIN_COPY_LEN as u64)
         .then(|| STAGING_LATENCY.0 as i64 + dma_time(bytes, Rate(share * pinned.0)))
@@ -105,9 +105,9 @@ mod tests {
     fn staging_starts_at_the_engines_threshold_and_is_slower_into_fresh_pages() {
         let (len, pinned) = (MIN_COPY_LEN as u64, Rate(50.0));
         let time = |bytes, direction| staged_time(bytes, direction, 1_000_000_000, pinned);
-        assert_eq!(time(len - 1, Direction::Up), None);
-        assert!(time(len, Direction::Up) > Some(dma_time(len, pinned)));
-        assert!(time(len, Direction::Down) > time(len, Direction::Up));
+        assert_eq!(time(len - 1, Direction::HostToDevice), None);
+        assert!(time(len, Direction::HostToDevice) > Some(dma_time(len, pinned)));
+        assert!(time(len, Direction::DeviceToHost) > time(len, Direction::HostToDevice));
     }
 
     #[test]

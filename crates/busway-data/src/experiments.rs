@@ -17,7 +17,7 @@ pub struct Experiments {
     pub products: Vec<Workload>,
     /// An elementwise sum, which has too little arithmetic to pay for its copies.
     pub sum: Option<Workload>,
-    pub overlap: Vec<Balance>,
+    pub overlap: Vec<OverlapTimes>,
     pub jitter: Option<Jitter>,
     pub llm: Option<Llm>,
 }
@@ -84,7 +84,7 @@ impl Strategy {
 
 /// Batches that the CPU prepares and the GPU computes, at one ratio of their times.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Balance {
+pub struct OverlapTimes {
     /// The target ratio of CPU time to GPU time.
     pub ratio: [u32; 2],
     pub batches: u32,

@@ -39,10 +39,10 @@ impl Link {
     /// The share of the line rate that pinned copies reach on a healthy link.
     pub const HEALTHY: RangeInclusive<f64> = 0.75..=0.90;
     /// A pinned copy below this share of the line rate points to a problem.
-    pub const SUSPECT: f64 = 0.60;
+    pub const SLOW_SHARE: f64 = 0.60;
     /// The time of a shorter copy is dominated by latency, so it does not show the link's
     /// bandwidth.
-    pub const FILLING_COPY: Bytes = Bytes(4 << 20);
+    pub const MIN_SATURATING_COPY: Bytes = Bytes(4 << 20);
     /// The link that predictions use when the input shows none.
     pub const ASSUMED: Self = Self { generation: 4, width: 16 };
     pub const FASTEST: Self = Self { generation: GENERATIONS.len() as u8, width: 16 };

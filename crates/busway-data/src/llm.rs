@@ -38,10 +38,10 @@ pub struct Layer {
 
 impl Llm {
     /// These limits reject corrupt headers. No real model comes near them.
-    pub const MOST_LAYERS: usize = 4096;
-    pub const MOST_BYTES: u64 = 1 << 50;
+    pub const MAX_LAYERS: usize = 4096;
+    pub const MAX_BYTES: u64 = 1 << 50;
     /// This assumes eight KV heads of dimension 128, for both keys and values.
-    pub const USUAL_CACHED_VALUES: u64 = 2048;
+    pub const DEFAULT_CACHED_VALUES: u64 = 2048;
 
     /// Estimates a model from its size alone. `layers` includes the output layer.
     pub fn of_size(bytes: Bytes, layers: usize, experts: Option<[u32; 2]>) -> Self {
@@ -51,7 +51,7 @@ impl Llm {
         let layer = Layer {
             dense: each(1.0 - embedding - in_experts),
             experts: each(in_experts),
-            cached_values: Self::USUAL_CACHED_VALUES,
+            cached_values: Self::DEFAULT_CACHED_VALUES,
             window: None,
         };
         let mut assumed = format!("equal layers, {BITS} bits per weight, 8 KV heads of 128");
@@ -68,7 +68,7 @@ impl Llm {
         }
     }
 
-    pub fn bits_a_weight(&self) -> f64 {
+    pub fn bits_per_weight(&self) -> f64 {
         8.0 * self.bytes.0 as f64 / self.parameters.max(1) as f64
     }
 

@@ -210,7 +210,8 @@ impl Machine {
 
     /// A case's throughput at the largest size measured, if that size can saturate a link.
     pub fn rate(&self, case: &str, gpu: Option<usize>) -> Option<Rate> {
-        let large = self.measured(case, gpu).filter(|found| found.bytes >= Link::FILLING_COPY);
+        let large =
+            self.measured(case, gpu).filter(|found| found.bytes >= Link::MIN_SATURATING_COPY);
         large.max_by_key(|found| found.bytes)?.rate()
     }
 }

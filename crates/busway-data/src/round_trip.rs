@@ -11,22 +11,22 @@ pub struct RoundTrip {
     /// Threads that shared each of the engine's copies.
     pub threads: usize,
     /// The driver's copies, from pageable memory and back into newly allocated memory.
-    pub plain: Legs,
+    pub plain: CopyTimes,
     /// The same copies through busway's engine.
-    pub engine: Legs,
+    pub engine: CopyTimes,
     /// Why the engine handed a copy to the driver, if it did.
     pub engine_bypass: Option<String>,
     /// Copies from and to pinned memory, which reach the PCIe bandwidth.
-    pub pinned: Legs,
+    pub pinned: CopyTimes,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub struct Legs {
+pub struct CopyTimes {
     pub up: Timing,
     pub down: Timing,
 }
 
-impl Legs {
+impl CopyTimes {
     pub fn total(&self) -> Nanos {
         [self.up.median, self.down.median].into_iter().sum()
     }

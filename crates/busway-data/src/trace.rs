@@ -97,11 +97,11 @@ pub struct Copy {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Direction {
-    Up,
-    Down,
-    MigrationUp,
-    MigrationDown,
-    MigrationAcross,
+    HostToDevice,
+    DeviceToHost,
+    MigrationToDevice,
+    MigrationToHost,
+    MigrationToPeer,
     OnDevice,
     Peer,
     OnHost,
@@ -212,8 +212,8 @@ impl Direction {
         ["HtoD", "DtoH", "UM_HtoD", "UM_DtoH", "UM_DtoD", "DtoD", "PtoP", "HtoH"][self as usize]
     }
 
-    pub fn crosses_the_link(self) -> bool {
-        self <= Self::MigrationDown
+    pub fn is_host_device(self) -> bool {
+        self <= Self::MigrationToHost
     }
 }
 
@@ -250,7 +250,7 @@ impl Activity {
 
     /// An explicit H2D or D2H copy, as opposed to a page migration.
     pub fn transfer(&self) -> Option<Copy> {
-        self.copy().filter(|copy| copy.direction <= Direction::Down)
+        self.copy().filter(|copy| copy.direction <= Direction::DeviceToHost)
     }
 }
 

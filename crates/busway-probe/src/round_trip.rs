@@ -8,7 +8,7 @@ use busway::{
 };
 use busway_data::{
     Bytes, Nanos,
-    round_trip::{Legs, RoundTrip},
+    round_trip::{CopyTimes, RoundTrip},
     stats::Timing,
 };
 
@@ -99,10 +99,10 @@ impl Samples {
     }
 
     /// The first trip is the warm-up.
-    fn legs(&self) -> Legs {
+    fn legs(&self) -> CopyTimes {
         let [up, down] =
             [&self.up, &self.down].map(|times| Timing::of(&times[1..]).expect("there were trips"));
-        Legs { up, down }
+        CopyTimes { up, down }
     }
 }
 

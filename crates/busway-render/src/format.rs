@@ -40,7 +40,7 @@ pub fn truncated(name: &str, max_chars: usize) -> String {
 
 /// Names the copies between host and device in one direction.
 pub fn copies_in(direction: Direction) -> &'static str {
-    if direction == Direction::Up {
+    if direction == Direction::HostToDevice {
         "host-to-device (H2D) copies"
     } else {
         "device-to-host (D2H) copies"

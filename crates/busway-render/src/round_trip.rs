@@ -1,7 +1,7 @@
 //! What `busway demo` shows on a GPU.
 
 use busway_data::{
-    round_trip::{Legs, RoundTrip},
+    round_trip::{CopyTimes, RoundTrip},
     stats::{CLEAR_GAIN, Timing},
 };
 
@@ -12,15 +12,16 @@ use crate::{
 
 impl Render for RoundTrip {
     fn document(&self) -> Document {
-        let speed_up = |legs: &Legs| self.plain.total().0 as f64 / legs.total().0.max(1) as f64;
+        let speed_up =
+            |times: &CopyTimes| self.plain.total().0 as f64 / times.total().0.max(1) as f64;
         let rate = |copy: Timing| with_spread(or_blank(self.bytes.per(copy.median)), copy);
-        let row = |(route, legs): (&str, &Legs)| {
+        let row = |(route, times): (&str, &CopyTimes)| {
             vec![
                 route.to_owned(),
-                rate(legs.up),
-                rate(legs.down),
-                legs.total().to_string(),
-                format!("{:.1}×", speed_up(legs)),
+                rate(times.up),
+                rate(times.down),
+                times.total().to_string(),
+                format!("{:.1}×", speed_up(times)),
             ]
         };
 

@@ -358,7 +358,13 @@ fn gen3() -> Machine {
 
 #[test]
 fn the_advertised_bandwidth_counts_both_directions() {
-    expect(&gen3(), figure("11.8GB/s", None), Healthy, &["both-directions"], &["advertised as 32 GB/s"]);
+    expect(
+        &gen3(),
+        figure("11.8GB/s", None),
+        Healthy,
+        &["both-directions"],
+        &["advertised as 32 GB/s"],
+    );
 }
 
 #[test]

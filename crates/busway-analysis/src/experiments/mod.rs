@@ -13,7 +13,7 @@ pub use advice::Advice;
 use crate::bench::{Bench, bench};
 
 #[derive(Debug, Clone, PartialEq)]
-pub struct Study {
+pub struct ExperimentResults {
     pub gpu: Option<String>,
     /// Only `bench all` includes the link benchmarks.
     pub link: Option<Bench>,
@@ -25,10 +25,10 @@ pub struct Study {
     pub failures: Vec<Failure>,
 }
 
-pub fn study(machine: &Machine, has_link: bool) -> Study {
+pub fn analyse(machine: &Machine, has_link: bool) -> ExperimentResults {
     let found = &machine.experiments;
     let gpu = machine.gpus.iter().find(|gpu| Some(gpu.index) == found.gpu);
-    let mut study = Study {
+    let mut results = ExperimentResults {
         gpu: gpu.and_then(|gpu| gpu.name.clone()),
         link: has_link.then(|| Bench { failures: Vec::new(), ..bench(machine) }),
         matmul: matmul::analyse(machine),
@@ -38,10 +38,10 @@ pub fn study(machine: &Machine, has_link: bool) -> Study {
         advice: Vec::new(),
         failures: machine.failures.clone(),
     };
-    study.advice = (study.matmul.iter().flat_map(advice::on_matmul))
-        .chain(advice::on_overlap(&study.overlap))
-        .chain(study.jitter.iter().map(advice::on_jitter))
-        .chain(study.llm.iter().flat_map(advice::on_llm))
+    results.advice = (results.matmul.iter().flat_map(advice::on_matmul))
+        .chain(advice::on_overlap(&results.overlap))
+        .chain(results.jitter.iter().map(advice::on_jitter))
+        .chain(results.llm.iter().flat_map(advice::on_llm))
         .collect();
-    study
+    results
 }

@@ -1,19 +1,19 @@
 //! The gain from overlapping CPU and GPU work, beside its theoretical maximum.
 
-use busway_data::{experiments::Balance, stats::Timing};
+use busway_data::{experiments::OverlapTimes, stats::Timing};
 use serde::Serialize;
 
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct Row {
     #[serde(flatten)]
-    pub times: Balance,
+    pub times: OverlapTimes,
     /// Each saving is a share of the serial time.
     pub interleaved_saving: f64,
     pub double_buffered_saving: f64,
     pub most_saving: f64,
 }
 
-pub fn analyse(times: &Balance) -> Row {
+pub fn analyse(times: &OverlapTimes) -> Row {
     let (steps, batches) =
         ([times.cpu, times.copy, times.gpu].map(Timing::nanos), f64::from(times.batches.max(1)));
     let (all, slowest) = (steps.iter().sum::<f64>(), steps.into_iter().fold(0.0, f64::max));

@@ -101,8 +101,8 @@ fn against_link(context: &Context<'_>, figure: Figure, link: Link) -> Option<Fig
     let mismatch = || rate::mismatch(context, link, rate).map(FigureFinding::Mismatch);
     Some(match (figure.memory, figure.bytes) {
         _ if share > 1.0 => mismatch()?,
-        _ if share >= Link::SUSPECT => FigureFinding::BothDirections(link),
-        (_, Some(bytes)) if bytes < Link::FILLING_COPY => {
+        _ if share >= Link::SLOW_SHARE => FigureFinding::BothDirections(link),
+        (_, Some(bytes)) if bytes < Link::MIN_SATURATING_COPY => {
             FigureFinding::ShortCopy { rate, link, bytes }
         }
         (None | Some(Memory::Pageable), _) if rate < SLOWEST_PAGEABLE => {

@@ -86,7 +86,7 @@ pub fn mismatch(context: &Context<'_>, link: Link, rate: Rate) -> Option<RateFin
         let halved = Some(Rate(rate.0 / 2.0)).filter(|&half| link.share_of(half) <= 1.0);
         return Some(RateFinding::Impossible { rate, link, halved });
     }
-    (share < Link::SUSPECT).then(|| RateFinding::SlowLink {
+    (share < Link::SLOW_SHARE).then(|| RateFinding::SlowLink {
         rate,
         link,
         cause: slow_link_cause(context, link, rate),
@@ -126,8 +126,8 @@ fn is_intel_chipset(root: &Port) -> bool {
 
 fn slow_pageable(context: &Context<'_>) -> Option<RateFinding> {
     let directions = [
-        (Direction::Up, cases::UP_PAGEABLE, cases::UP_PINNED, cases::UP_ENGINE),
-        (Direction::Down, cases::DOWN_PAGEABLE, cases::DOWN_PINNED, cases::DOWN_ENGINE),
+        (Direction::HostToDevice, cases::UP_PAGEABLE, cases::UP_PINNED, cases::UP_ENGINE),
+        (Direction::DeviceToHost, cases::DOWN_PAGEABLE, cases::DOWN_PINNED, cases::DOWN_ENGINE),
     ];
     directions.into_iter().find_map(|(direction, pageable, pinned, engine)| {
         let (pageable, pinned) = (context.rate(pageable)?, context.rate(pinned)?);

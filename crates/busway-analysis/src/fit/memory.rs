@@ -16,11 +16,12 @@ pub struct Cache {
     pub parallel: u64,
     /// The KV cache's type, as llama.cpp names it.
     pub kind: &'static str,
-    pub bytes_a_value: f64,
+    pub bytes_per_value: f64,
 }
 
 impl Cache {
-    pub const USUAL: Self = Self { context: 4096, parallel: 1, kind: "f16", bytes_a_value: 2.0 };
+    pub const DEFAULT: Self =
+        Self { context: 4096, parallel: 1, kind: "f16", bytes_per_value: 2.0 };
 }
 
 /// Which parts of a model are on the GPU.
@@ -58,7 +59,7 @@ impl Placement {
             let tokens = layer
                 .window
                 .map_or(cache.context, |window| cache.context.min(window.saturating_add(BATCH)));
-            (tokens * cache.parallel) as f64 * layer.cached_values as f64 * cache.bytes_a_value
+            (tokens * cache.parallel) as f64 * layer.cached_values as f64 * cache.bytes_per_value
         };
         self.of(llm).filter(|layer| layer.1).map(|layer| bytes(layer.0)).sum::<f64>() as u64
     }
@@ -123,7 +124,7 @@ pub fn largest_quantisation(llm: &Llm, cache: Cache, vram: u64) -> Option<(&'sta
     ];
     let whole = Placement::layers(llm.layers.len());
     let free = vram.checked_sub(whole.vram(llm, cache) - whole.weights(llm))?;
-    let scaled = |bytes: u64, bits: f64| (bytes as f64 * bits / llm.bits_a_weight()) as u64;
+    let scaled = |bytes: u64, bits: f64| (bytes as f64 * bits / llm.bits_per_weight()) as u64;
     let &(name, bits) =
         QUANTISATIONS.iter().find(|&&(_, bits)| scaled(whole.weights(llm), bits) <= free)?;
     Some((name, scaled(llm.bytes.0, bits)))

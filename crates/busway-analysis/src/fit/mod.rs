@@ -14,10 +14,10 @@ pub use memory::{Cache, Placement};
 pub use settings::Settings;
 use speed::Speed;
 pub use speed::{Calibration, DISK_RATE, Point, Resource};
-pub use system::{Assumption, Given, Rig};
+pub use system::{Assumption, Overrides, SystemSpec};
 
-pub struct Question<'a> {
-    pub rig: &'a Rig,
+pub struct FitRequest<'a> {
+    pub system: &'a SystemSpec,
     pub cache: Cache,
     pub measured: &'a [Measured],
     pub platforms: &'a [Platform],
@@ -27,7 +27,7 @@ pub struct Question<'a> {
 pub struct Fit {
     pub fits: bool,
     pub model: Llm,
-    pub machine: Rig,
+    pub machine: SystemSpec,
     pub context: u64,
     pub parallel: u64,
     /// These three are the VRAM that the whole model would need.
@@ -68,14 +68,14 @@ pub struct Projection {
 
 /// The fit of each of a server's models.
 #[derive(Debug, Clone, PartialEq)]
-pub struct Library {
-    pub machine: Rig,
+pub struct ModelList {
+    pub machine: SystemSpec,
     pub context: u64,
-    pub models: Vec<Entry>,
+    pub models: Vec<ModelFit>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize)]
-pub struct Entry {
+pub struct ModelFit {
     pub name: String,
     pub fits: Option<bool>,
     pub bytes: Option<Bytes>,
@@ -85,14 +85,14 @@ pub struct Entry {
 }
 
 /// Fails if the measurements cannot be of this model.
-pub fn fit(llm: &Llm, question: &Question<'_>) -> Result<Fit, ImplausibleSpeeds> {
-    let (&Question { rig, cache, measured, .. }, layers) = (question, llm.layers.len());
-    let mut speed = Speed { llm, rig, calibration: Calibration::NONE };
+pub fn fit(llm: &Llm, request: &FitRequest<'_>) -> Result<Fit, ImplausibleSpeeds> {
+    let (&FitRequest { system, cache, measured, .. }, layers) = (request, llm.layers.len());
+    let mut speed = Speed { llm, system, calibration: Calibration::NONE };
     let calibration =
         (!measured.is_empty()).then(|| calibration::calibrate(speed, measured)).transpose()?;
     speed.calibration = calibration.unwrap_or(Calibration::NONE);
     let at = |placement: Placement| speed.at(placement, placement.vram(llm, cache));
-    let (whole, best) = (Placement::layers(layers), memory::best(llm, cache, rig.vram.0));
+    let (whole, best) = (Placement::layers(layers), memory::best(llm, cache, system.vram.0));
     let blocks_with_experts =
         llm.layers.iter().position(|layer| layer.experts > 0).map_or(0, |first| layers - first);
     let expert_curve = llm
@@ -103,7 +103,7 @@ pub fn fit(llm: &Llm, question: &Question<'_>) -> Result<Fit, ImplausibleSpeeds>
     Ok(Fit {
         fits: best == whole,
         model: llm.clone(),
-        machine: rig.clone(),
+        machine: system.clone(),
         context: cache.context,
         parallel: cache.parallel,
         weights_bytes: Bytes(whole.weights(llm)),
@@ -111,14 +111,14 @@ pub fn fit(llm: &Llm, question: &Question<'_>) -> Result<Fit, ImplausibleSpeeds>
         overhead_bytes: Bytes(memory::overhead(llm)),
         best: at(best),
         spilled_bytes: Bytes(whole.weights(llm) - best.weights(llm)),
-        settings: Settings::new(llm, cache, rig.vram.0, best),
-        longest_context: memory::longest_context(llm, cache, rig.vram.0),
-        largest_quantisation: memory::largest_quantisation(llm, cache, rig.vram.0)
+        settings: Settings::new(llm, cache, system.vram.0, best),
+        longest_context: memory::longest_context(llm, cache, system.vram.0),
+        largest_quantisation: memory::largest_quantisation(llm, cache, system.vram.0)
             .map(|(name, bytes)| Quantisation { name, bytes: Bytes(bytes) }),
         curve: (0..=layers).map(Placement::layers).map(at).collect(),
         expert_curve: expert_curve.collect(),
         calibration,
-        projections: question
+        projections: request
             .platforms
             .iter()
             .map(|platform| project(speed, cache, platform))
@@ -127,16 +127,20 @@ pub fn fit(llm: &Llm, question: &Question<'_>) -> Result<Fit, ImplausibleSpeeds>
 }
 
 /// Experts are not placed separately here, because Ollama offloads whole layers.
-pub fn library(models: Vec<(String, Result<Llm, String>)>, rig: &Rig, cache: Cache) -> Library {
+pub fn fit_all(
+    models: Vec<(String, Result<Llm, String>)>,
+    system: &SystemSpec,
+    cache: Cache,
+) -> ModelList {
     let entry = |(name, llm): (String, Result<Llm, String>)| {
         let (error, llm) = (llm.as_ref().err().cloned(), llm.as_ref().ok());
         let best = llm.map(|llm| {
-            let placement = Placement::layers(memory::most_layers(llm, cache, rig.vram.0));
-            Speed { llm, rig, calibration: Calibration::NONE }
+            let placement = Placement::layers(memory::most_layers(llm, cache, system.vram.0));
+            Speed { llm, system, calibration: Calibration::NONE }
                 .at(placement, placement.vram(llm, cache))
         });
         let layers = llm.map(|llm| llm.layers.len());
-        Entry {
+        ModelFit {
             name,
             fits: best.map(|best| Some(best.gpu_layers) == layers),
             bytes: llm.map(|llm| llm.bytes),
@@ -145,27 +149,27 @@ pub fn library(models: Vec<(String, Result<Llm, String>)>, rig: &Rig, cache: Cac
             error,
         }
     };
-    Library {
-        machine: rig.clone(),
+    ModelList {
+        machine: system.clone(),
         context: cache.context,
         models: models.into_iter().map(entry).collect(),
     }
 }
 
 fn project(here: Speed<'_>, cache: Cache, platform: &Platform) -> Projection {
-    let (llm, rig) = (here.llm, &here.rig.on(platform));
+    let (llm, system) = (here.llm, &here.system.on(platform));
     // A calibration on this machine does not apply to another machine's chips.
     let calibration =
         if platform.vram_rate.is_some() { Calibration::NONE } else { here.calibration };
-    let placement = memory::best(llm, cache, rig.vram.0);
+    let placement = memory::best(llm, cache, system.vram.0);
     let (fits, mut point) = (
         placement == Placement::layers(llm.layers.len()),
-        Speed { llm, rig, calibration }.at(placement, placement.vram(llm, cache)),
+        Speed { llm, system, calibration }.at(placement, placement.vram(llm, cache)),
     );
     if platform.keeps_weights {
         (point.load_ns, point.cold_load_ns) = (0, 0);
     }
-    let best = (fits || !rig.is_unified).then_some(point);
+    let best = (fits || !system.is_unified).then_some(point);
     let range = |([least, most], best): ([f64; 2], Point)| {
         [most, least].map(|cost| best.decode_tok_per_s / (1.0 + cost))
     };

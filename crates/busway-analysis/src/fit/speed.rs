@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::{
     memory::{BATCH, Placement},
-    system::Rig,
+    system::SystemSpec,
 };
 
 /// The shares of peak memory bandwidth that llama.cpp reaches.
@@ -65,7 +65,7 @@ pub struct Point {
 #[derive(Clone, Copy)]
 pub struct Speed<'a> {
     pub llm: &'a Llm,
-    pub rig: &'a Rig,
+    pub system: &'a SystemSpec,
     pub calibration: Calibration,
 }
 
@@ -84,29 +84,31 @@ impl Speed<'_> {
     pub fn decode(&self, placement: Placement) -> [f64; 2] {
         let ([on, off], routing) =
             (self.active(placement), if self.llm.experts.is_some() { 2.0 } else { 1.0 });
-        let gpu = on / (GPU_EFFICIENCY * self.rig.vram_rate.0)
+        let gpu = on / (GPU_EFFICIENCY * self.system.vram_rate.0)
             + routing * LAYER_NANOSECONDS * placement.gpu_layers as f64;
         [
             self.calibration.gpu * gpu,
-            self.calibration.cpu * off / (CPU_EFFICIENCY * self.rig.ram_rate.0),
+            self.calibration.cpu * off / (CPU_EFFICIENCY * self.system.ram_rate.0),
         ]
     }
 
     pub fn at(&self, placement: Placement, vram_bytes: u64) -> Point {
-        let (llm, rig, whole) = (self.llm, self.rig, Placement::layers(self.llm.layers.len()));
+        let (llm, system, whole) =
+            (self.llm, self.system, Placement::layers(self.llm.layers.len()));
         let ([gpu, cpu], [resident, _]) = (self.decode(placement), self.decode(whole));
-        let (on_gpu, link) = (placement.weights(llm) as f64, rig.link_rate.0);
+        let (on_gpu, link) = (placement.weights(llm) as f64, system.link_rate.0);
         let (spilled, streamed) =
             (whole.weights(llm) as f64 - on_gpu, self.active(placement)[1] / link);
 
-        let flops = 2.0 * 8.0 * self.active(whole)[0] / llm.bits_a_weight().max(f64::MIN_POSITIVE);
+        let flops =
+            2.0 * 8.0 * self.active(whole)[0] / llm.bits_per_weight().max(f64::MIN_POSITIVE);
         let efficiency = if llm.experts.is_some() { EXPERT_EFFICIENCY } else { 1.0 };
-        let compute = self.calibration.prefill * flops / (efficiency * rig.tflop_per_s * 1e3);
+        let compute = self.calibration.prefill * flops / (efficiency * system.tflop_per_s * 1e3);
         // During prefill, llama.cpp copies the spilled weights to the GPU and waits for them.
         let uploads =
             self.calibration.prefill * spilled / link.min(DRIVER_STAGING_RATE.0) / BATCH as f64;
         let load = self.calibration.load
-            * if rig.is_unified { 0.0 } else { on_gpu / link.min(DRIVER_STAGING_RATE.0) };
+            * if system.is_unified { 0.0 } else { on_gpu / link.min(DRIVER_STAGING_RATE.0) };
         let per_second = |time: f64| 1e9 / time.max(1.0);
         let longer = |first: (f64, Resource), second: (f64, Resource)| {
             if first.0 >= second.0 { first.1 } else { second.1 }
@@ -115,7 +117,7 @@ impl Speed<'_> {
             gpu_layers: placement.gpu_layers,
             cpu_moe_layers: placement.cpu_experts,
             vram_bytes,
-            fits: vram_bytes <= rig.vram.0,
+            fits: vram_bytes <= system.vram.0,
             decode_tok_per_s: per_second(gpu + cpu),
             prefill_tok_per_s: per_second(compute + uploads),
             decode_bound_by: longer((gpu, Resource::Vram), (cpu, Resource::Ram)),
@@ -124,7 +126,7 @@ impl Speed<'_> {
             streamed_prefill_tok_per_s: per_second(compute.max(spilled / link / BATCH as f64)),
             streamed_bound_by: longer((resident, Resource::Vram), (streamed, Resource::Link)),
             // A large batch uses every expert.
-            compute_bound_from_batch: ((on_gpu / (GPU_EFFICIENCY * rig.vram_rate.0))
+            compute_bound_from_batch: ((on_gpu / (GPU_EFFICIENCY * system.vram_rate.0))
                 .max(spilled / link)
                 / compute)
                 .ceil() as u64,

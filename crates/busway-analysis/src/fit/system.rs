@@ -11,7 +11,7 @@ use crate::path::Path;
 const FLOP_PER_BYTE: f64 = 80.0;
 
 #[derive(Debug, Clone, PartialEq, Serialize)]
-pub struct Rig {
+pub struct SystemSpec {
     pub gpu: Option<String>,
     #[serde(rename = "free_vram_bytes")]
     pub vram: Bytes,
@@ -41,17 +41,17 @@ pub enum Assumption {
 
 /// Values from the command line, which override the machine's.
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Given {
+pub struct Overrides {
     pub vram: Option<Bytes>,
     pub vram_rate: Option<Rate>,
     pub ram_rate: Option<Rate>,
     pub link: Option<Link>,
 }
 
-impl Rig {
+impl SystemSpec {
     /// With several GPUs, memory is summed. They run one after another, so the slowest one's
     /// bandwidths apply.
-    pub fn new(machine: &Machine, given: Given) -> Self {
+    pub fn new(machine: &Machine, given: Overrides) -> Self {
         let (gpus, mut assumed) = (&machine.gpus, Vec::new());
         let slowest = |rate_of: &dyn Fn(&busway_data::machine::Gpu) -> Option<Rate>| {
             gpus.iter()

@@ -59,7 +59,7 @@ pub fn pinned_rate_of(machine: &Machine) -> Option<Rate> {
 /// The throughput of a pinned copy that is large enough to saturate the link.
 pub fn large_pinned_rate(activity: &Activity) -> Option<f64> {
     let bytes = activity.transfer().filter(|copy| copy.host == HostMemory::Pinned)?.bytes?;
-    (bytes >= Link::FILLING_COPY.0 && activity.duration() > 0)
+    (bytes >= Link::MIN_SATURATING_COPY.0 && activity.duration() > 0)
         .then(|| bytes as f64 / activity.duration() as f64)
 }
 

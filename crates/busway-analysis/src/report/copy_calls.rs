@@ -43,7 +43,7 @@ pub fn of(trace: &Trace, activities: &[Activity]) -> Vec<Option<CopyCall>> {
         let (copy, index) = (activity.transfer()?, activity.call?);
         let call = &calls[index as usize];
         let is_staged = copy.host == HostMemory::Pageable
-            && (copy.direction == Direction::Down
+            && (copy.direction == Direction::DeviceToHost
                 || call.end > activity.start + activity.duration() / 2);
         let blocks = call.kind == CallKind::BlockingCopy || is_staged;
         let sync = soon_after(index).filter(|&next| calls[next as usize].kind == CallKind::Sync);

@@ -43,7 +43,7 @@ pub fn copy_classes(trace: &Trace) -> Vec<CopyClass> {
         let class = classes.entry((copy.direction, copy.host, class)).or_insert(CopyClass {
             direction: copy.direction,
             host: copy.host,
-            crosses_the_link: copy.direction.crosses_the_link(),
+            crosses_the_link: copy.direction.is_host_device(),
             smallest: size,
             largest: size,
             copies: Copies::default(),

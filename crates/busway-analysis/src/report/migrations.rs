@@ -11,7 +11,7 @@ const PREFETCH_BLOCK: u64 = 2 << 20;
 const MAX_FAULT_LATENCY: i64 = 1_000_000;
 
 pub fn is_migration(activity: &Activity) -> bool {
-    let directions = [Direction::MigrationUp, Direction::MigrationDown];
+    let directions = [Direction::MigrationToDevice, Direction::MigrationToHost];
     activity.copy().is_some_and(|copy| directions.contains(&copy.direction))
 }
 

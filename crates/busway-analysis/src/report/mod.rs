@@ -18,7 +18,6 @@ mod what_if;
 
 pub use before_after::BeforeAfter;
 pub use buffers::{Buffers, KernelTraffic, Request, Traffic};
-pub use busway_data::cost::pinned_rate_on;
 pub use ceiling::{Basis, Ceiling, pinned_rate_of};
 pub use copy_classes::CopyClass;
 pub use findings::{

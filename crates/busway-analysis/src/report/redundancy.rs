@@ -43,13 +43,16 @@ pub fn of(activities: &[Activity]) -> Vec<Option<Redundancy>> {
         else {
             continue;
         };
-        let is_sent_again = direction == Direction::Up && !sent.insert((activity.device, hash));
+        let is_sent_again =
+            direction == Direction::HostToDevice && !sent.insert((activity.device, hash));
         redundancy[index] = match (last_copies.insert(hash, (direction, index)), direction) {
-            (Some((Direction::Down, download)), Direction::Up) => {
+            (Some((Direction::DeviceToHost, download)), Direction::HostToDevice) => {
                 redundancy[download].get_or_insert(Redundancy::Reuploaded);
                 Some(Redundancy::Reuploaded)
             }
-            (Some((Direction::Up, _)), Direction::Down) => Some(Redundancy::Unchanged),
+            (Some((Direction::HostToDevice, _)), Direction::DeviceToHost) => {
+                Some(Redundancy::Unchanged)
+            }
             _ => is_sent_again.then_some(Redundancy::Repeated),
         };
     }

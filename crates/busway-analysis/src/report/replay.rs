@@ -50,7 +50,7 @@ enum Engine {
 
 fn engine_of(activity: &Activity) -> Option<(u32, Engine)> {
     let engine = match activity.transfer() {
-        Some(copy) if copy.direction == Direction::Up => Engine::Upload,
+        Some(copy) if copy.direction == Direction::HostToDevice => Engine::Upload,
         Some(_) => Engine::Download,
         None if activity.kind == Work::Kernel => Engine::Compute,
         None => return None,
@@ -281,8 +281,9 @@ impl<'a> Replay<'a> {
                             Some(if issued.is_some() { after.unwrap_or(0) } else { ready + delay }),
                         ),
                         Edit::Overlaps(duration) => {
-                            let is_upload =
-                                activity.copy().is_some_and(|copy| copy.direction == Direction::Up);
+                            let is_upload = activity
+                                .copy()
+                                .is_some_and(|copy| copy.direction == Direction::HostToDevice);
                             let early = issued.unwrap_or(self.activities[0].start);
                             let start = schedule_copy(
                                 if is_upload { early } else { ready + delay },

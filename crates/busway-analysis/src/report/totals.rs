@@ -112,12 +112,12 @@ fn by_device(activities: &[Activity]) -> BTreeMap<u32, Busy<'_>> {
     devices
 }
 
-fn crosses_the_link(activity: &Activity) -> bool {
-    activity.copy().is_some_and(|copy| copy.direction.crosses_the_link())
+fn is_host_device(activity: &Activity) -> bool {
+    activity.copy().is_some_and(|copy| copy.direction.is_host_device())
 }
 
 pub fn is_communication(activity: &Activity) -> bool {
-    let between_gpus = [Direction::Peer, Direction::MigrationAcross];
+    let between_gpus = [Direction::Peer, Direction::MigrationToPeer];
     activity.kind == Work::Collective
         || activity.copy().is_some_and(|copy| between_gpus.contains(&copy.direction))
 }
@@ -144,7 +144,7 @@ pub fn devices(trace: &Trace, steady: &[Activity], copy_calls: &[Option<CopyCall
     let device = |(id, busy): (u32, Busy<'_>)| {
         let ([first, last], kernels) = (busy.span(), busy.with(Activity::is_kernel));
         let (copies, host_copies) =
-            (busy.with(|activity| activity.copy().is_some()), busy.with(crosses_the_link));
+            (busy.with(|activity| activity.copy().is_some()), busy.with(is_host_device));
         let mut by_kind: BTreeMap<_, Copies> = BTreeMap::new();
         for (activity, copy) in
             busy.0.iter().filter_map(|activity| Some((activity, activity.copy()?)))
@@ -190,7 +190,7 @@ fn split(busy: &Busy<'_>, [in_copy_calls, pinning, allocating]: &[Intervals; 3])
         other.0.into_iter().chain(migrating.0.iter().copied()).collect::<Intervals>()
     };
     let kernels = busy.with(Activity::is_kernel).without(&migrating);
-    let copying = and_migrating(busy.with(crosses_the_link)).without(&kernels);
+    let copying = and_migrating(busy.with(is_host_device)).without(&kernels);
     let communicating = busy
         .with(is_communication)
         .without(&busy.with(|activity| activity.kind == Work::Kernel))

@@ -124,7 +124,8 @@ impl Simulator<'_> {
     /// Whether this is a small D2H copy that its thread waited for.
     pub fn is_readback(&self, index: usize) -> bool {
         let activity = &self.activities[index];
-        let is_download = activity.transfer().is_some_and(|copy| copy.direction == Direction::Down);
+        let is_download =
+            activity.transfer().is_some_and(|copy| copy.direction == Direction::DeviceToHost);
         is_download
             && is_small(activity)
             && self.copy_calls[index].is_some_and(|copy_call| copy_call.wait.is_some())
@@ -136,7 +137,7 @@ impl Simulator<'_> {
             self.activities.iter().filter_map(time).fold(0, i64::saturating_add)
         };
         let kernels = total(&|activity| activity.is_kernel().then(|| activity.duration()));
-        let [up, down] = [Direction::Up, Direction::Down].map(|direction| {
+        let [up, down] = [Direction::HostToDevice, Direction::DeviceToHost].map(|direction| {
             total(&|activity| {
                 activity
                     .transfer()
@@ -244,5 +245,7 @@ impl Simulator<'_> {
 
 /// With resident data, only small D2H copies of results remain.
 fn is_avoidable(activity: &Activity) -> bool {
-    activity.transfer().is_some_and(|copy| copy.direction == Direction::Up || !is_small(activity))
+    activity
+        .transfer()
+        .is_some_and(|copy| copy.direction == Direction::HostToDevice || !is_small(activity))
 }

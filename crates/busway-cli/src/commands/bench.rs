@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, io, process::ExitCode};
 
 use anyhow::{bail, ensure};
-use busway_analysis::{bench::bench, experiments::study};
+use busway_analysis::{bench::bench, experiments::analyse};
 use busway_data::{Bytes, cases, machine::Machine, measurement::Cause};
 use busway_probe::{Experiment, Plan, Sizes};
 use busway_render::{Document, figures_to_csv, to_csv, to_text};
@@ -209,7 +209,7 @@ impl Bench {
             || !found.overlap.is_empty()
             || found.jitter.is_some()
             || found.llm.is_some();
-        let result = study(machine, self.suite == Suite::All && !machine.gpus.is_empty());
+        let result = analyse(machine, self.suite == Suite::All && !machine.gpus.is_empty());
         let other = |format| {
             if format == Format::Csv {
                 figures_to_csv(&result)

@@ -10,7 +10,7 @@ use std::{
 use anyhow::{Context, bail};
 use busway_analysis::{
     compare::compare,
-    fleet::{Member, Unreadable, survey},
+    fleet::{MachineSummary, Unreadable, compare_fleet},
     report::BeforeAfter,
 };
 use busway_data::machine::Machine;
@@ -74,7 +74,10 @@ impl Compare {
         match &machines[..] {
             [] | [_] => bail!(TOO_FEW),
             [first, second] => self.write(&compare([(&first.0, &first.1), (&second.0, &second.1)])),
-            _ => self.write(&survey(&Vec::from_iter(machines.into_iter().map(member)), Vec::new())),
+            _ => self.write(&compare_fleet(
+                &Vec::from_iter(machines.into_iter().map(member)),
+                Vec::new(),
+            )),
         }
     }
 
@@ -93,7 +96,7 @@ impl Compare {
         if let ([], [Unreadable { file, reason }, ..]) = (&members[..], &unreadable[..]) {
             bail!("none of the files is a machine. The first, {file:?}: {reason}");
         }
-        self.write(&survey(&members, unreadable))
+        self.write(&compare_fleet(&members, unreadable))
     }
 
     fn write(&self, result: &(impl Render + ToJson)) -> anyhow::Result<()> {
@@ -112,6 +115,6 @@ fn machines_in(file: &Path) -> Result<Vec<(String, Machine)>, busway_import::Err
     Ok((1..).map(name).zip(machines).collect())
 }
 
-fn member((name, machine): (String, Machine)) -> Member {
-    Member::new(name, &machine)
+fn member((name, machine): (String, Machine)) -> MachineSummary {
+    MachineSummary::new(name, &machine)
 }

@@ -3,12 +3,12 @@
 use std::{io, path::PathBuf, process::ExitCode};
 
 use anyhow::{Context, anyhow, bail, ensure};
-use busway_analysis::{
-    fit::{Cache, Given, Measured, Placement, Question, Rig, fit, library, measured_in},
-    report::pinned_rate_on,
+use busway_analysis::fit::{
+    Cache, FitRequest, Measured, Overrides, Placement, SystemSpec, fit, fit_all, measured_in,
 };
 use busway_data::{
     Bytes, Link, Rate,
+    cost::pinned_rate_on,
     llm::Llm,
     machine::Machine,
     parse_speed, parse_tokens, parse_vram,
@@ -51,7 +51,7 @@ pub struct Fit {
     #[arg(long, requires = "model_layers", conflicts_with = "model")]
     size: Option<Bytes>,
     /// And how many layers it has
-    #[arg(long, value_name = "COUNT", requires = "size", value_parser = clap::value_parser!(u16).range(1..=Llm::MOST_LAYERS as i64))]
+    #[arg(long, value_name = "COUNT", requires = "size", value_parser = clap::value_parser!(u16).range(1..=Llm::MAX_LAYERS as i64))]
     model_layers: Option<u16>,
     /// And how many experts a token uses, of how many, such as 8/128
     #[arg(long, value_name = "USED/ALL", requires = "size", value_parser = parse_experts)]
@@ -179,7 +179,7 @@ impl Fit {
             .concat();
         let machine = self.hardware.machine()?;
         let Hardware { vram, vram_rate, ram_rate, link, .. } = self.hardware;
-        let rig = &Rig::new(&machine, Given { vram, vram_rate, ram_rate, link });
+        let system = &SystemSpec::new(&machine, Overrides { vram, vram_rate, ram_rate, link });
         let Some(llm) = self.llm()? else {
             ensure!(
                 self.measured.is_empty() && self.on.is_empty(),
@@ -190,19 +190,19 @@ impl Fit {
             let models = models
                 .into_iter()
                 .map(|(name, llm)| (name, llm.map_err(|error| error.to_string())));
-            let result = library(models.collect(), rig, self.cache(None));
+            let result = fit_all(models.collect(), system, self.cache(None));
             return self
                 .output
                 .write(&result, |format| render_as(&result, format, TITLE), io::stdout())
                 .map(|()| ExitCode::SUCCESS);
         };
-        let question = Question {
-            rig,
+        let request = FitRequest {
+            system,
             cache: self.cache(llm.longest_context),
             measured: &self.measured(&llm, &machine)?,
             platforms: &platforms,
         };
-        let result = fit(&llm, &question).map_err(|reason| anyhow!(reason.describe()))?;
+        let result = fit(&llm, &request).map_err(|reason| anyhow!(reason.describe()))?;
         self.output.write(&result, |format| render_as(&result, format, TITLE), io::stdout())?;
         Ok(ExitCode::SUCCESS)
     }
@@ -210,7 +210,7 @@ impl Fit {
     fn llm(&self) -> anyhow::Result<Option<Llm>> {
         if let Some((size, layers)) = self.size.zip(self.model_layers) {
             ensure!(
-                (1 << 20..=Llm::MOST_BYTES).contains(&size.0),
+                (1 << 20..=Llm::MAX_BYTES).contains(&size.0),
                 "--size reads as {size}. Write it like 7.4GB"
             );
             return Ok(Some(Llm::of_size(size, layers.into(), self.experts)));
@@ -223,14 +223,15 @@ impl Fit {
     }
 
     fn cache(&self, longest: Option<u64>) -> Cache {
-        let context = self.context.unwrap_or(Cache::USUAL.context.min(longest.unwrap_or(u64::MAX)));
+        let context =
+            self.context.unwrap_or(Cache::DEFAULT.context.min(longest.unwrap_or(u64::MAX)));
         if let Some(longest) = longest.filter(|&longest| context > longest) {
             notice(format_args!(
                 "the model was trained on {longest} tokens, and --context is {context}."
             ));
         }
         let (kind, bytes_in_32) = self.cache_type;
-        Cache { context, parallel: self.parallel.into(), kind, bytes_a_value: bytes_in_32 / 32.0 }
+        Cache { context, parallel: self.parallel.into(), kind, bytes_per_value: bytes_in_32 / 32.0 }
     }
 
     /// Without `--measured`, a saved machine's own `bench llm` is used if it timed this model.

@@ -52,16 +52,16 @@ fn a_file_is_read_and_a_damaged_one_is_named() {
 
 #[test]
 fn damage_to_a_header_never_panics() {
-    use busway_analysis::fit::{Cache, Given, Question, Rig};
+    use busway_analysis::fit::{Cache, FitRequest, Overrides, SystemSpec};
     use busway_render::Render;
 
     let (file, whole) = (tempfile::NamedTempFile::new().unwrap(), tiny_model::gguf());
     let (header, mut random) = (whole.len() - TINY_BYTES as usize, fastrand::Rng::with_seed(1));
     fs::write(&file, &whole).unwrap();
-    let given = Given { vram: Some(busway_data::Bytes(1 << 30)), ..Given::default() };
-    let (rig, cache) = (
-        &Rig::new(&Default::default(), given),
-        Cache { context: 1 << 24, parallel: 65535, ..Cache::USUAL },
+    let given = Overrides { vram: Some(busway_data::Bytes(1 << 30)), ..Overrides::default() };
+    let (system, cache) = (
+        &SystemSpec::new(&Default::default(), given),
+        Cache { context: 1 << 24, parallel: 65535, ..Cache::DEFAULT },
     );
     let mut is_read = |_: &u32| {
         let mut damaged = whole[..header].to_vec();
@@ -73,8 +73,8 @@ fn damage_to_a_header_never_panics() {
             damaged[at..(at + [1, 1, 4, 8][random.usize(..4)]).min(header)].fill(byte);
         }
         std::os::unix::fs::FileExt::write_all_at(file.as_file(), &damaged, 0).unwrap();
-        let question = Question { rig, cache, measured: &[], platforms: &[] };
-        let shown = |llm| busway_analysis::fit::fit(&llm, &question).unwrap().document();
+        let request = FitRequest { system, cache, measured: &[], platforms: &[] };
+        let shown = |llm| busway_analysis::fit::fit(&llm, &request).unwrap().document();
         busway_llm::models::read(file.path().to_str().unwrap(), None).map(shown).is_ok()
     };
     let read = (0..4000).filter(&mut is_read).count();

@@ -96,8 +96,8 @@ fn nanoseconds(microseconds: &str) -> Option<i64> {
 fn copy_named(name: &str, details: &str, bytes: Option<u64>) -> Copy {
     let has = |parts: &[&str]| parts.iter().any(|part| name.contains(part));
     let direction = match () {
-        () if has(&["HtoD", "HtoA", "H2D"]) => Direction::Up,
-        () if has(&["DtoH", "AtoH", "D2H"]) => Direction::Down,
+        () if has(&["HtoD", "HtoA", "H2D"]) => Direction::HostToDevice,
+        () if has(&["DtoH", "AtoH", "D2H"]) => Direction::DeviceToHost,
         () if has(&["PtoP", "P2P"]) => Direction::Peer,
         () if has(&["HtoH", "H2H"]) => Direction::OnHost,
         () => Direction::OnDevice,

@@ -11,13 +11,13 @@ pub fn copy(kind: i64, [from, to]: [i64; 2], bytes: Option<u64>) -> Copy {
         _ => HostMemory::Unknown,
     };
     let (direction, host) = match kind {
-        1 | 3 => (Direction::Up, memory(from)),
-        2 | 4 => (Direction::Down, memory(to)),
+        1 | 3 => (Direction::HostToDevice, memory(from)),
+        2 | 4 => (Direction::DeviceToHost, memory(to)),
         9 => (Direction::OnHost, memory(from)),
         10 => (Direction::Peer, HostMemory::None),
-        11 => (Direction::MigrationUp, HostMemory::Managed),
-        12 => (Direction::MigrationDown, HostMemory::Managed),
-        13 => (Direction::MigrationAcross, HostMemory::None),
+        11 => (Direction::MigrationToDevice, HostMemory::Managed),
+        12 => (Direction::MigrationToHost, HostMemory::Managed),
+        13 => (Direction::MigrationToPeer, HostMemory::None),
         _ => (Direction::OnDevice, HostMemory::None),
     };
     Copy { direction, host, bytes, hash: None }

@@ -71,7 +71,7 @@ pub fn windows_of(family: &str, period: Option<u64>) -> Vec<bool> {
         _ => 0,
     };
     let period = period.unwrap_or(usual);
-    (1..=period.min(Llm::MOST_LAYERS as u64)).map(|block| block < period).collect()
+    (1..=period.min(Llm::MAX_LAYERS as u64)).map(|block| block < period).collect()
 }
 
 fn for_block<T: Copy>(list: &[T], block: usize) -> Option<T> {
@@ -83,7 +83,7 @@ impl Header {
         let total =
             |of: fn(&Tensor) -> u64| self.tensors.iter().map(of).fold(0, u64::saturating_add);
         let (bytes, parameters) = (total(|tensor| tensor.bytes), total(|tensor| tensor.parameters));
-        if bytes > Llm::MOST_BYTES {
+        if bytes > Llm::MAX_BYTES {
             return Err(
                 "its tensors add up to over a petabyte, so its header is damaged".to_owned()
             );
@@ -99,8 +99,8 @@ impl Header {
                 continue;
             }
             match block_of(&tensor.name) {
-                Some(Llm::MOST_LAYERS..) => {
-                    return Err(format!("it has over {} layers", Llm::MOST_LAYERS));
+                Some(Llm::MAX_LAYERS..) => {
+                    return Err(format!("it has over {} layers", Llm::MAX_LAYERS));
                 }
                 Some(number) => {
                     blocks.resize(blocks.len().max(number + 1), Block::default());
@@ -151,7 +151,7 @@ impl Header {
                 Some(values) => values.min(u32::MAX.into()),
                 None => {
                     assumed = vec!["8 KV heads of 128".to_owned()];
-                    Llm::USUAL_CACHED_VALUES
+                    Llm::DEFAULT_CACHED_VALUES
                 }
             };
             Layer {

@@ -7,7 +7,7 @@ use std::{
 };
 
 use busway::cuda::{DeviceBuffer, Event, kernels::Kernels};
-use busway_data::experiments::Balance;
+use busway_data::experiments::OverlapTimes;
 
 use super::gpu_context::{GpuContext, sample, summarise};
 use crate::bench::{
@@ -47,7 +47,7 @@ struct Bench<'a> {
     gpu_steps: usize,
 }
 
-pub fn run(gpu_context: &GpuContext<'_>) -> CaseResult<Vec<Balance>> {
+pub fn run(gpu_context: &GpuContext<'_>) -> CaseResult<Vec<OverlapTimes>> {
     let mut words = DeviceBuffer::new(gpu_context.context, 24)?;
     words.write([words.ptr(), 0, 0].map(u64::to_le_bytes).as_flattened())?;
     let mut bench = Bench {
@@ -77,7 +77,7 @@ pub fn run(gpu_context: &GpuContext<'_>) -> CaseResult<Vec<Balance>> {
         let [serial, interleaved, double_buffered] =
             summarise(&(0..TURNS).map(turn).collect::<CaseResult<Vec<_>>>()?);
         let [cpu, copy, gpu] = summarise(&alone);
-        balances.push(Balance {
+        balances.push(OverlapTimes {
             ratio,
             batches: BATCHES as u32,
             cpu,

@@ -13,7 +13,7 @@ pub fn name(operation: Operation) -> String {
         Operation::Pageable(direction) => ("pageable", direction),
         Operation::Staged(direction) => ("pageable under busway run", direction),
     };
-    format!("{memory}, {}", if direction == Direction::Up { "H2D" } else { "D2H" })
+    format!("{memory}, {}", if direction == Direction::HostToDevice { "H2D" } else { "D2H" })
 }
 
 pub fn formula(limit: Limit) -> String {

@@ -6,7 +6,7 @@ mod llm;
 mod matmul;
 mod overlap;
 
-use busway_analysis::experiments::Study;
+use busway_analysis::experiments::ExperimentResults;
 use serde::Serialize;
 
 use crate::{
@@ -16,7 +16,7 @@ use crate::{
     message::Describe,
 };
 
-impl Render for Study {
+impl Render for ExperimentResults {
     fn document(&self) -> Document {
         let mut document = Document::default();
         let gpu = self.gpu.as_deref().unwrap_or("GPU");
@@ -50,7 +50,7 @@ impl Render for Study {
     }
 }
 
-impl ToJson for Study {
+impl ToJson for ExperimentResults {
     fn to_json(&self) -> impl Serialize {
         object! {
             gpu: &self.gpu,

@@ -1,14 +1,14 @@
 //! What a prediction assumed, and why measurements were refused.
 
-use busway_analysis::fit::{Assumption, ImplausibleSpeeds, Rig};
+use busway_analysis::fit::{Assumption, ImplausibleSpeeds, SystemSpec};
 use busway_data::llm::Llm;
 
 use crate::message::Describe;
 
 /// What was assumed about the model, if there is one, and then about the machine.
-pub fn assumed(model: Option<&Llm>, rig: &Rig) -> Vec<String> {
+pub fn assumed(model: Option<&Llm>, system: &SystemSpec) -> Vec<String> {
     let of_model = model.into_iter().flat_map(|model| model.assumed.iter().cloned());
-    of_model.chain(rig.assumed.iter().map(Describe::describe)).collect()
+    of_model.chain(system.assumed.iter().map(Describe::describe)).collect()
 }
 
 impl Describe for Assumption {

@@ -1,6 +1,6 @@
 //! A model's fit as JSON.
 
-use busway_analysis::fit::{Fit, Library};
+use busway_analysis::fit::{Fit, ModelList};
 use serde::Serialize;
 
 use super::{assumptions::assumed, settings};
@@ -31,7 +31,7 @@ impl ToJson for Fit {
     }
 }
 
-impl ToJson for Library {
+impl ToJson for ModelList {
     fn to_json(&self) -> impl Serialize {
         object! {
             machine: &self.machine,

@@ -2,7 +2,7 @@
 
 use busway_analysis::{
     Verdict,
-    fit::{DISK_RATE, Entry, Fit, Library, Point, Projection, Resource, Rig},
+    fit::{DISK_RATE, Fit, ModelFit, ModelList, Point, Projection, Resource, SystemSpec},
 };
 use busway_data::{Bytes, Count, Nanos, llm::Llm};
 
@@ -32,16 +32,16 @@ fn name_of(resource: Resource) -> &'static str {
     }
 }
 
-fn free_vram(rig: &Rig) -> String {
-    match &rig.gpu {
-        Some(gpu) => format!("{} free on the {gpu}", gib(rig.vram)),
-        None if rig.vram.0 == 0 => "no VRAM (no GPU was found; --vram sets it)".to_owned(),
-        None => format!("{} of VRAM", gib(rig.vram)),
+fn free_vram(system: &SystemSpec) -> String {
+    match &system.gpu {
+        Some(gpu) => format!("{} free on the {gpu}", gib(system.vram)),
+        None if system.vram.0 == 0 => "no VRAM (no GPU was found; --vram sets it)".to_owned(),
+        None => format!("{} of VRAM", gib(system.vram)),
     }
 }
 
-fn footnotes(model: Option<&Llm>, rig: &Rig, document: &mut Document) {
-    if rig.is_wsl2 {
+fn footnotes(model: Option<&Llm>, system: &SystemSpec, document: &mut Document) {
+    if system.is_wsl2 {
         document.0.push(Block::Verdict(
             Verdict::Limited,
             "Under WSL2 the driver can spill VRAM into RAM unasked, so a model seems to fit but runs slowly. In the NVIDIA Control Panel, set the Sysmem Fallback Policy to prefer none.".to_owned(),
@@ -49,9 +49,9 @@ fn footnotes(model: Option<&Llm>, rig: &Rig, document: &mut Document) {
     }
     document.sentence(format!(
         "Speeds are predicted, from VRAM at {}, RAM at {} and PCIe at {}.",
-        rig.vram_rate, rig.ram_rate, rig.link_rate
+        system.vram_rate, system.ram_rate, system.link_rate
     ));
-    let assumed = assumed(model, rig);
+    let assumed = assumed(model, system);
     if !assumed.is_empty() {
         document.sentence(format!("Assumed: {}.", assumed.join("; ")));
     }
@@ -226,7 +226,7 @@ fn projections(all: &[Projection], document: &mut Document) {
         .table(&["--on", "source"], all.iter().map(|one| vec![one.id.clone(), one.source.clone()]));
 }
 
-impl Render for Library {
+impl Render for ModelList {
     fn document(&self) -> Document {
         let mut document = Document::default();
         let fitting = self.models.iter().filter(|model| model.fits == Some(true)).count();
@@ -236,7 +236,7 @@ impl Render for Library {
             Count(self.context),
             free_vram(&self.machine)
         ));
-        let row = |model: &Entry| {
+        let row = |model: &ModelFit| {
             let figures = model.best.zip(model.layers).map(|(best, all)| {
                 let verdict = if best.gpu_layers == all { "fits" } else { "spills" };
                 [

@@ -15,7 +15,7 @@ pub fn lines(settings: Settings) -> Vec<Fix> {
         flags += &format!(" --parallel {parallel}");
         variables = format!("OLLAMA_NUM_PARALLEL={parallel} ");
     }
-    if kind != Cache::USUAL.kind {
+    if kind != Cache::DEFAULT.kind {
         flags += &format!(" -ctk {kind} -ctv {kind} -fa on");
         variables = format!("OLLAMA_FLASH_ATTENTION=1 OLLAMA_KV_CACHE_TYPE={kind} {variables}");
     }

@@ -141,9 +141,12 @@ pub fn document(report: &Report, timeline: Option<Timeline>) -> Document {
             ));
         }
         document.0.extend(
-            [(Direction::Up, "Host-to-device (H2D)"), (Direction::Down, "Device-to-host (D2H)")]
-                .iter()
-                .filter_map(|&(direction, title)| rate_chart(report, direction, title)),
+            [
+                (Direction::HostToDevice, "Host-to-device (H2D)"),
+                (Direction::DeviceToHost, "Device-to-host (D2H)"),
+            ]
+            .iter()
+            .filter_map(|&(direction, title)| rate_chart(report, direction, title)),
         );
     }
     if report.buffers.is_none() {

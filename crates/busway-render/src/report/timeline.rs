@@ -22,10 +22,10 @@ pub const LANES: [&str; 5] = ["H2D copies", "D2H copies", "kernels", "GPU to GPU
 
 pub fn lane_of(activity: &Activity) -> usize {
     match (activity.kind, activity.copy().map(|copy| copy.direction)) {
-        (_, Some(Direction::Up | Direction::MigrationUp)) => 0,
-        (_, Some(Direction::Down | Direction::MigrationDown)) => 1,
+        (_, Some(Direction::HostToDevice | Direction::MigrationToDevice)) => 0,
+        (_, Some(Direction::DeviceToHost | Direction::MigrationToHost)) => 1,
         (Work::Kernel, _) => 2,
-        (Work::Collective, _) | (_, Some(Direction::Peer | Direction::MigrationAcross)) => 3,
+        (Work::Collective, _) | (_, Some(Direction::Peer | Direction::MigrationToPeer)) => 3,
         _ => 4,
     }
 }

@@ -43,7 +43,7 @@ fn round_trips(context: &Context<'_>, kinds: &[Option<Redundancy>]) -> Finding {
     let (unchanged, _) = context.select(|index, _| kinds[index] == Some(Redundancy::Unchanged));
     let (reuploaded, _) = context.select(|index, activity| {
         kinds[index] == Some(Redundancy::Reuploaded)
-            && activity.copy().is_some_and(|copy| copy.direction == Direction::Up)
+            && activity.copy().is_some_and(|copy| copy.direction == Direction::HostToDevice)
     });
     Finding {
         kind: FindingKind::RoundTrip { reuploaded, unchanged },

@@ -14,7 +14,7 @@ pub fn find(context: &Context<'_>) -> Vec<Finding> {
 
 fn is_short_of(rate: Rate, expected: Rate) -> bool {
     // `expected` is a pinned throughput, which is already only a share of the line rate.
-    rate.0 < Link::SUSPECT / Link::HEALTHY.end() * expected.0
+    rate.0 < Link::SLOW_SHARE / Link::HEALTHY.end() * expected.0
 }
 
 fn slow_link(context: &Context<'_>) -> Option<Finding> {

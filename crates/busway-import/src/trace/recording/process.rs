@@ -72,9 +72,9 @@ impl Process {
             }
             Record::Migration { duration, device, kind, address, bytes } => {
                 let (direction, host) = match kind {
-                    1 => (Direction::MigrationUp, HostMemory::Managed),
-                    2 => (Direction::MigrationDown, HostMemory::Managed),
-                    _ => (Direction::MigrationAcross, HostMemory::None),
+                    1 => (Direction::MigrationToDevice, HostMemory::Managed),
+                    2 => (Direction::MigrationToHost, HostMemory::Managed),
+                    _ => (Direction::MigrationToPeer, HostMemory::None),
                 };
                 let copy = Copy { direction, host, bytes: Some(bytes), hash: None };
                 let place = self.builder.activities.len();
