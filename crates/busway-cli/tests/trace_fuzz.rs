@@ -122,7 +122,7 @@ fn input_past_the_limits_is_refused() {
 
 /// Records that no recorder would write, in chunks whose checksums hold.
 #[test]
-fn a_wild_recording_never_panics() {
+fn a_random_recording_never_panics() {
     let texts = [
         "cuMemcpyHtoD_v2",
         "cuCtxSynchronize",

@@ -47,7 +47,7 @@ fn two_machines_get_the_cause_of_their_difference() {
 }
 
 #[test]
-fn a_thousand_are_grouped_and_only_the_odd_ones_named() {
+fn a_thousand_are_grouped_and_only_the_outliers_named() {
     let dir = tempfile::tempdir().unwrap();
     let mut random = fastrand::Rng::with_seed(4);
     for node in 0..1000 {

@@ -3,7 +3,7 @@
 use crate::common::{busway, printed, run_with_summary, text};
 
 #[test]
-fn it_compares_three_routes() {
+fn it_compares_three_copy_methods() {
     let report = printed(busway().arg("demo").output().unwrap());
     assert!(
         report.starts_with("busway moved ") && !report.contains("left copies to the driver"),

@@ -8,7 +8,7 @@ use serde_json::Value;
 use crate::common::{busway, json};
 
 #[test]
-fn each_example_gets_its_finding_at_its_line_and_predicts_its_twin() {
+fn each_example_gets_its_finding_at_its_line_and_predicts_its_fixed_version() {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/cli/examples");
     let cases: Value =
         serde_json::from_slice(&fs::read(folder.join("cases.json")).unwrap()).unwrap();

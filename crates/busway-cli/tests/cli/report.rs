@@ -115,7 +115,7 @@ fn the_ceiling_names_its_source() {
 }
 
 #[test]
-fn half_the_lanes_take_twice_as_long_on_a_full_link() {
+fn half_the_lanes_take_twice_as_long_on_a_saturated_link() {
     let result = json(&mut report("--link gen4x16 --link gen4x8", "link_saturated"));
     let [wide, narrow] = [0, 1].map(|index| result["hardware"][index]["span_ns"].as_f64().unwrap());
     assert!((1.9..2.05).contains(&(narrow / wide)), "{wide} {narrow}");
@@ -151,7 +151,7 @@ fn perfetto_gets_every_kernel_and_copy() {
 }
 
 #[test]
-fn perfetto_gets_kernels_that_cross_on_tracks_of_their_own() {
+fn perfetto_gets_overlapping_kernels_on_tracks_of_their_own() {
     let file = trace_file([0, 8, 10, 30].map(|start| kernel("k", start, 10)));
     let output = busway_with("report --format perfetto").arg(file.path()).output().unwrap();
     let trace: Value = serde_json::from_str(&printed(output)).unwrap();
@@ -160,7 +160,7 @@ fn perfetto_gets_kernels_that_cross_on_tracks_of_their_own() {
 }
 
 #[test]
-fn copies_of_a_few_megabytes_can_fill_the_link() {
+fn copies_of_a_few_megabytes_can_saturate_the_link() {
     let copy = |turn: u64| json!({"ph": "X", "cat": "gpu_memcpy", "name": "Memcpy HtoD (Pinned -> Device)", "ts": 82 * turn, "dur": 80, "args": {"device": 0, "stream": 7, "bytes": 2_000_000}});
     let file = trace_file((0..20).map(copy));
     let first = |rate: &str| {

@@ -23,8 +23,8 @@ use crate::{
 const MS: u64 = 1_000_000;
 const MB: u64 = 1_000_000;
 const NAMES: [&str; 4] = ["cuMemcpy", "<img src=x>", "other", "here.py:1"];
-const UP: u8 = 1;
-const DOWN: u8 = 2;
+const H2D: u8 = 1;
+const D2H: u8 = 2;
 
 /// One thread, on GPUs with a link of 50 GB/s and memory of 1,000 GB/s.
 struct Program {
@@ -82,7 +82,7 @@ impl Program {
         self
     }
 
-    /// After a long stall, in a process with 100 MB pinned and 10 GB on the GPU.
+    /// Adds a launch after a long stall, in a process with 100 MB pinned and 10 GB on the GPU.
     fn launch(&mut self, name: u32, duration: Option<u64>, counts: &[(Counter, u64)]) -> &mut Self {
         self.now += 50 * MS;
         let work = self.work(0, duration.unwrap_or(0));
@@ -127,7 +127,7 @@ fn ids(report: &Value) -> Vec<&str> {
         .collect()
 }
 
-/// In milliseconds.
+/// A finding's saving, in milliseconds.
 fn saving(report: &Value, id: &str) -> f64 {
     finding(report, id)
         .map_or(0.0, |found| (found["saving_ns"].as_f64().unwrap() / 1e5).round() / 10.0)
@@ -142,23 +142,23 @@ fn sectors(megabytes: u64) -> u64 {
 }
 
 #[test]
-fn waste_is_told_apart_by_how_its_bytes_last_crossed() {
+fn redundant_copies_are_classified_by_the_direction_of_the_last_copy() {
     let cases: [(&[_], _); 7] = [
-        (&[(UP, 0, 1), (UP, 0, 1), (UP, 0, 2), (UP, 0, 1)], [2.0, 0.0]),
-        (&[(UP, 0, 1), (UP, 1, 1), (UP, 0, 2)], [0.0, 0.0]),
-        (&[(UP, 0, 1), (DOWN, 0, 1)], [0.0, 1.0]),
-        (&[(DOWN, 0, 1), (UP, 0, 1)], [0.0, 2.0]),
-        (&[(DOWN, 0, 1), (UP, 1, 1), (UP, 1, 1)], [1.0, 2.0]),
-        (&[(UP, 0, 1), (DOWN, 0, 2), (UP, 0, 1), (DOWN, 0, 2)], [1.0, 0.0]),
-        (&[(DOWN, 0, 1), (UP, 0, 2)], [0.0, 0.0]),
+        (&[(H2D, 0, 1), (H2D, 0, 1), (H2D, 0, 2), (H2D, 0, 1)], [2.0, 0.0]),
+        (&[(H2D, 0, 1), (H2D, 1, 1), (H2D, 0, 2)], [0.0, 0.0]),
+        (&[(H2D, 0, 1), (D2H, 0, 1)], [0.0, 1.0]),
+        (&[(D2H, 0, 1), (H2D, 0, 1)], [0.0, 2.0]),
+        (&[(D2H, 0, 1), (H2D, 1, 1), (H2D, 1, 1)], [1.0, 2.0]),
+        (&[(H2D, 0, 1), (D2H, 0, 2), (H2D, 0, 1), (D2H, 0, 2)], [1.0, 0.0]),
+        (&[(D2H, 0, 1), (H2D, 0, 2)], [0.0, 0.0]),
     ];
     for (copies, expected) in cases {
         let mut program = Program::new();
-        program.copy(UP, 0, 98);
+        program.copy(H2D, 0, 98);
         copies
             .iter()
             .for_each(|&(kind, device, contents)| _ = program.copy(kind, device, contents));
-        let report = program.copy(UP, 0, 99).report();
+        let report = program.copy(H2D, 0, 99).report();
         assert_eq!(
             ["repeated-upload", "round-trip"].map(|id| saving(&report, id)),
             expected,
@@ -170,25 +170,25 @@ fn waste_is_told_apart_by_how_its_bytes_last_crossed() {
 #[test]
 fn the_time_of_hashing_is_not_blamed_on_the_host_but_its_own_is() {
     let mut program = Program::new();
-    (1..=10).for_each(|contents| _ = program.copy(UP, 0, contents));
+    (1..=10).for_each(|contents| _ = program.copy(H2D, 0, contents));
     let report = program.report();
     let span = report["devices"][0]["span_ns"].as_u64().unwrap();
     assert_eq!((ids(&report), span / 1000), (vec!["pageable"], 10_000));
     program.now += 30 * MS;
-    assert_eq!(saving(&program.copy(UP, 0, 11).report(), "host-bound"), 30.0);
+    assert_eq!(saving(&program.copy(H2D, 0, 11).report(), "host-bound"), 30.0);
 }
 
 #[test]
-fn waste_is_still_found_beside_counters() {
+fn redundant_copies_are_still_found_beside_counters() {
     let mut program = Program::new();
-    (0..5).for_each(|_| _ = program.copy(UP, 0, 1).launch(1, Some(MS), &[]));
+    (0..5).for_each(|_| _ = program.copy(H2D, 0, 1).launch(1, Some(MS), &[]));
     let report = program.report();
     assert_eq!(ids(&report), ["repeated-upload", "pageable"]);
     assert_eq!(["repeated-upload", "pageable"].map(|id| saving(&report, id)), [4.0; 2]);
 }
 
 #[test]
-fn a_kernel_across_the_link_is_transfer_bound_and_its_stalls_are_no_finding() {
+fn a_zero_copy_kernel_is_transfer_bound_and_its_stalls_are_no_finding() {
     let mut program = Program::new();
     let streaming =
         [(SystemLoads, sectors(92)), (SystemRequests, sectors(92) / 4), (DeviceLoadRequests, 0)];
@@ -216,21 +216,21 @@ fn a_kernel_across_the_link_is_transfer_bound_and_its_stalls_are_no_finding() {
 }
 
 #[test]
-fn scattered_and_repeated_reads_are_named_on_either_kind_of_gpu() {
+fn uncoalesced_and_repeated_reads_are_named_on_either_kind_of_gpu() {
     let scattered = |requests| {
         Program::new().launch(1, Some(2 * MS), &[(SystemLoads, sectors(20)), requests]).report()
     };
     for requests in [(SystemRequests, sectors(20)), (WarpLoads, sectors(20) / 32)] {
         assert!(evidence(&scattered(requests)).contains("small and scattered"), "{requests:?}");
     }
-    // At a fifth of the link's rate, full requests are not what holds it up.
+    // At a fifth of the PCIe bandwidth, coalesced requests are not the bottleneck.
     assert_eq!(ids(&scattered((WarpLoads, sectors(20) / 16))), [""; 0]);
     let report = Program::new().launch(1, Some(20 * MS), &[(SystemLoads, sectors(800))]).report();
     assert!(evidence(&report).contains("same data again: one launch loads 8.0 times"), "{report}");
 }
 
 #[test]
-fn loads_far_faster_than_the_measured_link_did_not_cross_it() {
+fn loads_far_faster_than_the_measured_link_are_l2_hits() {
     for (megabytes, expected) in [(50, &["zero-copy"][..]), (500, &[])] {
         let mut program = Program::new();
         program.push(Record::Machine(include_str!("machines/v1-h200.json").to_owned()));

@@ -119,3 +119,21 @@ fn for_remedy(remedy: Remedy) -> PerFramework {
         },
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_framework_gets_its_own_line() {
+        for (framework, start) in [
+            (Some(Framework::PyTorch), "torch."),
+            (Some(Framework::Jax), "jax."),
+            (Some(Framework::CuPy), "cupy."),
+            (None, "one cudaMemcpyAsync"),
+        ] {
+            let line = change(&FindingKind::SmallCopies(Default::default()), framework).unwrap();
+            assert!(line.starts_with(start), "{line}");
+        }
+    }
+}
