@@ -198,7 +198,7 @@ fn a_zero_copy_kernel_is_transfer_bound_and_its_stalls_are_no_finding() {
         (&report["verdict"], &report["findings"][0]["sites"]),
         (&json!("transfer-bound"), &json!(["here.py:1"]))
     );
-    assert!(!evidence(&report).contains("again") && !evidence(&report).contains("scattered"));
+    assert!(!evidence(&report).contains("again") && !evidence(&report).contains("uncoalesced"));
     assert_eq!(report["what_if"]["resident"]["span_ns"], 92_000);
     let kernel = &report["buffers"]["kernels"][0];
     assert_eq!(
@@ -217,14 +217,14 @@ fn a_zero_copy_kernel_is_transfer_bound_and_its_stalls_are_no_finding() {
 
 #[test]
 fn uncoalesced_and_repeated_reads_are_named_on_either_kind_of_gpu() {
-    let scattered = |requests| {
+    let uncoalesced = |requests| {
         Program::new().launch(1, Some(2 * MS), &[(SystemLoads, sectors(20)), requests]).report()
     };
     for requests in [(SystemRequests, sectors(20)), (WarpLoads, sectors(20) / 32)] {
-        assert!(evidence(&scattered(requests)).contains("small and scattered"), "{requests:?}");
+        assert!(evidence(&uncoalesced(requests)).contains("small and uncoalesced"), "{requests:?}");
     }
     // At a fifth of the PCIe bandwidth, coalesced requests are not the bottleneck.
-    assert_eq!(ids(&scattered((WarpLoads, sectors(20) / 16))), [""; 0]);
+    assert_eq!(ids(&uncoalesced((WarpLoads, sectors(20) / 16))), [""; 0]);
     let report = Program::new().launch(1, Some(20 * MS), &[(SystemLoads, sectors(800))]).report();
     assert!(evidence(&report).contains("same data again: one launch loads 8.0 times"), "{report}");
 }

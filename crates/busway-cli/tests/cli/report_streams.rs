@@ -77,5 +77,5 @@ fn h2d_copies_that_could_overlap_the_host_are_a_finding() {
     }));
     let said = printed(busway_with("report").arg(file.path()).output().unwrap());
     assert!(said.contains("run in series with the host's own work"), "{said}");
-    assert!(!said.contains("worthless") && !said.contains("both ways"), "{said}");
+    assert!(!said.contains("almost nothing") && !said.contains("copies at once"), "{said}");
 }

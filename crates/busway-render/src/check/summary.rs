@@ -35,7 +35,7 @@ impl Describe for Summary {
                 };
                 let (share, bandwidth) = (percent(link.share_of(rate)), link.rate());
                 format!(
-                    "{subject} {share} of {link}'s {bandwidth} of PCIe bandwidth in each direction. {usual}"
+                    "{subject} {share} of {link}'s PCIe bandwidth, {bandwidth} in each direction. {usual}"
                 )
             }
             Self::BestLink { link, is_trained } => {

@@ -28,7 +28,7 @@ pub fn message(finding: &RateFinding) -> Message {
         RateFinding::SlowLink { rate, link, cause, ref matching_links } => {
             let (share, bandwidth) = (percent(link.share_of(rate)), link.rate());
             Message::new(
-                format!("Pinned copies reach {rate}, only {share} of {link}'s {bandwidth} of PCIe bandwidth."),
+                format!("Pinned copies reach {rate}, only {share} of {link}'s PCIe bandwidth, {bandwidth}."),
                 format!("{}{}", explanation(cause), matching(matching_links)),
             )
             .fix("Measure more", "busway bench link")
