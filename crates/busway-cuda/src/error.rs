@@ -2,7 +2,7 @@
 
 use std::{ffi::CStr, fmt, ptr};
 
-use crate::{driver, sys::CUresult};
+use crate::{library, sys::CUresult};
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -82,7 +82,7 @@ impl fmt::Display for Error {
 impl std::error::Error for Error {}
 
 fn name_of(code: CUresult) -> Option<&'static str> {
-    let get_name = driver::loaded()?.cuGetErrorName?;
+    let get_name = library::loaded()?.cuGetErrorName?;
     let mut name = ptr::null();
     // SAFETY: on success the driver stores a pointer to a static C string.
     unsafe {

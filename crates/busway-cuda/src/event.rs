@@ -9,7 +9,7 @@ use crate::{
 
 /// An event of the current context.
 #[derive(Debug)]
-pub struct Event(pub(crate) CUevent);
+pub struct Event(CUevent);
 
 // SAFETY: the driver lets any thread use an event.
 unsafe impl Send for Event {}
@@ -61,6 +61,14 @@ impl Event {
     pub fn synchronize(&self) -> Result<()> {
         // SAFETY: the event is alive.
         unsafe { call!(cuEventSynchronize(self.0)) }
+    }
+}
+
+impl StreamRef<'_> {
+    /// Makes the stream's later work wait until the event has completed.
+    pub fn wait_for(self, event: &Event) -> Result<()> {
+        // SAFETY: both handles are alive.
+        unsafe { call!(cuStreamWaitEvent(self.as_raw(), event.0, 0)) }
     }
 }
 

@@ -14,6 +14,7 @@ mod event;
 pub mod installs;
 pub mod kernels;
 mod launch;
+mod library;
 mod memory;
 mod pinned_mapping;
 mod pointer;

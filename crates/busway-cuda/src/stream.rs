@@ -3,7 +3,7 @@
 use std::{marker::PhantomData, ptr};
 
 use crate::{
-    Context, Error, Event, PrimaryContext, Result, call, query,
+    Context, Error, PrimaryContext, Result, call, query,
     sys::{
         CUgreenCtx, CUresult, CUstream, CUstream_flags, CUstreamCaptureMode, CUstreamCaptureStatus,
     },
@@ -37,12 +37,6 @@ impl StreamRef<'_> {
     pub fn synchronize(self) -> Result<()> {
         // SAFETY: the stream is alive.
         unsafe { call!(cuStreamSynchronize(self.0)) }
-    }
-
-    /// Holds its later work back until the event's is done.
-    pub fn wait_for(self, event: &Event) -> Result<()> {
-        // SAFETY: both handles are alive.
-        unsafe { call!(cuStreamWaitEvent(self.0, event.0, 0)) }
     }
 
     /// Whether all its work is done.

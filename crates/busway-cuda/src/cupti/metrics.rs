@@ -9,7 +9,7 @@ use std::{
     ptr,
 };
 
-use super::*;
+use super::{generated::*, library::Error};
 
 /// A kind of GPU, such as GH100.
 pub struct Chip {

@@ -7,7 +7,11 @@ use std::{
     ptr,
 };
 
-use super::*;
+use super::{
+    generated::*,
+    library::Error,
+    metrics::{Chip, Metrics},
+};
 use crate::{Context, Device};
 
 impl Chip {
