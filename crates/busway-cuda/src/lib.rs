@@ -5,6 +5,7 @@
 //! panics for want of a driver.
 
 mod context;
+pub mod copies;
 pub mod cublas;
 pub mod cupti;
 mod device;

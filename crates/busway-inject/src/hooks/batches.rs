@@ -1,27 +1,20 @@
-//! `cuMemcpyBatchAsync`, through which cuDF sends plain copies. CUDA 13's `_v2` has no `failed_index`.
-
-use std::slice;
+//! Hooks for `cuMemcpyBatchAsync`, through which cuDF sends plain copies.
 
 use busway::{Bypass, Direction, Transfer, Waiting};
 use busway_cuda::{
     DevicePtr, StreamRef,
-    sys::{CUmemcpyAttributes, CUmemcpyFlags, CUmemcpySrcAccessOrder, CUresult, CUstream},
+    copies::BatchCopy,
+    sys::{CUmemcpyFlags, CUmemcpySrcAccessOrder, CUresult},
 };
 
-use super::stream_or;
+use super::copies::copy_hooks;
 use crate::{
     blocking,
     takeover::{self, Request},
 };
 
 struct Batch {
-    to: *const DevicePtr,
-    from: *const DevicePtr,
-    lens: *const usize,
-    count: usize,
-    attributes: *const CUmemcpyAttributes,
-    attribute_starts: *const usize,
-    attribute_count: usize,
+    arguments: BatchCopy,
     stream: StreamRef<'static>,
 }
 
@@ -30,12 +23,13 @@ impl Batch {
     /// returns early, and staging would make the program wait. Anything unusual gives `None`, so that
     /// the driver alone judges whether it is an error.
     unsafe fn blocking_direction(&self) -> Option<Direction> {
+        let BatchCopy { attributes, attribute_starts, attribute_count, .. } = self.arguments;
         // SAFETY: the program passed arrays of `attribute_count` items.
         let attributes = unsafe {
-            if self.attribute_count != 1 || *self.attribute_starts.as_ref()? != 0 {
+            if attribute_count != 1 || *attribute_starts.as_ref()? != 0 {
                 return None;
             }
-            self.attributes.as_ref()?
+            attributes.as_ref()?
         };
         let is_plain = self.stream != StreamRef::LEGACY
             && attributes.flags & !CUmemcpyFlags::CU_MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE.0 == 0
@@ -51,19 +45,6 @@ impl Batch {
         }
     }
 
-    /// The destinations, sources and lengths, unless one is missing.
-    unsafe fn arrays(&self) -> Option<(&[DevicePtr], &[DevicePtr], &[usize])> {
-        let Self { to, from, lens, count, .. } = *self;
-        // SAFETY: the program passed arrays of `count` items.
-        (count > 0 && !to.is_null() && !from.is_null() && !lens.is_null()).then(|| unsafe {
-            (
-                slice::from_raw_parts(to, count),
-                slice::from_raw_parts(from, count),
-                slice::from_raw_parts(lens, count),
-            )
-        })
-    }
-
     /// Makes all of the copies, or says why the driver must make them all.
     unsafe fn take_over(
         &self,
@@ -71,7 +52,7 @@ impl Batch {
     ) -> Result<(), Bypass> {
         match lens.iter().filter(|&&len| len >= Transfer::MIN_LEN).count() {
             0 => return Err(Bypass::Small),
-            large if large < self.count => return Err(Bypass::Batch),
+            large if large < lens.len() => return Err(Bypass::Batch),
             _ => {}
         }
         takeover::attempt(|| {
@@ -83,40 +64,27 @@ impl Batch {
                 let copy = Request { to, from, len, direction: None, stream, waiting }.admit()?;
                 if Some(copy.direction) == direction { Ok(copy) } else { Err(Bypass::Batch) }
             };
-            let copies = (0..self.count).map(admit).collect::<Result<Vec<_>, _>>()?;
+            let copies = (0..lens.len()).map(admit).collect::<Result<Vec<_>, _>>()?;
             // SAFETY: passed on from the caller.
             copies.iter().try_for_each(|copy| unsafe { takeover::stage(copy) })
         })
     }
 }
 
-/// Gives each name the hook of a batch with this default stream, with or without `failed_index`.
-macro_rules! batch_hooks {
-    ($($name:ident $default:ident $($failed_index:ident)?,)*) => {
-        driver_hooks! {$(
-            fn $name(
-                to: *mut DevicePtr, from: *mut DevicePtr, lens: *mut usize, count: usize,
-                attributes: *mut CUmemcpyAttributes, attribute_starts: *mut usize, attribute_count: usize,
-                $($failed_index: *mut usize,)? stream: CUstream,
-            ) [driver] {
-                let stream = stream_or(stream, StreamRef::$default);
-                let batch = Batch { to, from, lens, count, attributes, attribute_starts, attribute_count, stream };
-                // SAFETY: these are the program's arguments.
-                let Some(arrays) = (unsafe { batch.arrays() }) else { return driver() };
-                // SAFETY: as above.
-                let outcome = unsafe { batch.take_over(arrays) };
-                // SAFETY: the program passed null or a place for the index.
-                $(if let (Ok(()), Some(index)) = (outcome, unsafe { $failed_index.as_mut() }) { *index = usize::MAX; })?
-                let total = arrays.2.iter().fold(0usize, |total, &len| total.saturating_add(len));
-                takeover::finish(outcome, total, stream, driver)
-            }
-        )*}
-    };
+#[inline]
+fn intercept(arguments: BatchCopy, driver: impl FnOnce() -> CUresult) -> CUresult {
+    // SAFETY: only the hooks below call this, with the program's arguments.
+    let Some(arrays) = (unsafe { arguments.arrays() }) else { return driver() };
+    // SAFETY: the program keeps its stream alive while the hook runs, and we keep it no longer.
+    let stream = unsafe { arguments.stream.handle() };
+    // SAFETY: these are the program's arguments.
+    let outcome = unsafe { Batch { arguments, stream }.take_over(arrays) };
+    // SAFETY: the program passed null or a place for the index.
+    if let (Ok(()), Some(index)) = (outcome, unsafe { arguments.failed_index.as_mut() }) {
+        *index = usize::MAX;
+    }
+    let total = arrays.2.iter().fold(0usize, |total, &len| total.saturating_add(len));
+    takeover::finish(outcome, total, stream, driver)
 }
 
-batch_hooks! {
-    cuMemcpyBatchAsync LEGACY failed_index,
-    cuMemcpyBatchAsync_ptsz PER_THREAD failed_index,
-    cuMemcpyBatchAsync_v2 LEGACY,
-    cuMemcpyBatchAsync_v2_ptsz PER_THREAD,
-}
+busway_cuda::copy_functions!(batch, copy_hooks);

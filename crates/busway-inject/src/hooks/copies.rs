@@ -1,86 +1,40 @@
-//! The driver's plain copies.
+//! Hooks for the driver's linear copies: `cuMemcpy`, `cuMemcpyHtoD`, `cuMemcpyDtoH` and their variants.
 
-use std::ffi::c_void;
-
-use busway::{
-    Direction::{self, Download, Upload},
-    Waiting,
-};
+use busway::{Direction, Waiting};
 use busway_cuda::{
-    DevicePtr, StreamRef,
-    sys::{CUresult, CUstream},
+    copies::{CopyKind, LinearCopy},
+    sys::CUresult,
 };
 
-use super::stream_or;
 use crate::{
     blocking,
     takeover::{self, Request},
 };
 
-const LEGACY: StreamRef = StreamRef::LEGACY;
-const PER_THREAD: StreamRef = StreamRef::PER_THREAD;
-
-/// A copy's place in a stream, and whether the driver would block for it.
-type Order = (StreamRef<'static>, Waiting);
-
-fn synchronous(stream: StreamRef<'static>) -> Order {
-    (stream, Waiting::Allowed)
+/// The callback of `copy_functions!`. Each hook that it defines calls its module's `intercept`.
+macro_rules! copy_hooks {
+    ($(fn $name:ident $arguments:tt $copy:block)*) => {
+        driver_hooks! { $(fn $name $arguments [driver] { intercept($copy, driver) })* }
+    };
 }
-
-fn queued(stream: CUstream, default: StreamRef<'static>) -> Order {
-    (stream_or(stream, default), blocking::waiting(Waiting::AsDriver))
-}
+pub(super) use copy_hooks;
 
 #[inline]
-fn copy(
-    direction: Option<Direction>,
-    (to, from, len): (DevicePtr, DevicePtr, usize),
-    (stream, waiting): Order,
-    driver: impl FnOnce() -> CUresult,
-) -> CUresult {
+fn intercept(copy: LinearCopy, driver: impl FnOnce() -> CUresult) -> CUresult {
+    let LinearCopy { to, from, len, kind, stream } = copy;
+    let direction = match kind {
+        CopyKind::HostToDevice => Some(Direction::Upload),
+        CopyKind::DeviceToHost => Some(Direction::Download),
+        CopyKind::Inferred => None,
+    };
+    let waiting =
+        if stream.is_async { blocking::waiting(Waiting::AsDriver) } else { Waiting::Allowed };
+    // SAFETY: the program keeps its stream alive while the hook runs, and we keep it no longer.
+    let stream = unsafe { stream.handle() };
     // SAFETY: only the hooks below call this, with the program's arguments.
     let outcome =
         unsafe { takeover::single(Request { to, from, len, direction, stream, waiting }) };
     takeover::finish(outcome, len, stream, driver)
 }
 
-driver_hooks! {
-    fn cuMemcpy(to: DevicePtr, from: DevicePtr, len: usize) [driver] {
-        copy(None, (to, from, len), synchronous(LEGACY), driver)
-    }
-    fn cuMemcpy_ptds(to: DevicePtr, from: DevicePtr, len: usize) [driver] {
-        copy(None, (to, from, len), synchronous(PER_THREAD), driver)
-    }
-    fn cuMemcpyAsync(to: DevicePtr, from: DevicePtr, len: usize, stream: CUstream) [driver] {
-        copy(None, (to, from, len), queued(stream, LEGACY), driver)
-    }
-    fn cuMemcpyAsync_ptsz(to: DevicePtr, from: DevicePtr, len: usize, stream: CUstream) [driver] {
-        copy(None, (to, from, len), queued(stream, PER_THREAD), driver)
-    }
-
-    fn cuMemcpyHtoD_v2(to: DevicePtr, from: *const c_void, len: usize) [driver] {
-        copy(Some(Upload), (to, from as u64, len), synchronous(LEGACY), driver)
-    }
-    fn cuMemcpyHtoD_v2_ptds(to: DevicePtr, from: *const c_void, len: usize) [driver] {
-        copy(Some(Upload), (to, from as u64, len), synchronous(PER_THREAD), driver)
-    }
-    fn cuMemcpyHtoDAsync_v2(to: DevicePtr, from: *const c_void, len: usize, stream: CUstream) [driver] {
-        copy(Some(Upload), (to, from as u64, len), queued(stream, LEGACY), driver)
-    }
-    fn cuMemcpyHtoDAsync_v2_ptsz(to: DevicePtr, from: *const c_void, len: usize, stream: CUstream) [driver] {
-        copy(Some(Upload), (to, from as u64, len), queued(stream, PER_THREAD), driver)
-    }
-
-    fn cuMemcpyDtoH_v2(to: *mut c_void, from: DevicePtr, len: usize) [driver] {
-        copy(Some(Download), (to as u64, from, len), synchronous(LEGACY), driver)
-    }
-    fn cuMemcpyDtoH_v2_ptds(to: *mut c_void, from: DevicePtr, len: usize) [driver] {
-        copy(Some(Download), (to as u64, from, len), synchronous(PER_THREAD), driver)
-    }
-    fn cuMemcpyDtoHAsync_v2(to: *mut c_void, from: DevicePtr, len: usize, stream: CUstream) [driver] {
-        copy(Some(Download), (to as u64, from, len), queued(stream, LEGACY), driver)
-    }
-    fn cuMemcpyDtoHAsync_v2_ptsz(to: *mut c_void, from: DevicePtr, len: usize, stream: CUstream) [driver] {
-        copy(Some(Download), (to as u64, from, len), queued(stream, PER_THREAD), driver)
-    }
-}
+busway_cuda::copy_functions!(linear, copy_hooks);

@@ -55,11 +55,3 @@ mod proc_address;
 pub mod relocations;
 mod strided;
 mod table;
-
-use busway_cuda::{StreamRef, sys::CUstream};
-
-/// What a function's `stream` argument means, where null stands for the `default` stream.
-fn stream_or(stream: CUstream, default: StreamRef<'static>) -> StreamRef<'static> {
-    // SAFETY: the program keeps its stream alive while the hook runs, and we keep it no longer.
-    if stream.is_null() { default } else { unsafe { StreamRef::from_raw(stream) } }
-}

@@ -1,44 +1,33 @@
-//! 2D and 3D copies. They stay with the driver, and are counted so that the summary shows them.
+//! Hooks for 2D and 3D copies. The driver makes them, and they are counted for the summary.
 
 use busway::Bypass;
-use busway_cuda::sys::{CUDA_MEMCPY2D, CUDA_MEMCPY3D, CUresult, CUstream};
+use busway_cuda::{
+    copies::{StridedCopy, StridedShape},
+    sys::CUresult,
+};
 
+use super::copies::copy_hooks;
 use crate::tally;
 
-trait Shape {
-    fn len(&self) -> usize;
-}
-
-impl Shape for CUDA_MEMCPY2D {
-    fn len(&self) -> usize {
-        self.WidthInBytes.saturating_mul(self.Height)
-    }
-}
-
-impl Shape for CUDA_MEMCPY3D {
-    fn len(&self) -> usize {
-        self.WidthInBytes.saturating_mul(self.Height).saturating_mul(self.Depth)
-    }
-}
-
-fn counted(result: CUresult, shape: *const impl Shape) -> CUresult {
+#[inline]
+fn intercept(copy: StridedCopy, driver: impl FnOnce() -> CUresult) -> CUresult {
+    let result = driver();
     if result == CUresult::CUDA_SUCCESS {
         // SAFETY: the driver has just read the description.
-        let len = unsafe { shape.as_ref() }.map_or(0, Shape::len);
+        let extent = unsafe {
+            match copy.shape {
+                StridedShape::TwoD(shape) => {
+                    shape.as_ref().map(|it| [it.WidthInBytes, it.Height, 1])
+                }
+                StridedShape::ThreeD(shape) => {
+                    shape.as_ref().map(|it| [it.WidthInBytes, it.Height, it.Depth])
+                }
+            }
+        };
+        let len = extent.map_or(0, |extent| extent.into_iter().fold(1, usize::saturating_mul));
         tally::current().bypassed(Bypass::Strided).add(len);
     }
     result
 }
 
-driver_hooks! {
-    fn cuMemcpy2D_v2(shape: *const CUDA_MEMCPY2D) [driver] { counted(driver(), shape) }
-    fn cuMemcpy2D_v2_ptds(shape: *const CUDA_MEMCPY2D) [driver] { counted(driver(), shape) }
-    fn cuMemcpy2DUnaligned_v2(shape: *const CUDA_MEMCPY2D) [driver] { counted(driver(), shape) }
-    fn cuMemcpy2DUnaligned_v2_ptds(shape: *const CUDA_MEMCPY2D) [driver] { counted(driver(), shape) }
-    fn cuMemcpy2DAsync_v2(shape: *const CUDA_MEMCPY2D, stream: CUstream) [driver] { counted(driver(), shape) }
-    fn cuMemcpy2DAsync_v2_ptsz(shape: *const CUDA_MEMCPY2D, stream: CUstream) [driver] { counted(driver(), shape) }
-    fn cuMemcpy3D_v2(shape: *const CUDA_MEMCPY3D) [driver] { counted(driver(), shape) }
-    fn cuMemcpy3D_v2_ptds(shape: *const CUDA_MEMCPY3D) [driver] { counted(driver(), shape) }
-    fn cuMemcpy3DAsync_v2(shape: *const CUDA_MEMCPY3D, stream: CUstream) [driver] { counted(driver(), shape) }
-    fn cuMemcpy3DAsync_v2_ptsz(shape: *const CUDA_MEMCPY3D, stream: CUstream) [driver] { counted(driver(), shape) }
-}
+busway_cuda::copy_functions!(strided, copy_hooks);

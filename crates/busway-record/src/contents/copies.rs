@@ -1,17 +1,13 @@
 //! Which host memory a call copies to or from a GPU, and when that holds the bytes that cross.
 
-use std::slice;
-
 use busway_cuda::{
     MemoryKind, PointerInfo, StreamRef,
-    sys::{CUDA_MEMCPY2D, CUmemcpyAttributes, CUmemcpySrcAccessOrder, CUmemorytype},
+    copies::{BatchCopy, CopyCall, LinearCopy, StridedCopy, StridedShape},
+    sys::{CUDA_MEMCPY2D, CUmemcpySrcAccessOrder, CUmemorytype},
 };
 
 use super::hash::Region;
-use crate::{
-    driver_call::{DriverCall, stem},
-    peek::Peek,
-};
+use crate::{driver_call::DriverCall, peek::Peek};
 
 /// Of a copy or a row. Which small values are equal would give them away, as it does a simple cipher.
 const SMALLEST: usize = 4 << 10;
@@ -47,71 +43,48 @@ type Copies = Vec<(Region, Final)>;
 
 /// For a call that has succeeded. A blocking one has no stream.
 pub fn of<'a>(call: &DriverCall<'a>) -> Option<(Copies, Option<StreamRef<'a>>)> {
-    let single = |shape: Option<Shape>, order| shape?.host_side(order).map(|copy| vec![copy]);
-    // SAFETY: these are each function's parameters, and the driver has just read what they point to.
+    // SAFETY: CUPTI passes the function's parameters, and the driver has just read what they point
+    // to. The program keeps its stream alive until the call returns.
     unsafe {
-        let (copies, stream) = match stem(call.function) {
-            "cuMemcpy" | "cuMemcpyHtoD_v2" | "cuMemcpyDtoH_v2" => {
-                (single(Some(Shape::flat(call.words()?)), Order::Blocking)?, None)
+        let (shape, stream) = match CopyCall::decode(call.function, call.data.functionParams)? {
+            CopyCall::Linear(LinearCopy { to, from, len, stream, .. }) => {
+                (Shape::linear(to, from, len), stream)
             }
-            "cuMemcpyAsync" | "cuMemcpyHtoDAsync_v2" | "cuMemcpyDtoHAsync_v2" => {
-                let [to, from, len, stream] = call.words()?;
-                (single(Some(Shape::flat([to, from, len])), Order::Async)?, Some(stream))
+            CopyCall::Strided(StridedCopy { shape: StridedShape::TwoD(shape), stream }) => {
+                (Shape::strided(shape.as_ref()?)?, stream)
             }
-            "cuMemcpy2D_v2" | "cuMemcpy2DUnaligned_v2" => {
-                let [shape] = call.words()?;
-                (single(Shape::strided(shape), Order::Blocking)?, None)
+            CopyCall::Strided(_) => return None,
+            CopyCall::Batch(batch) => {
+                return Some((of_batch(&batch)?, Some(batch.stream.handle())));
             }
-            "cuMemcpy2DAsync_v2" => {
-                let [shape, stream] = call.words()?;
-                (single(Shape::strided(shape), Order::Async)?, Some(stream))
-            }
-            "cuMemcpyBatchAsync" => (batch(call.words()?)?, Some(call.words::<9>()?[8])),
-            "cuMemcpyBatchAsync_v2" => (batch(call.words()?)?, Some(call.words::<8>()?[7])),
-            _ => return None,
         };
-        Some((copies, stream.map(|stream| call.stream(stream))))
+        let order = if stream.is_async { Order::Async } else { Order::Blocking };
+        Some((vec![shape.host_side(order)?], stream.is_async.then(|| stream.handle())))
     }
 }
 
 /// # Safety
-/// These must be the parameters of a batch that has succeeded.
-unsafe fn batch([to, from, lens, count, attributes, starts, kinds]: [u64; 7]) -> Option<Copies> {
-    unsafe fn array<'a, T>(start: u64, len: u64) -> Option<&'a [T]> {
-        // SAFETY: the program passed an array of that length.
-        (start != 0).then(|| unsafe { slice::from_raw_parts(start as *const T, len as usize) })
-    }
-    // SAFETY: passed on from the caller.
-    let (to, from, lens, attributes, starts) = unsafe {
-        let attributes = array::<CUmemcpyAttributes>(attributes, kinds)?;
-        (
-            array(to, count)?,
-            array(from, count)?,
-            array(lens, count)?,
-            attributes,
-            array(starts, kinds)?,
-        )
-    };
+/// The driver must have accepted the batch, and its call must not have returned.
+unsafe fn of_batch(batch: &BatchCopy) -> Option<Copies> {
+    // SAFETY: the driver has just read arrays of these lengths.
+    let ((to, from, lens), (attributes, starts)) =
+        unsafe { (batch.arrays()?, batch.attribute_arrays()?) };
     let copy = |index: usize| {
-        let kind = starts.partition_point(|&start: &usize| start <= index).checked_sub(1)?;
+        let kind = starts.partition_point(|&start| start <= index).checked_sub(1)?;
         let reads_in_stream = attributes[kind].srcAccessOrder
             == CUmemcpySrcAccessOrder::CU_MEMCPY_SRC_ACCESS_ORDER_STREAM;
-        Shape::flat([to[index], from[index], lens[index]])
+        Shape::linear(to[index], from[index], lens[index])
             .host_side(Order::Batch { reads_in_stream })
     };
     Some((0..to.len()).filter_map(copy).collect())
 }
 
 impl Shape {
-    fn flat([to, from, len]: [u64; 3]) -> Self {
-        Self { sides: [(to, 0), (from, 0)], width: len as usize, rows: 1 }
+    fn linear(to: u64, from: u64, len: usize) -> Self {
+        Self { sides: [(to, 0), (from, 0)], width: len, rows: 1 }
     }
 
-    /// # Safety
-    /// `address` must be that of a `CUDA_MEMCPY2D`.
-    unsafe fn strided(address: u64) -> Option<Self> {
-        // SAFETY: passed on from the caller.
-        let it = unsafe { (address as *const CUDA_MEMCPY2D).as_ref() }?;
+    fn strided(copy: &CUDA_MEMCPY2D) -> Option<Self> {
         let side = |kind, host: u64, device: u64, x: usize, y: usize, pitch: usize| {
             let start = match kind {
                 CUmemorytype::CU_MEMORYTYPE_HOST => host,
@@ -122,23 +95,23 @@ impl Shape {
         };
         let sides = [
             side(
-                it.dstMemoryType,
-                it.dstHost as u64,
-                it.dstDevice,
-                it.dstXInBytes,
-                it.dstY,
-                it.dstPitch,
+                copy.dstMemoryType,
+                copy.dstHost as u64,
+                copy.dstDevice,
+                copy.dstXInBytes,
+                copy.dstY,
+                copy.dstPitch,
             )?,
             side(
-                it.srcMemoryType,
-                it.srcHost as u64,
-                it.srcDevice,
-                it.srcXInBytes,
-                it.srcY,
-                it.srcPitch,
+                copy.srcMemoryType,
+                copy.srcHost as u64,
+                copy.srcDevice,
+                copy.srcXInBytes,
+                copy.srcY,
+                copy.srcPitch,
             )?,
         ];
-        Some(Self { sides, width: it.WidthInBytes, rows: it.Height })
+        Some(Self { sides, width: copy.WidthInBytes, rows: copy.Height })
     }
 
     /// Managed memory is left alone, since reading it would move it.
