@@ -11,8 +11,8 @@ use busway_data::recording::{GpuWork, Record};
 use busway_host::hook_guard;
 
 use crate::{
+    find_cupti::CUPTI,
     log::{self, Log},
-    tracing::CUPTI,
 };
 
 /// CUPTI keeps a buffer until all the work in it is done, which on a busy GPU is after it has filled.

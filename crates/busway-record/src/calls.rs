@@ -5,12 +5,7 @@
 
 use std::{
     cell::Cell,
-    ffi::{CStr, c_void},
-    mem,
-    sync::{
-        OnceLock,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
 };
 
 use busway_data::{
@@ -19,46 +14,19 @@ use busway_data::{
 };
 
 use crate::{
-    driver_call::DriverCall, log, now, nvtx, open_ranges, sites, tracing::SEES_MIGRATIONS,
+    clock::now, driver_call::DriverCall, log, migrations, nvtx, open_ranges, preload, sites,
+    thread_id,
 };
 
 /// Few others use it, so watching it costs little.
 const NCCL_LAUNCH: &str = "cuLaunchKernelEx";
 
-static CURRENT_TAKEOVER: OnceLock<Option<extern "C" fn() -> u32>> = OnceLock::new();
-static TAKEOVER_AGE: OnceLock<Option<extern "C" fn() -> u64>> = OnceLock::new();
 static HAS_WARNED: AtomicBool = AtomicBool::new(false);
 
 // With no destructors, so that they work in a thread that is ending.
 thread_local! {
-    static THREAD: Cell<u32> = const { Cell::new(0) };
     /// The site of the call that this thread is in, which is known by its correlation.
     static SITE: Cell<(u32, Option<Id>)> = const { Cell::new((0, None)) };
-}
-
-pub fn thread() -> u32 {
-    if THREAD.get() == 0 {
-        THREAD.set(rustix::thread::gettid().as_raw_nonzero().get() as u32);
-    }
-    THREAD.get()
-}
-
-/// Under `--accelerate`, the preloaded library tells which calls are its own.
-pub fn find_takeovers() {
-    // SAFETY: the names are C strings, and these are their types in `busway-inject`. Null becomes `None`.
-    unsafe {
-        let find = |name: &CStr| libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr());
-        CURRENT_TAKEOVER.get_or_init(|| {
-            mem::transmute::<*mut c_void, Option<extern "C" fn() -> u32>>(find(
-                c"busway_current_takeover",
-            ))
-        });
-        TAKEOVER_AGE.get_or_init(|| {
-            mem::transmute::<*mut c_void, Option<extern "C" fn() -> u64>>(find(
-                c"busway_takeover_age",
-            ))
-        });
-    }
 }
 
 pub fn is_wanted(function: &str) -> bool {
@@ -66,11 +34,6 @@ pub fn is_wanted(function: &str) -> bool {
         kind != CallKind::Launch
             || ["cuGraphLaunch", NCCL_LAUNCH].iter().any(|name| function.starts_with(name))
     })
-}
-
-/// Shared by the calls with which `busway run` makes one of this thread's copies.
-pub fn takeover() -> Option<u32> {
-    Some(CURRENT_TAKEOVER.get().copied().flatten()?()).filter(|&takeover| takeover != 0)
 }
 
 pub fn on_call(call: &DriverCall<'_>) {
@@ -90,15 +53,15 @@ pub fn on_call(call: &DriverCall<'_>) {
     }
     // SAFETY: as above.
     let start = unsafe { data.correlationData.read() } as i64;
-    let (memory, takeover) = (allocated(call), takeover());
+    let (memory, takeover) = (allocated(call), preload::staged_copy_id());
     // The program's call began before the first one of busway's, perhaps with a long wait.
-    let age = takeover.and(TAKEOVER_AGE.get().copied().flatten());
-    let start = age.map_or(start, |age| start.min(now() - age() as i64));
+    let staged_at = takeover.and_then(|_| preload::staged_copy_start());
+    let start = staged_at.map_or(start, |staged_at| start.min(staged_at));
     log::with(|log| {
         open_ranges::catch_up(log);
         let record = Call {
             duration: end.wrapping_sub(start) as u64,
-            thread: thread(),
+            thread: thread_id::current(),
             function: log.name(function.as_bytes()),
             correlation,
             site,
@@ -107,7 +70,7 @@ pub fn on_call(call: &DriverCall<'_>) {
         };
         log.push(start, &Record::Call(record));
         if function == "cuMemAllocManaged"
-            && !SEES_MIGRATIONS.load(Relaxed)
+            && !migrations::are_traced()
             && !HAS_WARNED.swap(true, Relaxed)
         {
             let warning = "CUPTI cannot trace managed memory here, so its migrations are missing.";

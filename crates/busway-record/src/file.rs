@@ -12,7 +12,7 @@ use std::{
 use busway_data::recording::{self, Chunk, Record};
 use rustix::process::{Resource, getrlimit};
 
-use crate::{Settings, unique};
+use crate::settings::{Settings, unique};
 
 pub struct Part {
     settings: Settings,

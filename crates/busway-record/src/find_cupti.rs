@@ -3,6 +3,7 @@
 use std::{
     env,
     path::{Path, PathBuf},
+    sync::OnceLock,
 };
 
 use busway_cuda::{cupti::Api, installs};
@@ -14,6 +15,10 @@ const CHOICE: &str = "BUSWAY_CUPTI";
 /// Within `site-packages`.
 const IN_WHEELS: [&str; 3] =
     ["nvidia/cu13/lib", "nvidia/cuda_cupti/lib", "triton/backends/nvidia/lib/cupti"];
+
+/// The library that tracing started with. It is global since CUPTI passes no user data to its buffer
+/// callbacks.
+pub static CUPTI: OnceLock<&'static Api> = OnceLock::new();
 
 pub fn load(loaded: &[Mapping]) -> Result<&'static Api, String> {
     if let Some(path) = env::var_os(CHOICE).filter(|path| !path.is_empty()) {

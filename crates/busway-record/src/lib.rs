@@ -9,7 +9,9 @@
 #![cfg_attr(not(busway_preload), allow(dead_code))]
 
 mod activities;
+mod callbacks;
 mod calls;
+mod clock;
 mod contents;
 mod contexts;
 mod counters;
@@ -18,12 +20,18 @@ mod file;
 mod find_cupti;
 mod log;
 mod maps;
+mod migrations;
 mod nvtx;
 mod open_ranges;
 mod peek;
+mod preload;
 mod session;
 mod settings;
 mod sites;
+mod stack_cache;
+mod stderr;
+mod symbols;
+mod thread_id;
 mod tracing;
 
 use std::{
@@ -33,9 +41,10 @@ use std::{
 
 use busway_host::hook_guard;
 
+pub use clock::now;
 pub use nvtx::initialize as initialize_nvtx;
 pub use session::{start, stop};
-pub use settings::{Extras, Settings, now, unique};
+pub use settings::{Extras, Settings, unique};
 
 /// The driver calls this from `cuInit`, in the library that `CUDA_INJECTION64_PATH` names.
 #[cfg_attr(busway_preload, unsafe(export_name = "InitializeInjection"))]

@@ -15,7 +15,7 @@ use busway_data::recording::{Chunk, Id, Record};
 use busway_host::fork;
 use foldhash::{HashMap, HashSet};
 
-use crate::{now, sites::KnownStacks};
+use crate::{clock::now, stack_cache::StackCache};
 
 /// Chunks of 1 MiB. More pile up only behind a disk that has stalled.
 const MOST_WAITING: usize = 32;
@@ -44,7 +44,7 @@ pub struct Log {
     pub opened_at: i64,
     pub dropped: u64,
     pub devices: HashSet<u32>,
-    pub stacks: KnownStacks,
+    pub stacks: StackCache,
     chunk: Chunk,
     waiting: Vec<Chunk>,
     names: HashMap<Box<[u8]>, Id>,

@@ -13,7 +13,7 @@ use std::{
 use busway_data::recording::{RangeKey, Record};
 use busway_host::hook_guard;
 
-use crate::{calls::thread, log, now, open_ranges};
+use crate::{clock::now, log, open_ranges, thread_id};
 
 // These follow NVTX 3's nvToolsExt.h and nvtxTypes.h.
 const CALLBACKS_TABLE: u32 = 1;
@@ -129,7 +129,7 @@ impl Message {
         let number = LAST.fetch_add(1, Relaxed) + 1;
         let record = |log: &mut log::Log| {
             let (key, name) = (RangeKey::Numbered(number), self.read(|text| log.name(text)));
-            log.push(now(), &Record::RangeStart { key, thread: thread(), name });
+            log.push(now(), &Record::RangeStart { key, thread: thread_id::current(), name });
         };
         hook_guard(|| log::with(record));
         number

@@ -5,9 +5,9 @@ use std::cell::RefCell;
 use busway_data::recording::{RangeKey, Record};
 
 use crate::{
-    calls::thread,
+    clock::now,
     log::{self, Log},
-    now,
+    thread_id,
 };
 
 /// Deeper ranges are recorded only if they begin in the recording.
@@ -43,8 +43,8 @@ fn with_stack(work: impl FnOnce(&mut Stack)) {
 }
 
 fn record_start(log: &mut Log, time: i64, domain: u32, name: &[u8]) {
-    let (key, name) = (RangeKey::Nested { thread: thread(), domain }, log.name(name));
-    log.push(time, &Record::RangeStart { key, thread: thread(), name });
+    let (key, name) = (RangeKey::Nested { thread: thread_id::current(), domain }, log.name(name));
+    log.push(time, &Record::RangeStart { key, thread: thread_id::current(), name });
 }
 
 /// Records the starts of this thread's ranges that the recording lacks.
@@ -78,7 +78,10 @@ pub fn push(domain: u32, name: &[u8]) {
 pub fn pop(domain: u32) {
     log::with(|log| {
         catch_up(log);
-        log.push(now(), &Record::RangeEnd { key: RangeKey::Nested { thread: thread(), domain } });
+        log.push(
+            now(),
+            &Record::RangeEnd { key: RangeKey::Nested { thread: thread_id::current(), domain } },
+        );
     });
     with_stack(|Stack { ranges, depth }| match ranges.get_mut(..*depth) {
         None => *depth -= 1,

@@ -1,9 +1,7 @@
 //! The life of one process's recording: its window, its flushes and its end.
 
 use std::{
-    env,
-    io::{self, Write},
-    process,
+    env, process,
     sync::{Condvar, Mutex, Once, PoisonError},
     thread,
     time::Duration,
@@ -17,12 +15,16 @@ use busway_data::{
 use busway_host::{BlockedSignals, fork, hook_guard};
 
 use crate::{
-    Extras, Settings, activities, calls, contents, counters,
+    activities,
+    clock::now,
+    contents, counters,
     file::Part,
     find_cupti,
     log::{self, Log},
     maps::{self, Mapping},
-    now, sites,
+    preload,
+    settings::{Extras, Settings},
+    sites, stderr,
     tracing::Tracing,
 };
 
@@ -96,13 +98,8 @@ pub fn stop() {
     request(Phase::Stopping);
 }
 
-/// At once, so that the user can stop a long job. Unlike `eprintln!`, it survives a closed stderr.
-pub fn say(message: &str) {
-    let _ = io::stderr().write_all(format!("busway: {message}\n").as_bytes());
-}
-
 fn complain(reason: &str) {
-    say(&format!("process {} runs unrecorded: {reason}.", process::id()));
+    stderr::warn(&format!("process {} runs unrecorded: {reason}.", process::id()));
 }
 
 /// Our thread does the work, so that an `exit` from anywhere cannot hang on our locks.
@@ -141,7 +138,7 @@ impl Session {
         let mut part = Part::begin(&settings, first)
             .map_err(|error| format!("cannot write to {:?}: {error}", settings.file))?;
         let cupti = find_cupti::load(&loaded).inspect_err(|reason| give_up(&mut part, reason))?;
-        calls::find_takeovers();
+        preload::find_symbols();
         if let Some(warning) = sites::find_python(at_end_of_python) {
             part.write(&[Chunk::of([Record::Warning(warning)])], 0);
         }

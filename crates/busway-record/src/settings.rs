@@ -2,10 +2,9 @@
 
 use std::{env, ffi::OsString, path::PathBuf};
 
-use rustix::{
-    rand::{GetRandomFlags, getrandom},
-    time::{ClockId, clock_gettime},
-};
+use rustix::rand::{GetRandomFlags, getrandom};
+
+use crate::clock::now;
 
 const FILE: &str = "BUSWAY_RECORD_FILE";
 const NUMBERS: &str = "BUSWAY_RECORD";
@@ -27,12 +26,6 @@ pub struct Settings {
 pub struct Extras {
     pub contents: bool,
     pub counters: bool,
-}
-
-/// Nanoseconds on a clock that every process shares and that never steps.
-pub fn now() -> i64 {
-    let time = clock_gettime(ClockId::Monotonic);
-    time.tv_sec * 1_000_000_000 + time.tv_nsec
 }
 
 /// A number that no other file or process has.

@@ -1,20 +1,18 @@
 //! Turns CUPTI on and off.
 
-use std::{
-    cell::Cell,
-    ffi::{CStr, c_void},
-    mem, ptr,
-    sync::{
-        OnceLock,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
-};
+use std::{ffi::CStr, mem, ptr, sync::atomic::Ordering::Relaxed};
 
 use busway_cuda::{cupti, cupti::*};
-use busway_host::{fork, hook_guard};
 
 use crate::{
-    Extras, activities, calls, contents, contexts, counters, driver_call::DriverCall, log, now,
+    activities,
+    callbacks::{self, DRIVER, as_ours},
+    calls,
+    clock::now,
+    contexts, counters,
+    find_cupti::CUPTI,
+    log, migrations,
+    settings::Extras,
 };
 
 /// `KERNEL` would make kernels take turns.
@@ -24,18 +22,9 @@ const KINDS: [CUpti_ActivityKind; 4] = [
     CUpti_ActivityKind::CUPTI_ACTIVITY_KIND_MEMCPY2,
     CUpti_ActivityKind::CUPTI_ACTIVITY_KIND_MEMSET,
 ];
-const MIGRATIONS: CUpti_ActivityKind =
-    CUpti_ActivityKind::CUPTI_ACTIVITY_KIND_UNIFIED_MEMORY_COUNTER;
-const DRIVER: CUpti_CallbackDomain = CUpti_CallbackDomain::CUPTI_CB_DOMAIN_DRIVER_API;
 const RESOURCE: CUpti_CallbackDomain = CUpti_CallbackDomain::CUPTI_CB_DOMAIN_RESOURCE;
 /// CUDA 13.0 numbers its functions up to 806.
 const MOST_FUNCTIONS: u32 = 2048;
-
-/// For the callbacks, to which CUPTI passes nothing of ours.
-pub static CUPTI: OnceLock<&'static Api> = OnceLock::new();
-pub static SEES_MIGRATIONS: AtomicBool = AtomicBool::new(false);
-/// Whether callbacks may come that only the counters asked for.
-static IS_WATCHING: AtomicBool = AtomicBool::new(false);
 
 pub struct Tracing {
     api: &'static Api,
@@ -51,7 +40,7 @@ impl Tracing {
         // SAFETY: the pointer is to a local. This comes first, since nothing else may be touched
         // while another profiler is subscribed.
         let subscribed = unsafe {
-            cupti!(api, cuptiSubscribe(&mut subscriber, Some(on_event), ptr::null_mut()))
+            cupti!(api, cuptiSubscribe(&mut subscriber, Some(callbacks::on_event), ptr::null_mut()))
         };
         subscribed.map_err(explain)?;
         let tracing = Self { api, subscriber: subscriber as usize, watches: extras.counters };
@@ -101,7 +90,7 @@ impl Tracing {
         let (api, subscriber) = (self.api, self.subscriber as CUpti_SubscriberHandle);
         let started = CUpti_CallbackIdResource::CUPTI_CBID_RESOURCE_CU_INIT_FINISHED.0;
         if self.watches {
-            IS_WATCHING.store(true, Relaxed);
+            callbacks::HAS_COUNTER_CALLBACKS.store(true, Relaxed);
             self.switch_callbacks(true, counters::is_wanted)?;
             counters::watch(api);
         }
@@ -118,7 +107,7 @@ impl Tracing {
             cupti!(api, cuptiEnableCallback(1, subscriber, RESOURCE, started))?;
         }
         self.resume()?;
-        enable_migrations(api);
+        migrations::enable(api);
         Ok(())
     }
 
@@ -151,85 +140,13 @@ impl Tracing {
         unsafe {
             if goes_on {
                 self.pause();
-                let _ = cupti!(api, cuptiActivityDisable(MIGRATIONS));
-                SEES_MIGRATIONS.store(false, Relaxed);
+                migrations::disable(api);
             }
             let _ = cupti!(api, cuptiActivityFlushAll(forced));
             if goes_on {
                 let _ = cupti!(api, cuptiUnsubscribe(self.subscriber as CUpti_SubscriberHandle));
             }
         }
-    }
-}
-
-/// Fails until `cuInit` has finished, and for good on some platforms.
-fn enable_migrations(api: &Api) {
-    use CUpti_ActivityUnifiedMemoryCounterKind as Kind;
-    let mut counters = [
-        Kind::CUPTI_ACTIVITY_UNIFIED_MEMORY_COUNTER_KIND_BYTES_TRANSFER_HTOD,
-        Kind::CUPTI_ACTIVITY_UNIFIED_MEMORY_COUNTER_KIND_BYTES_TRANSFER_DTOH,
-        Kind::CUPTI_ACTIVITY_UNIFIED_MEMORY_COUNTER_KIND_BYTES_TRANSFER_DTOD,
-    ]
-    .map(|kind| CUpti_ActivityUnifiedMemoryCounterConfig {
-        scope: CUpti_ActivityUnifiedMemoryCounterScope::CUPTI_ACTIVITY_UNIFIED_MEMORY_COUNTER_SCOPE_PROCESS_ALL_DEVICES,
-        kind,
-        deviceId: 0,
-        enable: 1,
-    });
-    if !SEES_MIGRATIONS.load(Relaxed) {
-        let (start, count) = (counters.as_mut_ptr(), counters.len() as u32);
-        // SAFETY: the array holds `count` items.
-        let enabled = unsafe {
-            cupti!(api, cuptiActivityConfigureUnifiedMemoryCounter(start, count))
-                .and_then(|()| cupti!(api, cuptiActivityEnable(MIGRATIONS)))
-        };
-        SEES_MIGRATIONS.store(enabled.is_ok(), Relaxed);
-    }
-}
-
-unsafe extern "C" fn on_event(
-    _: *mut c_void,
-    domain: CUpti_CallbackDomain,
-    _: CUpti_CallbackId,
-    data: *const c_void,
-) {
-    as_ours(|| match CUPTI.get() {
-        _ if fork::is_child() => {}
-        // SAFETY: this is what CUPTI passes in the driver's domain.
-        _ if domain == DRIVER => _ = unsafe { DriverCall::new(&*data.cast()) }.inspect(on_call),
-        Some(api) => enable_migrations(api),
-        None => {}
-    });
-}
-
-fn on_call(call: &DriverCall<'_>) {
-    let changes_context = contexts::is_wanted(call.function);
-    if changes_context {
-        contexts::on_call(call);
-    }
-    // The counters' work stays outside the call's time.
-    if call.is_entering() {
-        counters::on_call(call);
-    }
-    let may_be_unwanted = changes_context || IS_WATCHING.load(Relaxed);
-    if log::is_open() && (!may_be_unwanted || calls::is_wanted(call.function)) {
-        calls::on_call(call);
-        contents::on_call(call);
-    }
-    if !call.is_entering() {
-        counters::on_call(call);
-    }
-}
-
-/// Runs `work` so that its own calls into CUDA are not taken for the program's. Within another, it
-/// does nothing.
-fn as_ours(work: impl FnOnce()) {
-    thread_local! {
-        static IS_OURS: Cell<bool> = const { Cell::new(false) };
-    }
-    if !IS_OURS.replace(true) {
-        hook_guard(work);
-        IS_OURS.set(false);
     }
 }
 

@@ -13,7 +13,7 @@ use busway_cuda::{StreamRef, call};
 use busway_data::recording::{Hashed, Record};
 use busway_host::hook_guard;
 
-use crate::{calls, driver_call::DriverCall, log, now};
+use crate::{clock::now, driver_call::DriverCall, log, preload};
 use copies::Final;
 use hash::Region;
 
@@ -30,7 +30,7 @@ pub fn switch(on: bool) {
 
 pub fn on_call(call: &DriverCall<'_>) {
     // The copies that `busway run` makes are pieces of its ring.
-    if !IS_ON.load(Relaxed) || !call.has_succeeded() || calls::takeover().is_some() {
+    if !IS_ON.load(Relaxed) || !call.has_succeeded() || preload::staged_copy_id().is_some() {
         return;
     }
     let Some((copies, stream)) = copies::of(call) else { return };

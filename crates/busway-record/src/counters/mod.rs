@@ -23,7 +23,7 @@ use std::{
 use busway_cuda::{RelaxedCapture, cupti::Api};
 use busway_data::recording::Record;
 
-use crate::{driver_call::DriverCall, log, session::say};
+use crate::{driver_call::DriverCall, log, stderr};
 use failure::Failure;
 use steps::Step;
 use turns::{PATIENCE, Ticket, Turns};
@@ -160,7 +160,7 @@ fn act<T>(mut guard: Guard, action: impl FnOnce(&mut Turns) -> Result<T, Failure
         Ok((_, true)) => {}
         Err(failure) => {
             let warning = format!("Process {} goes on without counters: {failure}.", process::id());
-            say(&warning);
+            stderr::warn(&warning);
             log::with(|log| log.define(&Record::Warning(warning)));
         }
     }

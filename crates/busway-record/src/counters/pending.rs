@@ -8,7 +8,7 @@ use std::{
 
 use busway_cuda::{Context, Error, Event, Result, StreamRef, sys::CUresult};
 
-use crate::calls;
+use crate::thread_id;
 
 /// Polling pauses once a wait is this old.
 const SPIN: Duration = Duration::from_micros(500);
@@ -65,7 +65,7 @@ pub struct Pending(Vec<Mark>);
 impl Pending {
     /// Notes that the stream has just been given work.
     pub fn mark(&mut self, stream: StreamRef<'_>, ends: Ends) -> Result<()> {
-        let thread = if stream == StreamRef::PER_THREAD { calls::thread() } else { 0 };
+        let thread = if stream == StreamRef::PER_THREAD { thread_id::current() } else { 0 };
         let (place, key) = (Place::of(stream)?, (stream.as_raw() as usize, thread));
         let is_same = |mark: &&Mark| (mark.place, mark.stream, mark.ends) == (place, key, ends);
         if let Some(mark) = self.0.iter().find(is_same) {

@@ -18,7 +18,7 @@ use super::{
     meter::{Launch, Meter},
     pending::{Ends, Pending, Place},
 };
-use crate::{log, now, sites};
+use crate::{clock::now, log, sites};
 
 /// For a kernel to end. One that takes longer may be waiting for the thread that we hold.
 pub const PATIENCE: Duration = Duration::from_secs(5);

@@ -8,7 +8,6 @@ use std::sync::OnceLock;
 
 use busway_data::recording::Id;
 
-pub use native::KnownStacks;
 use python::Python;
 
 use crate::log;

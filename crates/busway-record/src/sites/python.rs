@@ -5,14 +5,13 @@
 
 use std::{
     env,
-    ffi::{CStr, c_char, c_int, c_void},
-    mem, process,
+    ffi::{CStr, c_char, c_int},
+    process,
     sync::atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
 use super::line_table;
-use crate::calls::thread;
-use crate::peek::Peek;
+use crate::{peek::Peek, symbols::symbol, thread_id};
 
 const MOST_FRAMES: usize = 256;
 const LONGEST_TEXT: usize = 4096;
@@ -130,7 +129,7 @@ impl Python {
         // SAFETY: this thread's frames hold their code objects, and those their names and tables.
         let (state, direct) = ((self.own_state)(), unsafe { Peek::direct() });
         // As Python ends, its main thread unmaps the frames of the others.
-        let frames = if thread() == self.pid { direct } else { Peek::CHECKED };
+        let frames = if thread_id::current() == self.pid { direct } else { Peek::CHECKED };
         if let Some((frame, is_users)) = self.frame_of(state, frames, direct) {
             if is_users {
                 self.last_state.store(state, Relaxed);
@@ -234,14 +233,4 @@ fn is_library(file: &str) -> bool {
             .iter()
             .any(|mark| file.starts_with(mark))
         || file.rsplit_once("/bin/").is_some_and(|(_, name)| !name.contains(['.', '/']))
-}
-
-/// # Safety
-/// `T` must be the type of a pointer to the symbol.
-unsafe fn symbol<T>(name: &CStr) -> Option<T> {
-    // SAFETY: the name is a C string, and the caller vouches for the type.
-    unsafe {
-        let found: *mut c_void = libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr());
-        (!found.is_null()).then(|| mem::transmute_copy(&found))
-    }
 }
