@@ -91,7 +91,7 @@ macro_rules! copy_functions {
     };
     (@gather $default:ident = $stream:ident, $copy:expr) => {{
         #[allow(unused_imports)]
-        use $crate::copies::{CopyKind::*, StridedShape::*, *};
+        use $crate::copies::{BatchCopy, CopyKind::*, CopyStream, LinearCopy, StridedCopy, StridedShape::*};
         let $default = $crate::StreamRef::$stream;
         $copy
     }};
