@@ -1,6 +1,11 @@
 //! `memcpy`, `memset` and loops across the pool. All of it is safe in a signal handler.
 
-use std::{ops::Range, ptr};
+use std::{
+    hint,
+    ops::Range,
+    ptr,
+    time::{Duration, Instant},
+};
 
 use super::{
     job_queue::JobQueue,
@@ -47,12 +52,26 @@ impl ParallelFor for Workers {
                 self.0(index);
             }
         }
-        let Some(jobs) = JobQueue::acquire(self) else { return (0..count).for_each(body) };
+        /// A worker that is spinning claims a task within this time.
+        const CLAIM_TIME: Duration = Duration::from_micros(1);
         let job = Loop(body);
-        // SAFETY: the job outlives the call, and uses no staged bytes.
-        unsafe {
-            jobs.complete(count, |index| Task::of(&job, index, ptr::null_mut(), 1, Stores::Cached))
-        };
+        let task_at = |index| Task::of(&job, index, ptr::null_mut(), 1, Stores::Cached);
+        let Some(mut jobs) = JobQueue::acquire(self) else { return (0..count).for_each(body) };
+        // Releasing several tasks at once wakes sleeping workers with a system call, even if enough
+        // others are spinning. So tasks are released singly for as long as each is claimed at once.
+        'singly: for released in 1..count.min(self.threads()) {
+            // SAFETY: the job outlives the queue, and uses no staged bytes.
+            unsafe { jobs.release(released, task_at) };
+            let started = Instant::now();
+            while self.queues.iter().any(|queue| queue.unclaimed() > 0) {
+                if started.elapsed() > CLAIM_TIME {
+                    break 'singly;
+                }
+                hint::spin_loop();
+            }
+        }
+        // SAFETY: as above.
+        unsafe { jobs.complete(count, task_at) };
     }
 }
 

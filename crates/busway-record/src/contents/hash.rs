@@ -3,20 +3,40 @@
 use std::{
     hash::{BuildHasher, RandomState},
     num::NonZeroU64,
-    sync::LazyLock,
+    sync::{
+        LazyLock, OnceLock,
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
 };
 
+use busway_host::{
+    hook_guard,
+    workers::{ParallelFor, Workers},
+};
 use twox_hash::XxHash3_64;
 
-use super::helpers;
+use super::scratch;
 use crate::peek::Peek;
 
 /// One that has to be copied first is still in the core's cache when it is hashed.
 const PIECE: usize = 128 << 10;
+/// The calling thread hashes fewer pieces than this before a worker could wake up.
+const MIN_PARALLEL_PIECES: usize = 4;
+/// How long an idle worker spins. This is just over the gap between two copies that are too short to
+/// wake a worker for.
+const WORKER_SPIN: Duration = Duration::from_micros(500);
+
+/// One thread alone hashes no faster than the driver copies, so the work is shared.
+static WORKERS: OnceLock<&Workers> = OnceLock::new();
 
 /// XXH3 is fast, but lets a guess at the data be checked. So its result goes through SipHash, under
 /// a random key that is never written down.
 static KEY: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+
+pub fn start_workers() {
+    WORKERS.get_or_init(|| Workers::spinning_for(WORKER_SPIN));
+}
 
 /// Rows of bytes, which hash as if they lay end to end.
 #[derive(Clone, Copy)]
@@ -35,14 +55,27 @@ impl Region {
 
     /// `None` if any of it cannot be read.
     pub fn hash(&self) -> Option<NonZeroU64> {
-        let region = *self;
-        let piece = move |index, spare: &mut Vec<u8>| region.hash_piece(index, spare);
-        let sum = helpers::sum(self.len().div_ceil(PIECE), piece)?;
+        let (sum, has_failed) = (AtomicU64::new(0), AtomicBool::new(false));
+        let add_piece = |index| {
+            if !has_failed.load(Relaxed) {
+                match self.hash_piece(index) {
+                    Some(hash) => _ = sum.fetch_add(hash, Relaxed),
+                    None => has_failed.store(true, Relaxed),
+                }
+            }
+        };
+        let pieces = self.len().div_ceil(PIECE);
+        // The pool passes a worker's panic on to this thread, once no piece is running.
+        hook_guard(|| match WORKERS.get().filter(|_| pieces >= MIN_PARALLEL_PIECES) {
+            Some(workers) => workers.for_each(pieces, &add_piece),
+            None => (0..pieces).for_each(add_piece),
+        })?;
+        let sum = (!has_failed.into_inner()).then_some(sum.into_inner())?;
         NonZeroU64::new(KEY.hash_one((sum, self.len())))
     }
 
     /// Seeded by its place, so that the sum tells when pieces have swapped.
-    fn hash_piece(&self, index: usize, spare: &mut Vec<u8>) -> Option<u64> {
+    fn hash_piece(&self, index: usize) -> Option<u64> {
         let hash = |bytes: &[u8]| XxHash3_64::oneshot_with_seed(index as u64, bytes);
         let address = |offset| self.start + offset / self.width * self.pitch + offset % self.width;
         let left_in_row = |offset| self.width - offset % self.width;
@@ -52,14 +85,15 @@ impl Region {
         {
             return Some(hash);
         }
-        spare.resize(len, 0);
-        let mut rest = &mut spare[..];
-        while !rest.is_empty() {
-            let part = rest.split_off_mut(..rest.len().min(left_in_row(offset)))?;
-            self.peek.fill(address(offset), part)?;
-            offset += part.len();
-        }
-        Some(hash(spare))
+        scratch::with_buffer(len, |buffer| {
+            let mut rest = &mut buffer[..];
+            while !rest.is_empty() {
+                let part = rest.split_off_mut(..rest.len().min(left_in_row(offset)))?;
+                self.peek.fill(address(offset), part)?;
+                offset += part.len();
+            }
+            Some(hash(buffer))
+        })
     }
 }
 
@@ -73,7 +107,7 @@ mod tests {
 
     #[test]
     fn only_the_bytes_and_their_order_decide_the_hash() {
-        helpers::start();
+        start_workers();
         // SAFETY: every region is a live `Vec`.
         let direct = unsafe { Peek::direct() };
         let flat = |bytes: &[u8]| region(bytes, bytes.len(), bytes.len(), direct).hash().unwrap();

@@ -2,7 +2,7 @@
 
 mod copies;
 mod hash;
-mod helpers;
+mod scratch;
 
 use std::{
     ffi::c_void,
@@ -22,7 +22,7 @@ static IS_ON: AtomicBool = AtomicBool::new(false);
 /// Call with signals blocked, as it starts threads.
 pub fn switch(on: bool) {
     if on {
-        helpers::start();
+        hash::start_workers();
         log::with(|log| log.define(&Record::Hashing));
     }
     IS_ON.store(on, Relaxed);
