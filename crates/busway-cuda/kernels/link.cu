@@ -1,9 +1,9 @@
-// Kernels that load and check a link. `cargo xtask kernels` compiles them to link.ptx.
-// Buffers start on 16 bytes and hold whole 32-bit words.
+// Kernels that benchmark and verify the PCIe link. `cargo xtask kernels` compiles them to link.ptx.
+// Buffers are 16-byte aligned and hold whole 32-bit words.
 
 typedef unsigned long long u64;
 
-// Loads that each thread has under way at once, to cover the link's latency.
+// The number of loads that each thread keeps in flight, to hide the link's latency.
 #define DEPTH 8
 
 __device__ u64 first() { return (u64)blockIdx.x * blockDim.x + threadIdx.x; }
@@ -56,16 +56,16 @@ extern "C" __global__ void copy(unsigned *to, const unsigned *from, u64 words) {
     if (last < words) to[last] = from[last];
 }
 
-// One block follows a chain of addresses, and leaves where it ended. Multiprocessors differ in their
-// distance from the link, so the caller picks the block.
+// One block chases pointers, and stores the last address. Latency differs between multiprocessors,
+// so the caller picks the block.
 extern "C" __global__ void chase(u64 address, u64 steps, unsigned block, u64 *end) {
     if (blockIdx.x != block) return;
     for (u64 step = 0; step < steps; step++) address = *(const u64 *)address;
     *end = address;
 }
 
-// Two copies in step, a vector for each thread: even warps make the first, and odd warps the second.
-// Each vector crosses `times` times, past the GPU's caches.
+// Runs two copies in lockstep, with one vector for each thread: even warps make the first copy, and
+// odd warps the second. Each vector is copied `times` times, bypassing the GPU's caches.
 extern "C" __global__ void copy_two(uint4 *to0, const uint4 *from0, uint4 *to1, const uint4 *from1,
                                     u64 vectors, unsigned times) {
     u64 warp = first() / 32, at = warp / 2 * 32 + first() % 32;

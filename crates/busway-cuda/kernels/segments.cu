@@ -1,6 +1,6 @@
 // Makes many small copies in one launch. `cargo xtask kernels` compiles it to segments.ptx.
 
-// The same as in segments.rs.
+// These must match the structs in segments.rs.
 struct Segment {
     char *device;
     unsigned offset, len;
@@ -12,7 +12,7 @@ struct Table {
     Segment segments[250];
 };
 
-// A block for each segment.
+// Each block copies one segment.
 extern "C" __global__ void move_segments(const Table table) {
     Segment segment = table.segments[blockIdx.x];
     char *host = table.host + segment.offset;

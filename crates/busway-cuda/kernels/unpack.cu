@@ -1,10 +1,10 @@
-// Unpacks a chunk. `cargo xtask kernels` compiles it to unpack.ptx, and the test driver runs it as C.
-// The format is described in the `busway` crate's packed/block.rs and packed/plane.rs.
+// Decompresses a chunk. `cargo xtask kernels` compiles this to unpack.ptx, and the test driver runs
+// it as C. The format is described in the `busway` crate's packed/block.rs and packed/plane.rs.
 
 #ifdef __CUDACC__
 #define KERNEL extern "C" __global__ __launch_bounds__(256)
 #define INLINE __device__ __forceinline__
-// A phase, which ends in a barrier. Threads keep nothing of their own from one to the next.
+// Runs one phase, which ends in a barrier. Threads keep no private state between phases.
 #define EACH_THREAD for (unsigned thread = threadIdx.x, once = 1; once; once = 0, __syncthreads())
 #endif
 
@@ -12,7 +12,7 @@ typedef unsigned char u8;
 typedef unsigned short u16;
 typedef unsigned long long u64;
 
-// The same as in unpack.rs.
+// These must match unpack.rs.
 enum { THREADS = 256, BLOCK = 32768, STREAM = 128, LONGEST_CODE = 10 };
 enum { CONSTANT, RAW, CODED };
 typedef struct {
@@ -21,18 +21,18 @@ typedef struct {
     unsigned len, width, rotation;
 } Chunk;
 
-// The planes of the values, and then the bitmap.
+// Shared memory holds the byte planes of the values, followed by the bitmap.
 enum { BITMAP = BLOCK / 4, BITMAP_WORDS = BLOCK / 32, WORDS = BITMAP + BITMAP_WORDS };
 typedef struct {
     unsigned words[WORDS + WORDS / 32];
-    // By a code's first bits: its length, and its symbol.
+    // The Huffman decoding table, which maps the next bits to a code's length and symbol.
     u16 table[1 << LONGEST_CODE];
     // How many bits of the bitmap are set before each of its words.
     u16 ranks[BITMAP_WORDS];
     unsigned counts[THREADS], group_counts[THREADS / 16];
 } Shared;
 
-// With a gap after each stream's words, so that neighbouring threads write to different banks.
+// A padding word follows each stream's words, so that neighbouring threads avoid bank conflicts.
 INLINE unsigned *word_at(Shared *shared, unsigned word) { return &shared->words[word + word / 32]; }
 
 INLINE void sum_groups(Shared *shared) {
@@ -61,12 +61,12 @@ INLINE u16 table_entry(const u8 *by_length, unsigned bits) {
     return 0;
 }
 
-// It reads up to 16 bytes past its stream, for which a chunk ends in padding.
+// This reads up to 16 bytes past the stream's end, which is why a chunk ends in padding.
 INLINE void decode_stream(Shared *shared, const u8 *start, unsigned first, unsigned words) {
     unsigned skipped = (size_t)start % 4, held = 32 - 8 * skipped;
     const unsigned *input = (const unsigned *)(start - skipped);
     u64 bits = (u64)__byte_perm(input[0], 0, 0x0123) << (64 - held);
-    // Loaded well before its use.
+    // The next word is prefetched to hide its latency.
     unsigned next = *++input;
     for (unsigned at = 0; at < words; at++) {
         unsigned word = 0;
@@ -86,7 +86,7 @@ INLINE void decode_stream(Shared *shared, const u8 *start, unsigned first, unsig
     }
 }
 
-// Puts `len` bytes in the shared words from `first` on, and returns the next plane.
+// Decodes `len` bytes into shared memory, starting at word `first`, and returns the next plane.
 INLINE const unsigned *decode_plane(Shared *shared, const unsigned *plane, unsigned first, unsigned len) {
     unsigned kind = *plane & 255, detail = *plane >> 8 & 255, words = (len + 3) / 4;
     if (kind != CODED) {
@@ -140,7 +140,7 @@ INLINE u64 element(Shared *shared, unsigned index, unsigned is_sparse, u64 base,
     return rotation ? value >> 1 | (value & 1) << (8 * width - 1) : value;
 }
 
-// Eight bytes for each thread at a time. `width` is a constant wherever this is inlined.
+// Each thread writes eight bytes at a time. `width` is a constant wherever this is inlined.
 INLINE void assemble(Shared *shared, u8 *to, unsigned len, unsigned is_sparse, u64 base, unsigned rotation, unsigned width) {
     EACH_THREAD for (unsigned at = 8 * thread; at < len; at += 8 * THREADS) {
         u64 bytes = 0;
@@ -154,7 +154,7 @@ INLINE void assemble(Shared *shared, u8 *to, unsigned len, unsigned is_sparse, u
     }
 }
 
-// A block of threads for each block of the chunk.
+// Each thread block decompresses one block of the chunk.
 KERNEL void unpack(const Chunk chunk) {
     __shared__ Shared shared;
     const unsigned *block = chunk.packed + chunk.packed[blockIdx.x], *plane = block + 3;

@@ -1,4 +1,4 @@
-//! Contexts, and making one current.
+//! CUDA contexts, and guards that make one current.
 
 use std::{marker::PhantomData, ops::Deref, ptr};
 
@@ -7,7 +7,7 @@ use crate::{
     sys::{CUcontext, CUctx_flags},
 };
 
-/// A context that something else keeps alive. The driver checks the handle on each use.
+/// A borrowed context handle. The driver validates it on each use.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Context(CUcontext);
 
@@ -25,7 +25,7 @@ impl Context {
         self.0
     }
 
-    /// This thread's context.
+    /// Returns the calling thread's current context.
     pub fn current() -> Result<Option<Self>> {
         // SAFETY: the only pointer is to a local.
         unsafe { query!(|out| cuCtxGetCurrent(out)) }.map(Self::from_raw)
@@ -38,7 +38,8 @@ impl Context {
         Ok(ContextGuard(PhantomData))
     }
 
-    /// A number that no other context of the process has had; handles are reused.
+    /// Returns an ID that is unique within the process. Handles are not, since the driver reuses
+    /// them.
     pub fn id(self) -> Result<u64> {
         // SAFETY: the handle came from the driver.
         unsafe { query!(|out| cuCtxGetId(self.0, out)) }
@@ -58,14 +59,14 @@ impl Context {
         Ok(flags & CUctx_flags::CU_CTX_SCHED_BLOCKING_SYNC.0 != 0)
     }
 
-    /// Waits for the work on all its streams.
+    /// Waits for the work on all of the context's streams.
     pub fn synchronize(self) -> Result<()> {
         let _current = self.enter()?;
         // SAFETY: it takes no arguments.
         unsafe { call!(cuCtxSynchronize()) }
     }
 
-    /// Bytes of device memory that are free.
+    /// Returns the free device memory in bytes.
     pub fn free_memory(self) -> Result<usize> {
         let _current = self.enter()?;
         let mut total = 0;
@@ -85,7 +86,7 @@ impl Drop for ContextGuard {
     }
 }
 
-/// Keeps a GPU's primary context, the one that the CUDA runtime uses, alive.
+/// A retained primary context, which is the context that the CUDA runtime uses for a GPU.
 #[derive(Debug)]
 pub struct PrimaryContext {
     context: Context,
@@ -99,7 +100,7 @@ impl PrimaryContext {
         Ok(Self { context: Context(raw), device })
     }
 
-    /// As [`retain`](Self::retain), if something else has started the context.
+    /// Like [`retain`](Self::retain), but only if the context is already active.
     pub fn if_active(device: Device) -> Result<Option<Self>> {
         // SAFETY: both pointers are to locals.
         let is_active: i32 =
@@ -107,8 +108,8 @@ impl PrimaryContext {
         (is_active != 0).then(|| Self::retain(device)).transpose()
     }
 
-    /// Retains the primary context that has this handle. The handle is only compared, so it may be
-    /// that of a context which has ended.
+    /// Retains the primary context that has this handle. The handle is only compared, so it may
+    /// belong to a destroyed context.
     pub fn matching(context: Context) -> Result<Self> {
         for ordinal in 0..Device::count()? {
             let primary = Self::if_active(Device::get(ordinal)?)?;

@@ -1,4 +1,4 @@
-//! The little of cuBLAS that the experiments need, loaded at run time. Matrices lie row by row.
+//! The two cuBLAS routines that the experiments need, loaded at run time. Matrices are row-major.
 
 use std::{
     env,
@@ -13,9 +13,9 @@ use libloading::Library;
 
 use crate::{DevicePtr, Error, PrimaryContext, Result, StreamRef, installs, sys::CUstream};
 
-/// Names the library, in place of the search.
-const CHOICE: &str = "BUSWAY_CUBLAS";
-const AS_IT_LIES: c_int = 0;
+/// This environment variable gives the library's path, and disables the search.
+const PATH_VARIABLE: &str = "BUSWAY_CUBLAS";
+const CUBLAS_OP_N: c_int = 0;
 
 type Handle = *mut c_void;
 // These follow cublas_api.h.
@@ -28,7 +28,7 @@ type Sgeam = unsafe extern "C" fn(
     Handle, c_int, c_int, c_int, c_int, &f32, DevicePtr, c_int, &f32, DevicePtr, c_int, DevicePtr, c_int,
 ) -> c_int;
 
-/// A handle whose work goes on one stream. Its context must be current for each call.
+/// A cuBLAS handle that is bound to one stream. Its context must be current for each call.
 pub struct Cublas<'a> {
     context: &'a PrimaryContext,
     handle: Handle,
@@ -37,7 +37,7 @@ pub struct Cublas<'a> {
     sgeam: Sgeam,
 }
 
-/// `result = left × right`, or `+=`. The rows of each are `stride` elements apart.
+/// The arguments of an SGEMM: `result = left × right`, or `+=` if it accumulates.
 #[derive(Debug, Clone, Copy)]
 pub struct Product {
     pub left: DevicePtr,
@@ -45,7 +45,8 @@ pub struct Product {
     pub result: DevicePtr,
     pub rows: usize,
     pub depth: usize,
-    /// It is also the number of the result's columns.
+    /// The distance between rows in all three matrices, in elements, and the result's number of
+    /// columns.
     pub stride: usize,
     pub accumulates: bool,
 }
@@ -58,19 +59,20 @@ fn check(function: &str, status: c_int) -> Result<()> {
 /// # Safety
 /// `F` must be the function's type.
 unsafe fn function<F: Copy>(library: &Library, name: &str) -> Result<F> {
-    // SAFETY: passed on from the caller; the library is never unloaded.
+    // SAFETY: the caller vouches for the type, and the library is never unloaded.
     let found = unsafe { library.get::<F>(name.as_bytes()) };
     found.map(|found| *found).map_err(|error| Error::Cublas(error.to_string()))
 }
 
-/// Finds the library, and loads it for good.
+/// Finds and loads the library, which is never unloaded.
 pub fn load() -> Result<&'static Library> {
     // SAFETY: cuBLAS's constructors have no preconditions.
     let open =
         |path: PathBuf| unsafe { Library::new(path) }.map(|found| &*Box::leak(Box::new(found)));
-    if let Some(path) = env::var_os(CHOICE).filter(|path| !path.is_empty()) {
-        let explain =
-            |error| Error::Cublas(format!("{error}. Set {CHOICE} to a libcublas.so, or unset it"));
+    if let Some(path) = env::var_os(PATH_VARIABLE).filter(|path| !path.is_empty()) {
+        let explain = |error| {
+            Error::Cublas(format!("{error}. Set {PATH_VARIABLE} to a libcublas.so, or unset it"))
+        };
         return open(path.into()).map_err(explain);
     }
     let versions = installs::versions();
@@ -85,12 +87,12 @@ pub fn load() -> Result<&'static Library> {
     files.find_map(|file| open(file).ok()).ok_or_else(|| {
         let wheel = if versions[0] >= 13 { "nvidia-cublas" } else { "nvidia-cublas-cu12" };
         Error::Cublas(format!(
-            "there is no cuBLAS. Run `pip install {wheel}`, or set {CHOICE} to the library"
+            "there is no cuBLAS. Run `pip install {wheel}`, or set {PATH_VARIABLE} to the library"
         ))
     })
 }
 
-/// Where the `python3` on PATH finds its packages.
+/// Returns `sys.path` of the `python3` on PATH.
 fn python_path() -> Vec<PathBuf> {
     let mut python = Command::new("python3");
     let output = python
@@ -128,19 +130,19 @@ impl<'a> Cublas<'a> {
     }
 
     /// # Safety
-    /// The GPU must be able to reach the three matrices until the stream has run it.
+    /// The three matrices must stay accessible to the GPU until the stream has run the product.
     pub unsafe fn multiply(&self, product: Product) -> Result<()> {
         let Product { left, right, result, accumulates, .. } = product;
         let [rows, depth, stride] =
             [product.rows, product.depth, product.stride].map(|len| len as c_int);
-        let (plain, kept) = (AS_IT_LIES, f32::from(accumulates));
-        // cuBLAS reads by columns, so it sees each transposed, and (AB)ᵀ = BᵀAᵀ.
-        // SAFETY: passed on from the caller.
+        let (no_transpose, beta) = (CUBLAS_OP_N, f32::from(accumulates));
+        // cuBLAS is column-major, so it sees each matrix transposed, and (AB)ᵀ = BᵀAᵀ.
+        // SAFETY: the caller upholds this function's safety contract.
         check("cublasSgemm", unsafe {
             (self.sgemm)(
                 self.handle,
-                plain,
-                plain,
+                no_transpose,
+                no_transpose,
                 stride,
                 rows,
                 depth,
@@ -149,7 +151,7 @@ impl<'a> Cublas<'a> {
                 stride,
                 left,
                 stride,
-                &kept,
+                &beta,
                 result,
                 stride,
             )
@@ -161,13 +163,13 @@ impl<'a> Cublas<'a> {
     /// # Safety
     /// As for [`multiply`](Self::multiply).
     pub unsafe fn add(&self, [left, right, result]: [DevicePtr; 3], size: usize) -> Result<()> {
-        let (plain, size) = (AS_IT_LIES, size as c_int);
-        // SAFETY: passed on from the caller.
+        let (no_transpose, size) = (CUBLAS_OP_N, size as c_int);
+        // SAFETY: the caller upholds this function's safety contract.
         check("cublasSgeam", unsafe {
             (self.sgeam)(
                 self.handle,
-                plain,
-                plain,
+                no_transpose,
+                no_transpose,
                 size,
                 size,
                 &1.0,

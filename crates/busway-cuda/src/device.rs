@@ -12,7 +12,7 @@ use crate::{
 pub struct Device(pub(crate) CUdevice);
 
 impl Device {
-    /// Starts the driver if need be, and counts the visible GPUs.
+    /// Initialises the driver if necessary, and counts the visible GPUs.
     pub fn count() -> Result<usize> {
         // SAFETY: the only pointer is to a local.
         let count: c_int = unsafe {
@@ -22,7 +22,7 @@ impl Device {
         Ok(count as usize)
     }
 
-    /// Starts the driver if need be, and picks a GPU.
+    /// Initialises the driver if necessary, and returns the GPU with this ordinal.
     pub fn get(ordinal: usize) -> Result<Self> {
         let ordinal = c_int::try_from(ordinal).unwrap_or(c_int::MAX);
         // SAFETY: the only pointer is to a local.
@@ -41,14 +41,14 @@ impl Device {
         read_text(|text, len| unsafe { call!(cuDeviceGetName(text, len, self.0)) })
     }
 
-    /// The PCI address as sysfs spells it, such as `0000:1b:00.0`.
+    /// Returns the PCI address in sysfs format, such as `0000:1b:00.0`.
     pub fn pci_address(self) -> Result<String> {
         // SAFETY: the buffer holds `len` bytes.
         read_text(|text, len| unsafe { call!(cuDeviceGetPCIBusId(text, len, self.0)) })
             .map(|address| address.to_ascii_lowercase())
     }
 
-    /// As NVML spells it, without the `GPU-` in front.
+    /// Returns the UUID in NVML's format, without the `GPU-` prefix.
     pub fn uuid(self) -> Result<String> {
         // SAFETY: the only pointer is to a local.
         let uuid: CUuuid = unsafe { query!(|out| cuDeviceGetUuid_v2(out, self.0)) }?;
@@ -72,7 +72,7 @@ impl Device {
         unsafe { query!(|out| cuDeviceGetAttribute(out, attribute, self.0)) }
     }
 
-    /// Whether the GPU reaches pageable memory directly: it is integrated, or on NVLink-C2C.
+    /// Whether the GPU accesses pageable memory directly, as integrated and NVLink-C2C GPUs do.
     pub fn shares_host_memory(self) -> Result<bool> {
         use CUdevice_attribute as Attribute;
         let host_page_tables =

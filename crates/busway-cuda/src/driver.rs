@@ -9,7 +9,8 @@ pub fn load() -> Result<&'static Api> {
     library::table(0).map_err(Error::NoDriver)
 }
 
-/// Calls a driver function by its exported name, giving a [`Result`]. Needs an `unsafe` block.
+/// Calls a driver function by its exported name, and returns a [`Result`]. It must be used in an
+/// `unsafe` block.
 #[macro_export]
 macro_rules! call {
     ($function:ident($($argument:expr),* $(,)?)) => {

@@ -1,4 +1,4 @@
-//! What can go wrong, each with its fix.
+//! The errors of this crate. Each message says how to fix the problem.
 
 use std::{ffi::CStr, fmt, ptr};
 
@@ -9,7 +9,7 @@ pub type Result<T> = std::result::Result<T, Error>;
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Error {
-    /// The driver's library did not load; holds the loader's message.
+    /// The driver's library did not load. This holds the loader's message.
     NoDriver(String),
     /// The driver lacks this function.
     OldDriver(&'static str),
@@ -17,7 +17,7 @@ pub enum Error {
     Cublas(String),
     /// The stream is capturing a graph, or is ordered against one that is.
     Capturing,
-    /// The context has ended, or is not a GPU's primary one.
+    /// The context was destroyed, or is not a GPU's primary context.
     NotPrimary,
     /// A driver function returned an error.
     Call { function: &'static str, code: CUresult },

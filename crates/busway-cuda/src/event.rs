@@ -1,4 +1,4 @@
-//! Marks in a stream that the host can wait for.
+//! CUDA events.
 
 use std::time::Duration;
 
@@ -17,7 +17,8 @@ unsafe impl Send for Event {}
 unsafe impl Sync for Event {}
 
 impl Event {
-    /// With `sleeps`, [`synchronize`](Self::synchronize) sleeps where it would spin.
+    /// Creates an event without timing. With `sleeps`, [`synchronize`](Self::synchronize) blocks
+    /// the thread instead of spinning.
     ///
     /// # Safety
     /// The current context must outlive the event.
@@ -28,7 +29,7 @@ impl Event {
         unsafe { query!(|out| cuEventCreate(out, flags)) }.map(Self)
     }
 
-    /// An event with a timestamp, for [`since`](Self::since).
+    /// Creates an event with timing, for [`since`](Self::since).
     ///
     /// # Safety
     /// As for [`new`](Self::new).
@@ -37,7 +38,7 @@ impl Event {
         unsafe { query!(|out| cuEventCreate(out, 0)) }.map(Self)
     }
 
-    /// The GPU's time between two timed events that have completed.
+    /// Returns the GPU time between two timed events, which must have completed.
     pub fn since(&self, earlier: &Self) -> Result<Duration> {
         // SAFETY: both events are alive.
         let milliseconds: f32 =

@@ -1,4 +1,4 @@
-//! Where NVIDIA's libraries are installed, apart from the loader's own path.
+//! The folders outside the loader's search path in which NVIDIA's libraries may be installed.
 
 use std::{
     env,
@@ -7,7 +7,7 @@ use std::{
 
 use crate::driver;
 
-/// The major versions that our bindings fit and the driver can run, newest first.
+/// Returns the CUDA major versions that both our bindings and the driver support, newest first.
 pub fn versions() -> &'static [u32] {
     let mut version = 0;
     let get = driver::loaded().and_then(|api| api.cuDriverGetVersion);
@@ -16,7 +16,7 @@ pub fn versions() -> &'static [u32] {
     if version >= 13_000 { &[13, 12] } else { &[12] }
 }
 
-/// The `site-packages` of the Python environments that are active.
+/// Returns the `site-packages` folders of the active Python environments.
 pub fn active_environments() -> Vec<PathBuf> {
     let active = ["VIRTUAL_ENV", "CONDA_PREFIX"].into_iter().filter_map(env::var_os);
     let pythons = active.filter_map(|dir| Path::new(&dir).join("lib").read_dir().ok()).flatten();
@@ -25,7 +25,7 @@ pub fn active_environments() -> Vec<PathBuf> {
     pythons.map(|dir| dir.path().join("site-packages")).collect()
 }
 
-/// The folders of libraries in each toolkit.
+/// Returns the library folders of each CUDA toolkit.
 pub fn toolkits() -> Vec<PathBuf> {
     let named = ["CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX"].into_iter().filter_map(env::var_os);
     let roots = named.map(PathBuf::from).chain(["/usr/local/cuda", "/opt/cuda"].map(PathBuf::from));

@@ -1,4 +1,5 @@
-//! Our kernels, from `kernels/link.cu`. Lengths are in bytes, and multiples of four.
+//! The kernels of `kernels/link.cu`, which benchmark and verify the PCIe link. Lengths are in
+//! bytes, and must be multiples of four.
 
 use std::{
     ffi::{CStr, c_void},
@@ -15,26 +16,26 @@ use crate::{
 const PTX: &str = concat!(include_str!("../kernels/link.ptx"), "\0");
 const THREADS: u32 = 512;
 
-/// The word that a buffer filled with `seed` holds at an index.
+/// Returns the test pattern's word at an index, for a buffer that was filled with `seed`.
 #[inline]
 pub fn pattern(word: usize, seed: u32) -> u32 {
     (word as u32).wrapping_mul(0x9E37_79B1) ^ seed
 }
 
-/// Each launch needs its context current, and ranges that the GPU can reach until the stream has
-/// run it: that is every method's safety condition.
+/// The loaded kernels. Every launch has the same safety contract: the context must be current, and
+/// the ranges must stay accessible to the GPU until the stream has run the kernel.
 pub struct Kernels<'c> {
     context: &'c PrimaryContext,
     module: CUmodule,
     functions: [CUfunction; 5],
-    /// One for each multiprocessor, which leaves room for a second kernel beside this one.
+    /// One block runs on each multiprocessor, which leaves room for a second, concurrent kernel.
     blocks: u32,
 }
 
 // SAFETY: the driver lets any thread use a module.
 unsafe impl Sync for Kernels<'_> {}
 
-#[allow(clippy::missing_safety_doc, reason = "it is on the type")]
+#[allow(clippy::missing_safety_doc, reason = "the type documents the contract")]
 impl<'c> Kernels<'c> {
     pub fn load(context: &'c PrimaryContext) -> Result<Self> {
         let _current = context.enter()?;
@@ -62,7 +63,7 @@ impl<'c> Kernels<'c> {
         self.blocks
     }
 
-    /// Every argument travels as 64 bits; a kernel that wants 32 reads the low half.
+    /// Every argument is passed as 64 bits. A 32-bit parameter reads the low half.
     unsafe fn launch<const N: usize>(
         &self,
         function: usize,
@@ -71,7 +72,7 @@ impl<'c> Kernels<'c> {
         stream: StreamRef<'_>,
     ) -> Result<()> {
         let mut arguments = values.each_mut().map(|value| ptr::from_mut(value).cast::<c_void>());
-        // SAFETY: passed on from the caller.
+        // SAFETY: the caller upholds this function's safety contract.
         unsafe { launch(self.functions[function], grid, &mut arguments, stream) }
     }
 
@@ -82,7 +83,7 @@ impl<'c> Kernels<'c> {
         seed: u32,
         stream: StreamRef<'_>,
     ) -> Result<()> {
-        // SAFETY: passed on from the caller.
+        // SAFETY: the caller upholds this function's safety contract.
         unsafe { self.launch(0, [self.blocks, THREADS], [to, len as u64 / 4, seed.into()], stream) }
     }
 
@@ -95,7 +96,7 @@ impl<'c> Kernels<'c> {
         differs: DevicePtr,
         stream: StreamRef<'_>,
     ) -> Result<()> {
-        // SAFETY: passed on from the caller.
+        // SAFETY: the caller upholds this function's safety contract.
         unsafe {
             self.launch(
                 1,
@@ -113,12 +114,12 @@ impl<'c> Kernels<'c> {
         len: usize,
         stream: StreamRef<'_>,
     ) -> Result<()> {
-        // SAFETY: passed on from the caller.
+        // SAFETY: the caller upholds this function's safety contract.
         unsafe { self.launch(2, [self.blocks, THREADS], [to, from, len as u64 / 4], stream) }
     }
 
-    /// Makes two copies in step, each given as its destination and source, and each `times` over.
-    /// `len` is a multiple of 16.
+    /// Runs two copies in lockstep, each `times` times. Each is given as its destination and its
+    /// source, and `len` must be a multiple of 16.
     pub unsafe fn copy_two(
         &self,
         copies: [[DevicePtr; 2]; 2],
@@ -128,7 +129,7 @@ impl<'c> Kernels<'c> {
     ) -> Result<()> {
         let ([[to0, from0], [to1, from1]], vectors) = (copies, len as u64 / 16);
         let blocks = vectors.div_ceil(THREADS.into()) as u32;
-        // SAFETY: passed on from the caller.
+        // SAFETY: the caller upholds this function's safety contract.
         unsafe {
             self.launch(
                 4,
@@ -139,7 +140,7 @@ impl<'c> Kernels<'c> {
         }
     }
 
-    /// Follows a chain of addresses on one multiprocessor, and stores the last at `end`.
+    /// Chases pointers on one multiprocessor, and stores the last address at `end`.
     pub unsafe fn chase(
         &self,
         start: DevicePtr,
@@ -148,7 +149,7 @@ impl<'c> Kernels<'c> {
         end: DevicePtr,
         stream: StreamRef<'_>,
     ) -> Result<()> {
-        // SAFETY: passed on from the caller.
+        // SAFETY: the caller upholds this function's safety contract.
         unsafe {
             self.launch(
                 3,

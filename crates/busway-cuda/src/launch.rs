@@ -9,7 +9,7 @@ use std::{
 use crate::{Result, StreamRef, call, query, sys::CUfunction};
 
 /// # Safety
-/// The arguments must be the function's. The driver copies them before it returns.
+/// The arguments must match the kernel's parameters. The driver copies them before it returns.
 pub unsafe fn launch(
     function: CUfunction,
     [blocks, threads]: [u32; 2],
@@ -17,13 +17,14 @@ pub unsafe fn launch(
     stream: StreamRef<'_>,
 ) -> Result<()> {
     let (on, arguments, none) = (stream.as_raw(), arguments.as_mut_ptr(), ptr::null_mut());
-    // SAFETY: passed on from the caller.
+    // SAFETY: the caller upholds this function's safety contract.
     unsafe { call!(cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, on, arguments, none)) }
 }
 
-/// A library's kernel belongs to no context, so one serves the whole process.
+/// A kernel that is loaded with `cuLibraryLoadData`. It is not tied to a context, so one serves the
+/// whole process.
 pub struct LibraryKernel {
-    /// It ends in a null.
+    /// The PTX must be null-terminated.
     ptx: &'static str,
     name: &'static CStr,
     loaded: OnceLock<usize>,
@@ -50,7 +51,8 @@ impl LibraryKernel {
     }
 
     /// # Safety
-    /// The argument must be the kernel's only one, and what it points to valid until the kernel has run.
+    /// The argument must be the kernel's only parameter. What it points to must stay valid until
+    /// the kernel has run.
     pub unsafe fn launch<T>(
         &self,
         grid: [u32; 2],
@@ -58,7 +60,7 @@ impl LibraryKernel {
         stream: StreamRef<'_>,
     ) -> Result<()> {
         let argument = ptr::from_ref(argument).cast_mut().cast();
-        // SAFETY: passed on from the caller.
+        // SAFETY: the caller upholds this function's safety contract.
         unsafe { launch(self.function()?, grid, &mut [argument], stream) }
     }
 }

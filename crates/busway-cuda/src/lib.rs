@@ -1,8 +1,8 @@
 //! The CUDA driver, loaded at run time.
 //!
-//! Three tiers: [`sys`] is the raw API, [`call!`] and [`query!`] turn a missing library, a missing
-//! function or an error code into a [`Result`], and the handles own what they create. Nothing here
-//! panics for want of a driver.
+//! There are three tiers. [`sys`] is the raw API. [`call!`] and [`query!`] turn a missing library,
+//! a missing function or an error code into a [`Result`]. The handle types own what they create.
+//! Nothing here panics if there is no driver.
 
 mod context;
 pub mod copies;

@@ -10,12 +10,12 @@ use crate::sys::Api;
 /// The name under which programs load the driver.
 pub const LIBRARY: &str = "libcuda.so.1";
 
-// Racing loaders each build a table and one wins. A lock could deadlock against the dynamic
-// loader's own, which a thread in a library constructor holds.
+// Threads that race each build a table, and one of them is kept. A lock could deadlock against the
+// dynamic loader's lock, which a thread holds while it runs a library's constructor.
 static API: OnceBox<Api> = OnceBox::new();
 
 thread_local! {
-    static LOOKING_UP: Cell<bool> = const { Cell::new(false) };
+    static IS_LOOKING_UP: Cell<bool> = const { Cell::new(false) };
 }
 
 /// Returns the function table, or the loader's error message. `flags` are passed to `dlopen`.
@@ -24,25 +24,25 @@ pub fn table(flags: libc::c_int) -> Result<&'static Api, String> {
     API.get_or_try_init(|| open(flags))
 }
 
-/// The driver's functions, if the process has loaded the driver already.
+/// Returns the function table, if the process has already loaded the driver.
 pub fn loaded() -> Option<&'static Api> {
     table(libc::RTLD_NOLOAD).ok()
 }
 
-/// Whether this thread is filling the table. A `dlsym` hook must then answer with the driver's own
-/// functions, or it would end up calling itself.
+/// Whether this thread is filling the table. A `dlsym` hook must then return the driver's own
+/// functions, or the hooks would call themselves.
 pub fn is_looking_up() -> bool {
-    LOOKING_UP.get()
+    IS_LOOKING_UP.get()
 }
 
 #[cold]
 fn open(flags: libc::c_int) -> Result<Box<Api>, String> {
-    let outer = LOOKING_UP.replace(true);
+    let outer = IS_LOOKING_UP.replace(true);
     // SAFETY: the driver's constructors have no preconditions, and the table has its signatures.
     let api = unsafe {
         Library::open(Some(LIBRARY), libc::RTLD_LAZY | flags)
             .and_then(|library| Api::from_library(library))
     };
-    LOOKING_UP.set(outer);
+    IS_LOOKING_UP.set(outer);
     api.map(Box::new).map_err(|error| error.to_string())
 }

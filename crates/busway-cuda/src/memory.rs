@@ -11,7 +11,7 @@ use crate::{PrimaryContext, RelaxedCapture, Result, call, query, sys::CUdevicept
 /// An address in device memory.
 pub type DevicePtr = CUdeviceptr;
 
-/// Bytes in device memory, with unspecified contents at first.
+/// A device allocation, whose initial contents are unspecified.
 #[derive(Debug)]
 pub struct DeviceBuffer<'c> {
     context: &'c PrimaryContext,
@@ -39,7 +39,7 @@ impl<'c> DeviceBuffer<'c> {
         self.len == 0
     }
 
-    /// Copies `source` to the start of the buffer as any program would, and waits for it.
+    /// Copies `source` to the start of the buffer with a plain `cuMemcpyHtoD`, and waits for it.
     ///
     /// # Panics
     /// If `source` is longer than the buffer.
@@ -51,7 +51,7 @@ impl<'c> DeviceBuffer<'c> {
         crate::StreamRef::LEGACY.synchronize()
     }
 
-    /// Fills `destination` from the start of the buffer as any program would.
+    /// Fills `destination` from the start of the buffer with a plain `cuMemcpyDtoH`.
     ///
     /// # Panics
     /// If `destination` is longer than the buffer.
@@ -72,7 +72,7 @@ impl Drop for DeviceBuffer<'_> {
     }
 }
 
-/// Page-locked host memory, zeroed at first, which the GPU reaches without staging.
+/// Zero-initialised pinned (page-locked) host memory, which the GPU accesses without staging.
 #[derive(Debug)]
 pub struct PinnedBuffer<'c> {
     context: &'c PrimaryContext,

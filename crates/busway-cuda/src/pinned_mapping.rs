@@ -9,11 +9,11 @@ use crate::{
     sys::CU_MEMHOSTREGISTER_PORTABLE,
 };
 
-/// A mapping of which a growing prefix is pinned. That costs several times less than `cuMemHostAlloc`,
-/// and the memory outlives a device reset.
+/// A mapping whose pinned prefix can grow. Registering memory is several times faster than
+/// `cuMemHostAlloc`, and the memory survives a device reset.
 ///
-/// Dropping it unpins it, which waits for the GPU. If that fails, the memory is leaked, since the GPU
-/// may still reach it.
+/// Dropping the mapping unpins it, which waits for the GPU. If that fails, the memory is leaked,
+/// since the GPU may still access it.
 #[derive(Debug)]
 pub struct PinnedMapping {
     context: Context,
@@ -24,16 +24,17 @@ pub struct PinnedMapping {
 }
 
 impl PinnedMapping {
-    /// Nothing is pinned yet.
+    /// Takes a mapping without pinning any of it.
     ///
     /// # Safety
-    /// The context must be alive during each call that pins, and at the drop if any is still pinned.
+    /// The context must be alive during each call that pins, and at the drop if any memory is still
+    /// pinned.
     pub unsafe fn new(context: Context, mapping: Mapping) -> Self {
         fork::watch();
         Self { context, mapping: ManuallyDrop::new(mapping), flags: 0, ends: Vec::new() }
     }
 
-    /// Has every context treat it as pinned, and not only its own.
+    /// Makes the memory count as pinned in every context, and not only in its own.
     pub fn portable(mut self) -> Self {
         self.flags |= CU_MEMHOSTREGISTER_PORTABLE;
         self
@@ -47,18 +48,21 @@ impl PinnedMapping {
         self.mapping.start() as *mut u8
     }
 
-    /// How much [`pin`](Self::pin) has pinned, without asking the driver whether it still is.
+    /// Returns how many bytes [`pin`](Self::pin) has pinned, without asking the driver whether they
+    /// still are.
     pub fn pinned_len(&self) -> usize {
         self.ends.last().copied().unwrap_or(0)
     }
 
-    /// Whether the driver may still hold any of it. It lets go when the context ends or is reset.
+    /// Whether any of the memory may still be pinned. Destroying or resetting the context unpins
+    /// it.
     pub fn is_pinned(&self) -> bool {
         let is_pageable = |info: PointerInfo| info.kind == MemoryKind::Pageable;
         !self.ends.is_empty() && !PointerInfo::of(self.start() as u64).is_ok_and(is_pageable)
     }
 
-    /// Starts afresh if the driver has let go, and says whether any is still pinned.
+    /// Forgets the registrations if the driver has dropped them, and returns whether any memory is
+    /// still pinned.
     pub fn refresh(&mut self) -> bool {
         if !self.is_pinned() {
             self.ends.clear();
@@ -66,7 +70,8 @@ impl PinnedMapping {
         !self.ends.is_empty()
     }
 
-    /// Pins the first `len` bytes. One DMA must not span the end of an earlier call's bytes.
+    /// Pins the first `len` bytes. Each call adds a separate registration, and one DMA must not
+    /// span two of them.
     pub fn pin(&mut self, len: usize) -> Result<()> {
         assert!(len <= self.mapping.size(), "the mapping is shorter than {len} bytes");
         let pinned = self.pinned_len();
@@ -80,7 +85,7 @@ impl PinnedMapping {
         Ok(())
     }
 
-    /// Unpins all of it, once the GPU has finished its work.
+    /// Unpins the whole mapping, after waiting for the GPU to finish its work.
     pub fn unpin(&mut self) -> Result<()> {
         if fork::is_child() || !self.refresh() {
             return Ok(());
@@ -100,7 +105,7 @@ impl Drop for PinnedMapping {
     fn drop(&mut self) {
         // A forked child does not inherit the mapping, and may have put something else at its address.
         if !fork::is_child() && self.unpin().is_ok() {
-            // SAFETY: the GPU cannot reach the mapping now, and this is its last use.
+            // SAFETY: the GPU can no longer access the mapping, and this is its last use.
             unsafe { ManuallyDrop::drop(&mut self.mapping) };
         }
     }

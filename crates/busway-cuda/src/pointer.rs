@@ -1,4 +1,4 @@
-//! What the driver knows about an address.
+//! Pointer attributes: the kind of memory at an address, and the allocation that holds it.
 
 use std::{ffi::c_void, ops::Range};
 
@@ -9,7 +9,7 @@ use crate::{
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum MemoryKind {
-    /// Unknown to the driver: ordinary host memory, or nothing at all.
+    /// The driver does not know the address, so it is ordinary host memory or is not mapped.
     Pageable,
     Pinned,
     Managed,
@@ -59,8 +59,8 @@ impl PointerInfo {
         })
     }
 
-    /// Where the physical mapping that holds a device address ends. A reservation can hold many
-    /// mappings, with holes between them.
+    /// Returns the end of the physical mapping that holds a device address. A virtual memory
+    /// reservation can hold many mappings, with holes between them.
     pub fn mapping_end(address: DevicePtr) -> Result<DevicePtr> {
         let mut size = 0;
         // SAFETY: both pointers are to locals. The address is only looked up.

@@ -1,29 +1,30 @@
-//! Many small copies between one pinned range and the GPU, made by one kernel.
+//! A scatter/gather kernel, which makes many small copies between one pinned range and device
+//! memory.
 
 use crate::{DevicePtr, Result, StreamRef, launch::LibraryKernel, query};
 
 static KERNEL: LibraryKernel =
     LibraryKernel::new(concat!(include_str!("../kernels/segments.ptx"), "\0"), c"move_segments");
 const THREADS: u32 = 256;
-/// A kernel's arguments may take 4 KiB.
-const PER_LAUNCH: usize = 250;
+/// A kernel's parameters are limited to 4 KiB.
+const SEGMENTS_PER_LAUNCH: usize = 250;
 
 #[derive(Debug, Clone, Copy, Default)]
 #[repr(C)]
 pub struct Segment {
     pub device: DevicePtr,
-    /// From the start of the pinned range.
+    /// The offset from the start of the pinned range.
     pub offset: u32,
     pub len: u32,
 }
 
-/// The kernel's argument. It travels with the launch, so nothing has to outlive the call.
+/// The kernel's parameter. The launch copies it, so it does not have to outlive the call.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Table {
     pub host: DevicePtr,
     pub is_upload: u64,
-    pub segments: [Segment; PER_LAUNCH],
+    pub segments: [Segment; SEGMENTS_PER_LAUNCH],
 }
 
 /// # Safety
@@ -37,11 +38,14 @@ pub unsafe fn enqueue(
 ) -> Result<()> {
     // SAFETY: the address is only looked up.
     let host = unsafe { query!(|out| cuMemHostGetDevicePointer_v2(out, pinned.cast(), 0)) }?;
-    let mut table =
-        Table { host, is_upload: is_upload.into(), segments: [Segment::default(); PER_LAUNCH] };
-    segments.chunks(PER_LAUNCH).try_for_each(|some| {
-        table.segments[..some.len()].copy_from_slice(some);
-        // SAFETY: passed on from the caller.
-        unsafe { KERNEL.launch([some.len() as u32, THREADS], &table, stream) }
+    let mut table = Table {
+        host,
+        is_upload: is_upload.into(),
+        segments: [Segment::default(); SEGMENTS_PER_LAUNCH],
+    };
+    segments.chunks(SEGMENTS_PER_LAUNCH).try_for_each(|batch| {
+        table.segments[..batch.len()].copy_from_slice(batch);
+        // SAFETY: the caller upholds this function's safety contract.
+        unsafe { KERNEL.launch([batch.len() as u32, THREADS], &table, stream) }
     })
 }

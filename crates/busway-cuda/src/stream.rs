@@ -9,7 +9,7 @@ use crate::{
     },
 };
 
-/// A stream that something else keeps alive for `'a`.
+/// A borrowed stream, which its owner keeps alive for `'a`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct StreamRef<'a>(CUstream, PhantomData<&'a ()>);
 
@@ -39,7 +39,7 @@ impl StreamRef<'_> {
         unsafe { call!(cuStreamSynchronize(self.0)) }
     }
 
-    /// Whether all its work is done.
+    /// Whether all of the stream's work has finished.
     pub fn is_idle(self) -> Result<bool> {
         // SAFETY: the stream is alive.
         match unsafe { call!(cuStreamQuery(self.0)) } {
@@ -64,7 +64,8 @@ impl StreamRef<'_> {
         }
     }
 
-    /// Whether the stream belongs to a green context, one with a share of the GPU.
+    /// Whether the stream belongs to a green context, which has only some of the GPU's
+    /// multiprocessors.
     pub fn is_green(self) -> Result<bool> {
         // SAFETY: the stream is alive.
         let green: Result<CUgreenCtx> = unsafe { query!(|out| cuStreamGetGreenCtx(self.0, out)) };
@@ -75,7 +76,7 @@ impl StreamRef<'_> {
     }
 }
 
-/// A stream of our own, not ordered against the legacy stream.
+/// An owned, non-blocking stream, which does not synchronise with the legacy default stream.
 #[derive(Debug)]
 pub struct Stream<'c>(StreamRef<'c>);
 
@@ -100,7 +101,8 @@ impl Drop for Stream<'_> {
     }
 }
 
-/// While this lives, the thread's calls cannot invalidate a graph that another stream is capturing.
+/// Puts the thread in relaxed capture mode until dropped, so that its calls cannot invalidate a
+/// graph that another stream is capturing.
 #[must_use]
 pub struct RelaxedCapture(CUstreamCaptureMode, PhantomData<*const ()>);
 

@@ -6,7 +6,7 @@ use super::generated::{Api, CUptiResult};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Error {
-    /// `None` if the library or the function is missing.
+    /// This is `None` if the library or the function is missing.
     pub code: Option<CUptiResult>,
     message: String,
 }
@@ -20,7 +20,8 @@ impl fmt::Display for Error {
 impl std::error::Error for Error {}
 
 impl Api {
-    /// Loads the library at a path or by a name, for good: the driver keeps pointers into it.
+    /// Loads the library by path or by name. It is never unloaded, since the driver keeps pointers
+    /// into it.
     pub fn load(library: &Path) -> Result<&'static Self, Error> {
         // SAFETY: CUPTI's constructors have no preconditions, and the table has its signatures.
         let api = unsafe { Self::new(library) };
@@ -50,7 +51,7 @@ impl Api {
     }
 }
 
-/// Calls a function of a loaded CUPTI, giving a `Result`. Needs an `unsafe` block.
+/// Calls a CUPTI function and returns a `Result`. It must be used in an `unsafe` block.
 #[macro_export]
 macro_rules! cupti {
     ($api:expr, $function:ident($($argument:expr),* $(,)?)) => {
@@ -58,9 +59,9 @@ macro_rules! cupti {
     };
 }
 
-/// Calls a function of the profiler with its one struct, and gives that back. The struct states its
-/// size up to the end of its `last` field, by which CUPTI tells its version.
-macro_rules! profile {
+/// Calls a profiler function with its parameter struct, and returns the struct. `structSize` is set
+/// to the end of the `last` field, which tells CUPTI the struct's version.
+macro_rules! profiler_call {
     ($api:expr, $function:ident($type:ident ..= $last:ident { $($field:ident: $value:expr,)* })) => {{
         let mut params = $type { $($field: $value,)* ..Default::default() };
         params.structSize = std::mem::offset_of!($type, $last) + size_of_val(&params.$last);

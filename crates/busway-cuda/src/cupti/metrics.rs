@@ -1,5 +1,4 @@
-//! The host's side of CUPTI's profiler, which schedules metrics and works out their values. It needs
-//! no GPU.
+//! The host side of CUPTI's profiler, which schedules metrics and evaluates them. It needs no GPU.
 
 use std::{
     ffi::{CStr, CString, OsStr, c_char},
@@ -11,10 +10,10 @@ use std::{
 
 use super::{generated::*, library::Error};
 
-/// A kind of GPU, such as GH100.
+/// A GPU chip, such as GH100.
 pub struct Chip {
     pub name: CString,
-    /// Which counters this one has. CUPTI needs it for chips that are newer than itself.
+    /// The counter availability image, which CUPTI needs for chips that are newer than itself.
     pub availability: Option<Vec<u8>>,
 }
 
@@ -26,12 +25,12 @@ pub struct Metrics {
     pub(super) config: Vec<u8>,
 }
 
-// SAFETY: CUPTI's object belongs to no thread, and the names are static.
+// SAFETY: CUPTI's object is not tied to a thread, and the names are static.
 unsafe impl Send for Metrics {}
 
 impl Api {
-    /// Loads the two libraries that the profiler needs from beside CUPTI. It asks for them by name
-    /// alone, and so would miss those of a wheel.
+    /// Loads the profiler's two libraries from CUPTI's folder. CUPTI loads them by name alone, so
+    /// it would not find those of a pip wheel.
     pub fn load_profiler(&self) {
         let mut found = MaybeUninit::<libc::Dl_info>::zeroed();
         // SAFETY: on success, the name is the loader's C string. The libraries are NVIDIA's own.
@@ -47,11 +46,14 @@ impl Api {
         }
     }
 
-    /// Comes before any other use of the profiler, and may be repeated.
+    /// Call this before any other use of the profiler. It may be called again.
     pub fn start_profiler(&self) -> Result<(), Error> {
-        // SAFETY: it takes nothing.
+        // SAFETY: the parameter struct holds no pointers.
         unsafe {
-            profile!(self, cuptiProfilerInitialize(CUpti_Profiler_Initialize_Params..=pPriv {}))
+            profiler_call!(
+                self,
+                cuptiProfilerInitialize(CUpti_Profiler_Initialize_Params..=pPriv {})
+            )
         }
         .map(drop)
     }
@@ -61,7 +63,7 @@ impl Metrics {
     pub fn new(api: &'static Api, chip: &Chip, names: &[&'static CStr]) -> Result<Self, Error> {
         // SAFETY: each pointer is to something of the stated size that outlives its call.
         unsafe {
-            let made = profile!(
+            let initialized = profiler_call!(
                 api,
                 cuptiProfilerHostInitialize(
                     CUpti_Profiler_Host_Initialize_Params..=pHostObject {
@@ -75,8 +77,9 @@ impl Metrics {
                 )
             )?;
             let names = names.iter().map(|name| name.as_ptr()).collect();
-            let mut metrics = Self { api, host: made.pHostObject, names, config: Vec::new() };
-            profile!(
+            let mut metrics =
+                Self { api, host: initialized.pHostObject, names, config: Vec::new() };
+            profiler_call!(
                 api,
                 cuptiProfilerHostConfigAddMetrics(
                     CUpti_Profiler_Host_ConfigAddMetrics_Params..=numMetrics {
@@ -86,7 +89,7 @@ impl Metrics {
                     }
                 )
             )?;
-            let size = profile!(
+            let size = profiler_call!(
                 api,
                 cuptiProfilerHostGetConfigImageSize(
                     CUpti_Profiler_Host_GetConfigImageSize_Params..=configImageSize {
@@ -95,7 +98,7 @@ impl Metrics {
                 )
             )?;
             metrics.config = vec![0; size.configImageSize];
-            profile!(
+            profiler_call!(
                 api,
                 cuptiProfilerHostGetConfigImage(
                     CUpti_Profiler_Host_GetConfigImage_Params..=pConfigImage {
@@ -109,11 +112,12 @@ impl Metrics {
         }
     }
 
-    /// How many times a kernel would have to run to give them all.
+    /// Returns the number of passes, which is how many times a kernel must run to collect every
+    /// metric.
     pub fn passes(&mut self) -> Result<usize, Error> {
         // SAFETY: the image has this size.
         let counted = unsafe {
-            profile!(
+            profiler_call!(
                 self.api,
                 cuptiProfilerHostGetNumOfPasses(
                     CUpti_Profiler_Host_GetNumOfPasses_Params..=numOfPasses {
@@ -126,12 +130,12 @@ impl Metrics {
         Ok(counted?.numOfPasses)
     }
 
-    /// Their values, in order, for one range of decoded counters.
+    /// Evaluates the metrics, in order, for one range of a counter data image.
     pub(super) fn values(&mut self, counters: &[u8], range: usize) -> Result<Vec<f64>, Error> {
         let mut values = vec![f64::NAN; self.names.len()];
         // SAFETY: there is a value for each name, and the image has this size.
         unsafe {
-            profile!(
+            profiler_call!(
                 self.api,
                 cuptiProfilerHostEvaluateToGpuValues(
                     CUpti_Profiler_Host_EvaluateToGpuValues_Params..=pMetricValues {
@@ -154,7 +158,7 @@ impl Drop for Metrics {
     fn drop(&mut self) {
         // SAFETY: the object is ours.
         let _ = unsafe {
-            profile!(
+            profiler_call!(
                 self.api,
                 cuptiProfilerHostDeinitialize(
                     CUpti_Profiler_Host_Deinitialize_Params..=pHostObject {

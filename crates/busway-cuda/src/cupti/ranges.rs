@@ -1,6 +1,6 @@
-//! The GPU's side of CUPTI's profiler: counters for stretches of a context's work, which the caller marks.
+//! CUPTI's range profiler, which collects counters for the ranges of work that the caller marks.
 //!
-//! In this mode CUPTI never runs a kernel again, so the metrics must fit in one pass.
+//! In this mode CUPTI never replays a kernel, so the metrics must fit in one pass.
 
 use std::{
     ffi::{CStr, CString},
@@ -15,12 +15,12 @@ use super::{
 use crate::{Context, Device};
 
 impl Chip {
-    /// While nothing profiles that GPU.
+    /// Identifies a GPU's chip. This fails while anything is profiling that GPU.
     pub fn of(api: &Api, context: Context, device: Device) -> Result<Self, Error> {
         // SAFETY: the first call for the image gives its size, and the name is a C string.
         unsafe {
             let availability = |image: *mut u8, size| {
-                profile!(
+                profiler_call!(
                     api,
                     cuptiProfilerGetCounterAvailability(
                         CUpti_Profiler_GetCounterAvailability_Params..=pCounterAvailabilityImage {
@@ -33,7 +33,7 @@ impl Chip {
             };
             let mut image = vec![0; availability(ptr::null_mut(), 0)?.counterAvailabilityImageSize];
             availability(image.as_mut_ptr(), image.len())?;
-            let named = profile!(
+            let named = profiler_call!(
                 api,
                 cuptiDeviceGetChipName(
                     CUpti_Device_GetChipName_Params..=pChipName {
@@ -41,38 +41,38 @@ impl Chip {
                     }
                 )
             )?;
-            Ok(Self { name: text(named.pChipName).to_owned(), availability: Some(image) })
+            Ok(Self { name: c_str(named.pChipName).to_owned(), availability: Some(image) })
         }
     }
 }
 
 /// # Safety
 /// `start` must be null or a C string that outlives the result.
-unsafe fn text<'a>(start: *const std::ffi::c_char) -> &'a CStr {
-    // SAFETY: passed on from the caller.
+unsafe fn c_str<'a>(start: *const std::ffi::c_char) -> &'a CStr {
+    // SAFETY: the caller upholds this function's safety contract.
     if start.is_null() { c"" } else { unsafe { CStr::from_ptr(start) } }
 }
 
-/// Its context must be current for each use, and for its drop.
+/// A range profiler for one context, which must be current for each use and for the drop.
 pub struct RangeProfiler {
     object: *mut CUpti_RangeProfiler_Object,
     metrics: Metrics,
-    /// CUPTI keeps a pointer to it.
+    /// The counter data image, to which CUPTI keeps a pointer.
     counters: Vec<u8>,
-    most_ranges: usize,
+    max_ranges: usize,
     is_started: bool,
 }
 
-// SAFETY: CUPTI's object belongs to no thread.
+// SAFETY: CUPTI's object is not tied to a thread.
 unsafe impl Send for RangeProfiler {}
 
 impl RangeProfiler {
-    /// It holds up to `most_ranges` until they are taken.
-    pub fn new(context: Context, metrics: Metrics, most_ranges: usize) -> Result<Self, Error> {
+    /// The profiler holds up to `max_ranges` ranges between calls to [`take`](Self::take).
+    pub fn new(context: Context, metrics: Metrics, max_ranges: usize) -> Result<Self, Error> {
         let api = metrics.api;
         // SAFETY: CUPTI checks the context, and there are this many names.
         unsafe {
-            let enabled = profile!(
+            let enabled = profiler_call!(
                 api,
                 cuptiRangeProfilerEnable(
                     CUpti_RangeProfiler_Enable_Params..=pRangeProfilerObject {
@@ -82,16 +82,16 @@ impl RangeProfiler {
             )?;
             let object = enabled.pRangeProfilerObject;
             let mut this =
-                Self { object, metrics, counters: Vec::new(), most_ranges, is_started: false };
-            let size = profile!(
+                Self { object, metrics, counters: Vec::new(), max_ranges, is_started: false };
+            let size = profiler_call!(
                 api,
                 cuptiRangeProfilerGetCounterDataSize(
                     CUpti_RangeProfiler_GetCounterDataSize_Params..=counterDataSize {
                         pRangeProfilerObject: object,
                         pMetricNames: this.metrics.names.as_mut_ptr(),
                         numMetrics: this.metrics.names.len(),
-                        maxNumOfRanges: most_ranges,
-                        maxNumRangeTreeNodes: most_ranges as u32,
+                        maxNumOfRanges: max_ranges,
+                        maxNumRangeTreeNodes: max_ranges as u32,
                     }
                 )
             )?;
@@ -104,7 +104,7 @@ impl RangeProfiler {
         let (api, object) = (self.metrics.api, self.object);
         // SAFETY: both images have these sizes, and stay where they are until the profiler is disabled.
         unsafe {
-            profile!(
+            profiler_call!(
                 api,
                 cuptiRangeProfilerCounterDataImageInitialize(
                     CUpti_RangeProfiler_CounterDataImage_Initialize_Params..=pCounterData {
@@ -114,7 +114,7 @@ impl RangeProfiler {
                     }
                 )
             )?;
-            profile!(
+            profiler_call!(
                 api,
                 cuptiRangeProfilerSetConfig(
                     CUpti_RangeProfiler_SetConfig_Params..=targetNestingLevel {
@@ -125,14 +125,14 @@ impl RangeProfiler {
                         pCounterDataImage: self.counters.as_mut_ptr(),
                         range: CUpti_ProfilerRange::CUPTI_UserRange,
                         replayMode: CUpti_ProfilerReplayMode::CUPTI_UserReplay,
-                        maxRangesPerPass: self.most_ranges,
+                        maxRangesPerPass: self.max_ranges,
                         numNestingLevels: 1,
                         minNestingLevel: 1,
                         targetNestingLevel: 1,
                     }
                 )
             )?;
-            profile!(
+            profiler_call!(
                 api,
                 cuptiRangeProfilerStart(
                     CUpti_RangeProfiler_Start_Params..=pRangeProfilerObject {
@@ -145,7 +145,7 @@ impl RangeProfiler {
         Ok(())
     }
 
-    /// Ranges that share a number would be merged.
+    /// Opens a range. Its number must be unique, since CUPTI merges ranges that have the same name.
     pub fn open(&mut self, number: usize) -> Result<(), Error> {
         if !self.is_started {
             self.start()?;
@@ -153,7 +153,7 @@ impl RangeProfiler {
         let name = CString::new(number.to_string()).unwrap_or_default();
         // SAFETY: the name outlives the call.
         unsafe {
-            profile!(
+            profiler_call!(
                 self.metrics.api,
                 cuptiRangeProfilerPushRange(
                     CUpti_RangeProfiler_PushRange_Params..=pRangeName {
@@ -169,7 +169,7 @@ impl RangeProfiler {
     pub fn close(&mut self) -> Result<(), Error> {
         // SAFETY: the object is ours.
         unsafe {
-            profile!(
+            profiler_call!(
                 self.metrics.api,
                 cuptiRangeProfilerPopRange(
                     CUpti_RangeProfiler_PopRange_Params..=pRangeProfilerObject {
@@ -181,7 +181,8 @@ impl RangeProfiler {
         .map(drop)
     }
 
-    /// Waits for the whole context, and gives each closed range's number and values.
+    /// Waits for the whole context, and returns the number and the metric values of each closed
+    /// range.
     pub fn take(&mut self) -> Result<Vec<(usize, Vec<f64>)>, Error> {
         let (api, object) = (self.metrics.api, self.object);
         if !std::mem::take(&mut self.is_started) {
@@ -190,7 +191,7 @@ impl RangeProfiler {
         let mut ranges = Vec::new();
         // SAFETY: the image has this size, and a range's name lasts until the next call.
         unsafe {
-            profile!(
+            profiler_call!(
                 api,
                 cuptiRangeProfilerStop(
                     CUpti_RangeProfiler_Stop_Params..=isAllPassSubmitted {
@@ -198,7 +199,7 @@ impl RangeProfiler {
                     }
                 )
             )?;
-            profile!(
+            profiler_call!(
                 api,
                 cuptiRangeProfilerDecodeData(
                     CUpti_RangeProfiler_DecodeData_Params..=numOfRangeDropped {
@@ -206,7 +207,7 @@ impl RangeProfiler {
                     }
                 )
             )?;
-            let held = profile!(
+            let info = profiler_call!(
                 api,
                 cuptiRangeProfilerGetCounterDataInfo(
                     CUpti_RangeProfiler_GetCounterDataInfo_Params..=numTotalRanges {
@@ -215,8 +216,8 @@ impl RangeProfiler {
                     }
                 )
             )?;
-            for index in 0..held.numTotalRanges {
-                let range = profile!(
+            for index in 0..info.numTotalRanges {
+                let range = profiler_call!(
                     api,
                     cuptiRangeProfilerCounterDataGetRangeInfo(
                         CUpti_RangeProfiler_CounterData_GetRangeInfo_Params..=rangeName {
@@ -227,7 +228,7 @@ impl RangeProfiler {
                         }
                     )
                 )?;
-                if let Ok(number) = text(range.rangeName).to_string_lossy().parse() {
+                if let Ok(number) = c_str(range.rangeName).to_string_lossy().parse() {
                     ranges.push((number, self.metrics.values(&self.counters, index)?));
                 }
             }
@@ -240,7 +241,7 @@ impl Drop for RangeProfiler {
     fn drop(&mut self) {
         // SAFETY: the object is ours.
         let _ = unsafe {
-            profile!(
+            profiler_call!(
                 self.metrics.api,
                 cuptiRangeProfilerDisable(
                     CUpti_RangeProfiler_Disable_Params..=pRangeProfilerObject {
