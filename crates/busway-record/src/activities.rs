@@ -1,4 +1,4 @@
-//! Turns CUPTI's buffers of GPU work into records.
+//! Converts CUPTI's activity buffers (kernels, copies, memsets and migrations) into records.
 
 use std::{
     ffi::CStr,
@@ -15,40 +15,52 @@ use crate::{
     log::{self, Log},
 };
 
-/// CUPTI keeps a buffer until all the work in it is done, which on a busy GPU is after it has filled.
-/// So buffers start small in each period between flushes, and grow as they fill.
-const SMALLEST: usize = 4 << 10;
-const DOUBLINGS: usize = 6;
-const BUFFERS_OF_A_SIZE: usize = 2;
+/// CUPTI keeps a buffer until all the work in it has finished, which on a busy GPU is only after
+/// the buffer is full. So buffers start small after each flush, and grow as they fill.
+const MIN_BUFFER_SIZE: usize = 4 << 10;
+const MAX_DOUBLINGS: usize = 6;
+const BUFFERS_PER_SIZE: usize = 2;
 
-static LENT_THIS_PERIOD: AtomicUsize = AtomicUsize::new(0);
+static BUFFERS_SINCE_FLUSH: AtomicUsize = AtomicUsize::new(0);
 
-pub fn new_period() {
-    LENT_THIS_PERIOD.store(0, Relaxed);
+pub fn reset_buffer_size() {
+    BUFFERS_SINCE_FLUSH.store(0, Relaxed);
 }
 
-pub unsafe extern "C" fn lend(buffer: *mut *mut u8, size: *mut usize, most_records: *mut usize) {
-    let len =
-        SMALLEST << (LENT_THIS_PERIOD.fetch_add(1, Relaxed) / BUFFERS_OF_A_SIZE).min(DOUBLINGS);
-    // SAFETY: CUPTI passes three places to write. Given null, it drops records and counts them.
+pub unsafe extern "C" fn buffer_requested(
+    buffer: *mut *mut u8,
+    size: *mut usize,
+    max_records: *mut usize,
+) {
+    let len = MIN_BUFFER_SIZE
+        << (BUFFERS_SINCE_FLUSH.fetch_add(1, Relaxed) / BUFFERS_PER_SIZE).min(MAX_DOUBLINGS);
+    // SAFETY: CUPTI passes three valid output pointers. If `malloc` fails, CUPTI drops the records
+    // and counts them.
     unsafe {
         buffer.write(libc::malloc(len).cast());
         size.write(len);
-        most_records.write(0);
+        max_records.write(0);
     }
 }
 
-pub unsafe extern "C" fn receive(_: CUcontext, _: u32, buffer: *mut u8, _: usize, used: usize) {
+pub unsafe extern "C" fn buffer_completed(
+    _: CUcontext,
+    _: u32,
+    buffer: *mut u8,
+    _: usize,
+    used: usize,
+) {
     hook_guard(|| {
         let next = CUPTI.get()?.cuptiActivityGetNextRecord?;
         let (mut record, mut records) = (ptr::null_mut(), Vec::new());
-        // SAFETY: the buffer is one that `lend` made, and each record in it is of its stated kind.
+        // SAFETY: `buffer_requested` allocated the buffer, and each record in it is of its stated
+        // kind.
         unsafe {
             while next(buffer, used, &mut record) == CUptiResult::CUPTI_SUCCESS {
                 records.push(record);
             }
             log::with_many(records.len(), |log| {
-                records.iter().for_each(|&record| add(log, record))
+                records.iter().for_each(|&record| record_activity(log, record))
             });
             libc::free(buffer.cast());
         }
@@ -56,8 +68,9 @@ pub unsafe extern "C" fn receive(_: CUcontext, _: u32, buffer: *mut u8, _: usize
     });
 }
 
-unsafe fn add(log: &mut Log, activity: *const CUpti_Activity) {
-    /// The times and the [`GpuWork`] of a record, whose types share these names.
+unsafe fn record_activity(log: &mut Log, activity: *const CUpti_Activity) {
+    /// Reads the start, the end and the [`GpuWork`] of an activity. Every activity type has these
+    /// field names.
     macro_rules! work {
         ($record:ident) => {
             (
@@ -79,7 +92,7 @@ unsafe fn add(log: &mut Log, activity: *const CUpti_Activity) {
             (times, work.device, Record::Copy { work, kind, from, to, bytes: (*copy).bytes })
         }};
     }
-    // SAFETY: only fields that every version's record has are read.
+    // SAFETY: only the leading fields are read, which every CUPTI version's record has.
     let ([start, end], device, record) = unsafe {
         match (*activity).kind {
             Kind::CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL => {
@@ -96,23 +109,25 @@ unsafe fn add(log: &mut Log, activity: *const CUpti_Activity) {
                 (times, work.device, Record::Memset { work })
             }
             Kind::CUPTI_ACTIVITY_KIND_UNIFIED_MEMORY_COUNTER => {
-                let moved = activity.cast::<CUpti_ActivityUnifiedMemoryCounter3>();
-                let (kind, start, end) = ((*moved).counterKind, (*moved).start, (*moved).end);
-                let down = CUpti_ActivityUnifiedMemoryCounterKind::CUPTI_ACTIVITY_UNIFIED_MEMORY_COUNTER_KIND_BYTES_TRANSFER_DTOH;
-                let device = if kind == down { (*moved).srcId } else { (*moved).dstId };
+                let migration = activity.cast::<CUpti_ActivityUnifiedMemoryCounter3>();
+                let (kind, start, end) =
+                    ((*migration).counterKind, (*migration).start, (*migration).end);
+                let device_to_host = CUpti_ActivityUnifiedMemoryCounterKind::CUPTI_ACTIVITY_UNIFIED_MEMORY_COUNTER_KIND_BYTES_TRANSFER_DTOH;
+                let device =
+                    if kind == device_to_host { (*migration).srcId } else { (*migration).dstId };
                 let record = Record::Migration {
                     duration: end.wrapping_sub(start),
                     device,
                     kind: kind.0 as u8,
-                    address: (*moved).address,
-                    bytes: (*moved).value,
+                    address: (*migration).address,
+                    bytes: (*migration).value,
                 };
                 ([start, end], device, record)
             }
             _ => return,
         }
     };
-    // Work that had not finished by the last flush has no times.
+    // Work that had not finished by the final flush has no timestamps.
     if start == 0 || end < start {
         log.dropped += 1;
     } else if start as i64 >= log.opened_at {

@@ -10,7 +10,7 @@ use busway_cuda::cupti::{CUpti_CallbackDomain, CUpti_CallbackId};
 use busway_host::{fork, hook_guard};
 
 use crate::{
-    calls, contents, contexts, counters, driver_call::DriverCall, find_cupti::CUPTI, log,
+    calls, contents, context_changes, counters, driver_call::DriverCall, find_cupti::CUPTI, log,
     migrations,
 };
 
@@ -25,9 +25,9 @@ pub unsafe extern "C" fn on_event(
     _: CUpti_CallbackId,
     data: *const c_void,
 ) {
-    as_ours(|| match CUPTI.get() {
+    run_untraced(|| match CUPTI.get() {
         _ if fork::is_child() => {}
-        // SAFETY: this is what CUPTI passes in the driver's domain.
+        // SAFETY: in the driver API's domain, CUPTI passes a `CUpti_CallbackData`.
         _ if domain == DRIVER => _ = unsafe { DriverCall::new(&*data.cast()) }.inspect(on_call),
         Some(api) => migrations::enable(api),
         None => {}
@@ -35,11 +35,12 @@ pub unsafe extern "C" fn on_event(
 }
 
 fn on_call(call: &DriverCall<'_>) {
-    let changes_context = contexts::is_wanted(call.function);
+    let changes_context = context_changes::is_wanted(call.function);
     if changes_context {
-        contexts::on_call(call);
+        context_changes::on_call(call);
     }
-    // The counters' work stays outside the call's time.
+    // The counters run first on entry and last on exit, so that their time is not part of the
+    // call's.
     if call.is_entering() {
         counters::on_call(call);
     }
@@ -53,14 +54,14 @@ fn on_call(call: &DriverCall<'_>) {
     }
 }
 
-/// Runs `work` so that its own calls into CUDA are not taken for the program's. Within another, it
-/// does nothing.
-pub fn as_ours(work: impl FnOnce()) {
+/// Runs `work` so that its own CUDA calls are not recorded as the program's. A nested call does
+/// nothing, which is how the callbacks for those calls are skipped.
+pub fn run_untraced(work: impl FnOnce()) {
     thread_local! {
-        static IS_OURS: Cell<bool> = const { Cell::new(false) };
+        static IS_IN_RECORDER: Cell<bool> = const { Cell::new(false) };
     }
-    if !IS_OURS.replace(true) {
+    if !IS_IN_RECORDER.replace(true) {
         hook_guard(work);
-        IS_OURS.set(false);
+        IS_IN_RECORDER.set(false);
     }
 }

@@ -1,7 +1,7 @@
 //! Records the driver calls that copy, wait, pin or allocate, each with the line that made it.
 //!
-//! The runtime API reaches these too. Launches are most of a program's calls, and are left out, but for
-//! graphs and collectives.
+//! Runtime API calls are covered, since they call the driver. Kernel launches make up most of a
+//! program's calls, so they are left out, except for graph launches and NCCL collectives.
 
 use std::{
     cell::Cell,
@@ -18,14 +18,14 @@ use crate::{
     thread_id,
 };
 
-/// Few others use it, so watching it costs little.
+/// NCCL launches its kernels with this function. Little else does, so a callback on it is cheap.
 const NCCL_LAUNCH: &str = "cuLaunchKernelEx";
 
 static HAS_WARNED: AtomicBool = AtomicBool::new(false);
 
-// With no destructors, so that they work in a thread that is ending.
+// This has no destructor, so it still works in a thread that is exiting.
 thread_local! {
-    /// The site of the call that this thread is in, which is known by its correlation.
+    /// The correlation ID and the call site of the call that this thread is in.
     static SITE: Cell<(u32, Option<Id>)> = const { Cell::new((0, None)) };
 }
 
@@ -42,7 +42,7 @@ pub fn on_call(call: &DriverCall<'_>) {
         return;
     }
     if call.is_entering() {
-        SITE.set((data.correlationId, sites::here()));
+        SITE.set((data.correlationId, sites::current()));
         // SAFETY: CUPTI keeps this word for us until the call's exit.
         return unsafe { data.correlationData.write(now() as u64) };
     }
@@ -53,12 +53,13 @@ pub fn on_call(call: &DriverCall<'_>) {
     }
     // SAFETY: as above.
     let start = unsafe { data.correlationData.read() } as i64;
-    let (memory, takeover) = (allocated(call), preload::staged_copy_id());
-    // The program's call began before the first one of busway's, perhaps with a long wait.
+    let (memory, takeover) = (allocated_range(call), preload::staged_copy_id());
+    // Under `--accelerate`, the program's copy began before busway's first driver call, and may
+    // have waited for its stream since then.
     let staged_at = takeover.and_then(|_| preload::staged_copy_start());
     let start = staged_at.map_or(start, |staged_at| start.min(staged_at));
     log::with(|log| {
-        open_ranges::catch_up(log);
+        open_ranges::record_missing_starts(log);
         let record = Call {
             duration: end.wrapping_sub(start) as u64,
             thread: thread_id::current(),
@@ -73,23 +74,24 @@ pub fn on_call(call: &DriverCall<'_>) {
             && !migrations::are_traced()
             && !HAS_WARNED.swap(true, Relaxed)
         {
-            let warning = "CUPTI cannot trace managed memory here, so its migrations are missing.";
+            let warning = "CUPTI cannot trace managed (unified) memory on this system, so page migrations are not recorded.";
             log.define(&Record::Warning(warning.to_owned()));
         }
     });
 }
 
-/// The address and size that a call allocated or pinned.
-fn allocated(call: &DriverCall<'_>) -> Option<[u64; 2]> {
-    let gives_address = match call.function {
+/// Returns the address and size of the memory that a call allocated or pinned.
+fn allocated_range(call: &DriverCall<'_>) -> Option<[u64; 2]> {
+    let returns_address = match call.function {
         _ if !call.has_succeeded() => return None,
         "cuMemAlloc_v2" | "cuMemAllocManaged" | "cuMemAllocHost_v2" | "cuMemHostAlloc" => true,
         "cuMemHostRegister_v2" | "cuMemMap" => false,
         _ => return None,
     };
-    // SAFETY: each of these takes an address, or a place that it has written one to, and then a size.
+    // SAFETY: the first parameter of each is an address or a pointer to one, and the second is a
+    // size.
     unsafe {
-        let [first, size] = call.words()?;
-        Some([if gives_address { *(first as *const u64).as_ref()? } else { first }, size])
+        let [first, size] = call.param_words()?;
+        Some([if returns_address { *(first as *const u64).as_ref()? } else { first }, size])
     }
 }

@@ -1,4 +1,4 @@
-//! A call into the driver, as CUPTI shows it to a callback.
+//! A driver API call, as CUPTI passes it to a callback.
 
 use std::ffi::CStr;
 
@@ -13,9 +13,9 @@ pub struct DriverCall<'a> {
     pub function: &'static str,
 }
 
-/// Without the ending of a twin that uses the per-thread stream.
-pub fn stem(function: &str) -> &str {
-    ["_ptds", "_ptsz"].iter().find_map(|twin| function.strip_suffix(twin)).unwrap_or(function)
+/// Strips the suffix that marks a function's variant for the per-thread default stream.
+pub fn base_name(function: &str) -> &str {
+    ["_ptds", "_ptsz"].iter().find_map(|suffix| function.strip_suffix(suffix)).unwrap_or(function)
 }
 
 impl<'a> DriverCall<'a> {
@@ -33,10 +33,10 @@ impl<'a> DriverCall<'a> {
         self.data.callbackSite == CUpti_ApiCallbackSite::CUPTI_API_ENTER
     }
 
-    /// `None` until it returns.
+    /// Returns `None` in the callback for the call's entry.
     pub fn result(&self) -> Option<CUresult> {
         let result = self.data.functionReturnValue.cast::<CUresult>();
-        // SAFETY: at the exit, this is null or the result.
+        // SAFETY: in the callback for the call's exit, the pointer is null or points to the result.
         (!self.is_entering()).then(|| unsafe { result.as_ref() }.copied())?
     }
 
@@ -44,20 +44,20 @@ impl<'a> DriverCall<'a> {
         self.result() == Some(CUresult::CUDA_SUCCESS)
     }
 
-    /// The start of its parameters, which lie as in a C struct.
+    /// Returns the first 64-bit words of the call's parameters, which are laid out as a C struct.
     ///
     /// # Safety
-    /// They must fill that many words.
-    pub unsafe fn words<const COUNT: usize>(&self) -> Option<[u64; COUNT]> {
-        // SAFETY: passed on from the caller.
+    /// The parameters must be at least `COUNT` words long.
+    pub unsafe fn param_words<const COUNT: usize>(&self) -> Option<[u64; COUNT]> {
+        // SAFETY: the caller upholds this function's safety contract.
         unsafe { self.data.functionParams.cast::<[u64; COUNT]>().as_ref() }.copied()
     }
 
     /// # Safety
-    /// `word` must be the call's stream.
+    /// `word` must be the call's stream parameter.
     pub unsafe fn stream(&self, word: u64) -> StreamRef<'a> {
         match word {
-            0 if stem(self.function) != self.function => StreamRef::PER_THREAD,
+            0 if base_name(self.function) != self.function => StreamRef::PER_THREAD,
             // SAFETY: the program keeps its stream alive until the call returns.
             _ => unsafe { StreamRef::from_raw(word as CUstream) },
         }

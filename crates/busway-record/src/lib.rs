@@ -1,10 +1,11 @@
-//! The recorder that `busway record` has CUDA load into other programs.
+//! The CUPTI recorder that `busway record` makes CUDA load into other programs.
 //!
-//! Only a build with `--cfg busway_preload` exports its entry points. Without it this is an ordinary
-//! library, which gives the command its side of the [`Settings`], and lets a program [`start`] recording itself.
+//! Only a build with `--cfg busway_preload` exports the entry points. Without that flag this is an
+//! ordinary library: the command uses it to pass on the [`Settings`], and a program can use it to
+//! [`start`] recording itself.
 //!
-//! Everything here runs inside someone else's process: it must not crash or hang it, and on any
-//! failure it says why once and leaves the program alone.
+//! All of this code runs inside the user's process, and must never crash or hang it. On a failure
+//! it prints the reason once, and lets the program continue.
 
 #![cfg_attr(not(busway_preload), allow(dead_code))]
 
@@ -13,17 +14,16 @@ mod callbacks;
 mod calls;
 mod clock;
 mod contents;
-mod contexts;
+mod context_changes;
 mod counters;
 mod driver_call;
-mod file;
 mod find_cupti;
 mod log;
 mod maps;
+mod memory_reader;
 mod migrations;
 mod nvtx;
 mod open_ranges;
-mod peek;
 mod preload;
 mod session;
 mod settings;
@@ -33,6 +33,7 @@ mod stderr;
 mod symbols;
 mod thread_id;
 mod tracing;
+mod writer;
 
 use std::{
     ffi::c_int,
@@ -49,10 +50,10 @@ pub use settings::{Extras, Settings, unique};
 /// The driver calls this from `cuInit`, in the library that `CUDA_INJECTION64_PATH` names.
 #[cfg_attr(busway_preload, unsafe(export_name = "InitializeInjection"))]
 extern "C" fn initialize() -> c_int {
-    // Some programs have it called twice, as Lightning does.
+    // Some programs, such as those that use Lightning, cause a second call.
     static WAS_CALLED: AtomicBool = AtomicBool::new(false);
     if !WAS_CALLED.swap(true, Relaxed) {
-        hook_guard(|| Settings::from_environment().map(session::begin));
+        hook_guard(|| Settings::from_environment().map(session::start_injected));
     }
     1
 }

@@ -1,4 +1,4 @@
-//! Holds records from every thread until the next flush, in bounded memory.
+//! Buffers records from every thread until the next flush, in bounded memory.
 
 use std::{
     cell::Cell,
@@ -17,15 +17,16 @@ use foldhash::{HashMap, HashSet};
 
 use crate::{clock::now, stack_cache::StackCache};
 
-/// Chunks of 1 MiB. More pile up only behind a disk that has stalled.
-const MOST_WAITING: usize = 32;
-/// Past this many bytes of names, they are forgotten, and written again as they come up.
-const MOST_REMEMBERED: usize = 8 << 20;
-const LONGEST_NAME: usize = 64 << 10;
-/// About what an entry costs beside its text.
-const ENTRY: usize = 64;
-/// A holder that runs needs microseconds, and one that is throttled by its cgroup 100 ms.
-const LONGEST_WAIT: Duration = Duration::from_secs(1);
+/// Each chunk holds 1 MiB. More than this accumulate only if the disk has stalled.
+const MAX_FULL_CHUNKS: usize = 32;
+/// Past this size the caches of names and stacks are cleared, and each is written again at its next
+/// use.
+const MAX_CACHE_BYTES: usize = 8 << 20;
+const MAX_NAME_LEN: usize = 64 << 10;
+/// The approximate size of a cache entry, apart from its text.
+const CACHE_ENTRY_OVERHEAD: usize = 64;
+/// The lock is normally held for microseconds, or for 100 ms if a cgroup throttles its holder.
+const LOCK_TIMEOUT: Duration = Duration::from_secs(1);
 
 static MISSED: AtomicU64 = AtomicU64::new(0);
 static LOG: Mutex<Option<Log>> = Mutex::new(None);
@@ -34,37 +35,42 @@ static LOG: Mutex<Option<Log>> = Mutex::new(None);
 static IS_OPEN: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
-    static IS_INSIDE: Cell<bool> = const { Cell::new(false) };
+    static IS_USING_LOG: Cell<bool> = const { Cell::new(false) };
 }
 
 #[derive(Default)]
 pub struct Log {
-    /// Counts this process's recordings from one.
-    pub number: u32,
+    /// Numbers this process's recordings, starting from one.
+    pub generation: u32,
     pub opened_at: i64,
     pub dropped: u64,
     pub devices: HashSet<u32>,
     pub stacks: StackCache,
     chunk: Chunk,
-    waiting: Vec<Chunk>,
+    full_chunks: Vec<Chunk>,
     names: HashMap<Box<[u8]>, Id>,
-    remembered: usize,
+    cache_bytes: usize,
     last_id: Id,
 }
 
-/// Runs `work` if this process is recording. It must not call CUDA or CUPTI, whose own locks are
-/// held while they call us.
+/// Runs `work`, which adds one record, if this process is recording. It must not call CUDA or
+/// CUPTI, since they hold their own locks while they call the recorder.
 pub fn with<T>(work: impl FnOnce(&mut Log) -> T) -> Option<T> {
     with_many(1, work)
 }
 
-/// As [`with`], for work that adds this many records, which count as dropped if it cannot run.
+/// Like [`with`], for work that loses no record if it cannot run.
+pub fn with_state<T>(work: impl FnOnce(&mut Log) -> T) -> Option<T> {
+    with_many(0, work)
+}
+
+/// Like [`with`], for work that adds this many records. They count as dropped if it cannot run.
 pub fn with_many<T>(records: usize, work: impl FnOnce(&mut Log) -> T) -> Option<T> {
-    // A forked child may have the lock held by a thread that it lacks.
-    if fork::is_child() || IS_INSIDE.replace(true) {
+    // In a forked child, the lock may be held by a thread that no longer exists.
+    if fork::is_child() || IS_USING_LOG.replace(true) {
         return None;
     }
-    let _leave = Leave;
+    let _guard = ReentryGuard;
     let Some(mut log) = IS_OPEN.load(Acquire).then(lock)? else {
         MISSED.fetch_add(records as u64, Relaxed);
         return None;
@@ -72,10 +78,10 @@ pub fn with_many<T>(records: usize, work: impl FnOnce(&mut Log) -> T) -> Option<
     log.as_mut().map(work)
 }
 
-/// Gives up if the holder does not let go: it may be suspended, or in
-/// a signal handler that never returns. After that, nobody waits until the lock has been free once.
+/// Returns `None` after a timeout, since the holder may be suspended, or in a signal handler that
+/// never returns. After one timeout, no thread waits again until the lock has been acquired once.
 fn lock() -> Option<MutexGuard<'static, Option<Log>>> {
-    static IS_STUCK: AtomicBool = AtomicBool::new(false);
+    static HAS_TIMED_OUT: AtomicBool = AtomicBool::new(false);
     let mut waiting_since = None;
     for tries in 0u32.. {
         let log = match LOG.try_lock() {
@@ -84,39 +90,39 @@ fn lock() -> Option<MutexGuard<'static, Option<Log>>> {
             Err(TryLockError::WouldBlock) => None,
         };
         if log.is_some() {
-            IS_STUCK.store(false, Relaxed);
+            HAS_TIMED_OUT.store(false, Relaxed);
             return log;
         }
-        if IS_STUCK.load(Relaxed)
-            || waiting_since.get_or_insert_with(Instant::now).elapsed() >= LONGEST_WAIT
+        if HAS_TIMED_OUT.load(Relaxed)
+            || waiting_since.get_or_insert_with(Instant::now).elapsed() >= LOCK_TIMEOUT
         {
             break;
         }
         if tries < 200 { thread::yield_now() } else { thread::sleep(Duration::from_micros(50)) }
     }
-    IS_STUCK.store(true, Relaxed);
+    HAS_TIMED_OUT.store(true, Relaxed);
     None
 }
 
-/// How many records the lock has kept out since the last call.
+/// Returns how many records were dropped because of lock timeouts since the last call.
 pub fn take_missed() -> u64 {
     MISSED.swap(0, Relaxed)
 }
 
-struct Leave;
+struct ReentryGuard;
 
-impl Drop for Leave {
+impl Drop for ReentryGuard {
     fn drop(&mut self) {
-        IS_INSIDE.set(false);
+        IS_USING_LOG.set(false);
     }
 }
 
 pub fn open() {
-    static OPENED: AtomicU32 = AtomicU32::new(0);
-    let number = OPENED.fetch_add(1, Relaxed) + 1;
-    let log = Log { number, opened_at: now(), ..Log::default() };
-    if let Some(mut place) = lock() {
-        *place = Some(log);
+    static LAST_GENERATION: AtomicU32 = AtomicU32::new(0);
+    let generation = LAST_GENERATION.fetch_add(1, Relaxed) + 1;
+    let log = Log { generation, opened_at: now(), ..Log::default() };
+    if let Some(mut slot) = lock() {
+        *slot = Some(log);
         IS_OPEN.store(true, Release);
     }
 }
@@ -125,52 +131,53 @@ pub fn is_open() -> bool {
     IS_OPEN.load(Acquire)
 }
 
-/// Gives false if the log had been abandoned, or its last records are out of reach.
+/// Returns false if the log was abandoned, or if its lock could not be acquired.
 pub fn close() -> bool {
-    let was_reached = with_many(0, mem::take).is_some();
+    let was_reached = with_state(mem::take).is_some();
     IS_OPEN.swap(false, Release) && was_reached
 }
 
-/// For a thread that will not return to what it was doing. If that was [`with`], gives the log up so
-/// that nobody waits for it.
+/// Call this on a thread that will not resume its work, such as one that exits from a signal
+/// handler. If it was interrupted inside [`with`], the log is abandoned so that no thread waits for
+/// its lock.
 pub fn abandon_if_interrupted() -> bool {
-    IS_INSIDE.get() && IS_OPEN.swap(false, Release)
+    IS_USING_LOG.get() && IS_OPEN.swap(false, Release)
 }
 
 impl Log {
     pub fn push(&mut self, time: i64, record: &Record) {
-        self.room().push(time, record);
+        self.writable_chunk().push(time, record);
     }
 
     pub fn define(&mut self, record: &Record) {
-        self.room().define(record);
+        self.writable_chunk().define(record);
     }
 
-    fn room(&mut self) -> &mut Chunk {
+    fn writable_chunk(&mut self) -> &mut Chunk {
         if self.chunk.is_full() {
             let full = mem::take(&mut self.chunk);
-            if self.waiting.len() < MOST_WAITING {
-                self.waiting.push(full);
+            if self.full_chunks.len() < MAX_FULL_CHUNKS {
+                self.full_chunks.push(full);
             } else {
                 self.dropped += full.count();
-                self.forget();
+                self.clear_caches();
             }
         }
         &mut self.chunk
     }
 
-    /// For something that takes `bytes` to remember.
+    /// Returns an ID for a name or a stack whose cache entry takes `bytes`.
     pub fn new_id(&mut self, bytes: usize) -> Id {
-        if self.remembered > MOST_REMEMBERED {
-            self.forget();
+        if self.cache_bytes > MAX_CACHE_BYTES {
+            self.clear_caches();
         }
-        self.remembered += ENTRY + bytes;
+        self.cache_bytes += CACHE_ENTRY_OVERHEAD + bytes;
         self.last_id = self.last_id.wrapping_add(1);
         self.last_id
     }
 
     pub fn name(&mut self, text: &[u8]) -> Id {
-        let text = &text[..text.len().min(LONGEST_NAME)];
+        let text = &text[..text.len().min(MAX_NAME_LEN)];
         self.names.get(text).copied().unwrap_or_else(|| {
             let id = self.new_id(text.len());
             self.define(&Record::Name { id, text: String::from_utf8_lossy(text).into() });
@@ -179,14 +186,15 @@ impl Log {
         })
     }
 
-    /// Call when chunks were lost, as they may have held the only copy of a name.
-    pub fn forget(&mut self) {
-        (self.names, self.stacks, self.remembered) = Default::default();
+    /// Call this when chunks were lost, since they may have held the only definition of a name.
+    pub fn clear_caches(&mut self) {
+        (self.names, self.stacks, self.cache_bytes) = Default::default();
     }
 
-    /// What is ready for the file, and how many records were dropped since the last call.
+    /// Takes the chunks that are ready to write, and the number of records dropped since the last
+    /// call.
     pub fn take(&mut self) -> (Vec<Chunk>, u64) {
-        let mut chunks = mem::take(&mut self.waiting);
+        let mut chunks = mem::take(&mut self.full_chunks);
         chunks.extend(Some(mem::take(&mut self.chunk)).filter(|chunk| chunk.count() > 0));
         (chunks, mem::take(&mut self.dropped))
     }
@@ -199,11 +207,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_holder_that_is_suspended_costs_records_and_never_the_program() {
+    fn a_suspended_lock_holder_drops_records_without_blocking_the_program() {
         open();
         let ((entered, has_entered), (resume, is_resumed)) = (mpsc::channel(), mpsc::channel());
         let holder = thread::spawn(move || {
-            with(|_| entered.send(()).map(|()| is_resumed.recv_timeout(60 * LONGEST_WAIT)))
+            with(|_| entered.send(()).map(|()| is_resumed.recv_timeout(60 * LOCK_TIMEOUT)))
         });
         has_entered.recv().unwrap();
         assert!((0..1000).all(|_| with_many(2, |_| ()).is_none()));

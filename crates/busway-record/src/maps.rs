@@ -1,14 +1,14 @@
-//! The code that this process has loaded.
+//! The executable mappings of this process.
 //!
-//! It is read from `/proc`, since the dynamic loader's own functions take a lock that a thread in a
-//! library's constructor holds while it waits for CUDA.
+//! They are read from `/proc/self/maps`. The dynamic loader's own functions take its lock, which a
+//! library's constructor may hold while it waits for CUDA.
 
 use std::{fs, ops::Range, path::Path};
 
 pub struct Mapping {
     pub addresses: Range<u64>,
     pub offset: u64,
-    /// Empty for code that was made at run time.
+    /// The path is empty for JIT-compiled code.
     pub path: String,
 }
 
@@ -22,7 +22,7 @@ impl Mapping {
     }
 }
 
-/// In order of address.
+/// Returns the executable mappings, sorted by address.
 pub fn executable() -> Vec<Mapping> {
     let mapping = |line: &str| {
         let number = |text| u64::from_str_radix(text, 16).ok();

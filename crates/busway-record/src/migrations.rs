@@ -13,7 +13,8 @@ pub fn are_traced() -> bool {
     ARE_TRACED.load(Relaxed)
 }
 
-/// Fails until `cuInit` has finished, and for good on some platforms.
+/// This fails until `cuInit` has finished, so it is tried again then. On some platforms it always
+/// fails.
 pub fn enable(api: &Api) {
     use CUpti_ActivityUnifiedMemoryCounterKind as Kind;
     let mut counters = [

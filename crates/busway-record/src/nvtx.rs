@@ -1,6 +1,7 @@
 //! Records NVTX ranges.
 //!
-//! CUPTI could, but forked data loaders make ranges too, and would hang on its locks.
+//! CUPTI could record them, but forked data loaders emit ranges too, and would deadlock on its
+//! locks.
 
 use std::{
     cell::Cell,
@@ -43,12 +44,12 @@ thread_local! {
     static DEPTH_IN_NCCL: Cell<u32> = const { Cell::new(0) };
 }
 
-/// NCCL marks each of its functions with a range.
+/// Whether this thread is in an NCCL function. NCCL wraps each of them in an NVTX range.
 pub fn is_in_nccl() -> bool {
     DEPTH_IN_NCCL.get() > 0
 }
 
-fn follow_nccl(domain: usize, step: i32) {
+fn track_nccl_depth(domain: usize, step: i32) {
     if domain == Message(ASCII, c"NCCL".as_ptr()).domain() {
         DEPTH_IN_NCCL.set(DEPTH_IN_NCCL.get().saturating_add_signed(step));
     }
@@ -57,7 +58,7 @@ fn follow_nccl(domain: usize, step: i32) {
 /// Each library's copy of NVTX calls this, in the library that `NVTX_INJECTION64_PATH` names.
 ///
 /// # Safety
-/// `get_table` must be NVTX's.
+/// `get_table` must be the function that NVTX passed.
 #[cfg_attr(busway_preload, unsafe(export_name = "InitializeInjectionNvtx2"))]
 pub unsafe extern "C" fn initialize(
     get_table: unsafe extern "C" fn(u32) -> *const c_void,
@@ -80,36 +81,36 @@ pub unsafe extern "C" fn initialize(
         (CORE_WITH_DOMAINS, 12, domain_ascii as _),
         (CORE_WITH_DOMAINS, 13, domain_wide as _),
     ];
-    // SAFETY: NVTX gives a table of `last + 1` places for functions, and those left alone do nothing.
+    // SAFETY: NVTX returns a table of `last + 1` function slots. A slot that is not set is a no-op.
     unsafe {
         let Some(callbacks) = get_table(CALLBACKS_TABLE).cast::<Callbacks>().as_ref() else {
             return 0;
         };
         for (module, index, function) in functions {
-            let (mut places, mut last) = (ptr::null(), 0);
-            if (callbacks.get_functions)(module, &mut places, &mut last) != 0
+            let (mut slots, mut last) = (ptr::null(), 0);
+            if (callbacks.get_functions)(module, &mut slots, &mut last) != 0
                 && index < last
-                && let Some(place) = places.add(index as usize).read().as_mut()
+                && let Some(slot) = slots.add(index as usize).read().as_mut()
             {
-                *place = function;
+                *slot = function;
             }
         }
     }
     1
 }
 
-/// A text as NVTX passes it: its type, and a null or a pointer to it that lasts for the call.
+/// An NVTX message: its type, and a pointer that is null or valid for the duration of the call.
 #[derive(Clone, Copy)]
 struct Message(i32, *const c_char);
 
 impl Message {
     fn of(attributes: Option<&Attributes>) -> Self {
-        let whole = attributes.filter(|whole| usize::from(whole.size) >= size_of::<Attributes>());
-        whole.map_or(Self(ASCII, ptr::null()), |whole| Self(whole.message_type, whole.message))
+        let full = attributes.filter(|full| usize::from(full.size) >= size_of::<Attributes>());
+        full.map_or(Self(ASCII, ptr::null()), |full| Self(full.message_type, full.message))
     }
 
     fn read<T>(self, reader: impl FnOnce(&[u8]) -> T) -> T {
-        // SAFETY: NVTX's texts end in a zero, and a registered one is what `register` made.
+        // SAFETY: NVTX's strings are null-terminated, and a registered one came from `register`.
         unsafe {
             match self.0 {
                 _ if self.1.is_null() => reader(b""),
@@ -137,16 +138,16 @@ impl Message {
 
     fn push(self, domain: usize) -> c_int {
         hook_guard(|| self.read(|text| open_ranges::push(domain as u32, text)));
-        follow_nccl(domain, 1);
+        track_nccl_depth(domain, 1);
         DEPTH.replace(DEPTH.get().saturating_add(1))
     }
 
-    /// NVTX has no call that frees one.
+    /// The string is leaked, since NVTX has no function that unregisters one.
     fn register(self) -> *const u8 {
         self.read(|text| [text, b"\0"].concat().leak().as_ptr())
     }
 
-    /// The same name must give the same handle, and never null.
+    /// Returns a domain handle. The same name always gives the same handle, which is never null.
     fn domain(self) -> usize {
         self.read(|text| foldhash::fast::FixedState::default().hash_one(text) as u16 as usize + 1)
     }
@@ -176,7 +177,7 @@ entry_points! {
     fn pop() -> c_int { pop_in(0) }
     fn pop_in(domain: usize) -> c_int {
         hook_guard(|| open_ranges::pop(domain as u32));
-        follow_nccl(domain, -1);
+        track_nccl_depth(domain, -1);
         DEPTH.replace((DEPTH.get() - 1).max(0)) - 1
     }
     fn register_ascii(_: usize, text: *const c_char) -> *const u8 { Message(ASCII, text).register() }

@@ -1,4 +1,5 @@
-//! The NVTX ranges that a thread is in, so that one which began before the recording is not lost.
+//! Tracks each thread's open NVTX ranges, so that a range that began before the recording is not
+//! lost.
 
 use std::cell::RefCell;
 
@@ -11,33 +12,33 @@ use crate::{
 };
 
 /// Deeper ranges are recorded only if they begin in the recording.
-const DEEPEST: usize = 8;
-const LONGEST_NAME: usize = 200;
+const MAX_DEPTH: usize = 8;
+const MAX_NAME_LEN: usize = 200;
 
 #[derive(Clone, Copy)]
-struct Open {
+struct OpenRange {
     start: i64,
     domain: u32,
-    /// The number of the last recording that has it, or zero.
+    /// The generation of the last log that has this range's start, or zero.
     recorded_in: u32,
-    name: [u8; LONGEST_NAME],
+    name: [u8; MAX_NAME_LEN],
     name_len: usize,
 }
 
 struct Stack {
-    ranges: [Open; DEEPEST],
+    ranges: [OpenRange; MAX_DEPTH],
     depth: usize,
 }
 
-// With no destructor, so that it works in a thread that is ending.
+// This has no destructor, so it still works in a thread that is exiting.
 thread_local! {
     static STACK: RefCell<Stack> = const {
-        let none = Open { start: 0, domain: 0, recorded_in: 0, name: [0; LONGEST_NAME], name_len: 0 };
-        RefCell::new(Stack { ranges: [none; DEEPEST], depth: 0 })
+        let empty = OpenRange { start: 0, domain: 0, recorded_in: 0, name: [0; MAX_NAME_LEN], name_len: 0 };
+        RefCell::new(Stack { ranges: [empty; MAX_DEPTH], depth: 0 })
     };
 }
 
-/// Does nothing in a signal handler that interrupted it.
+/// Does nothing when called from a signal handler that interrupted another call.
 fn with_stack(work: impl FnOnce(&mut Stack)) {
     STACK.with(|stack| stack.try_borrow_mut().map(|mut stack| work(&mut stack)).ok());
 }
@@ -48,10 +49,10 @@ fn record_start(log: &mut Log, time: i64, domain: u32, name: &[u8]) {
 }
 
 /// Records the starts of this thread's ranges that the recording lacks.
-pub fn catch_up(log: &mut Log) {
+pub fn record_missing_starts(log: &mut Log) {
     with_stack(|Stack { ranges, depth }| {
         for open in ranges.iter_mut().take(*depth) {
-            if std::mem::replace(&mut open.recorded_in, log.number) != log.number {
+            if std::mem::replace(&mut open.recorded_in, log.generation) != log.generation {
                 record_start(log, open.start, open.domain, &open.name[..open.name_len]);
             }
         }
@@ -61,14 +62,14 @@ pub fn catch_up(log: &mut Log) {
 pub fn push(domain: u32, name: &[u8]) {
     let start = now();
     let recorded_in = log::with(|log| {
-        catch_up(log);
+        record_missing_starts(log);
         record_start(log, start, domain, name);
-        log.number
+        log.generation
     });
     with_stack(|Stack { ranges, depth }| {
         if let Some(open) = ranges.get_mut(*depth) {
             (open.start, open.domain, open.recorded_in) = (start, domain, recorded_in.unwrap_or(0));
-            open.name_len = name.len().min(LONGEST_NAME);
+            open.name_len = name.len().min(MAX_NAME_LEN);
             open.name[..open.name_len].copy_from_slice(&name[..open.name_len]);
         }
         *depth += 1;
@@ -77,7 +78,7 @@ pub fn push(domain: u32, name: &[u8]) {
 
 pub fn pop(domain: u32) {
     log::with(|log| {
-        catch_up(log);
+        record_missing_starts(log);
         log.push(
             now(),
             &Record::RangeEnd { key: RangeKey::Nested { thread: thread_id::current(), domain } },
@@ -86,8 +87,8 @@ pub fn pop(domain: u32) {
     with_stack(|Stack { ranges, depth }| match ranges.get_mut(..*depth) {
         None => *depth -= 1,
         Some(open) => {
-            if let Some(place) = open.iter().rposition(|open| open.domain == domain) {
-                open[place..].rotate_left(1);
+            if let Some(index) = open.iter().rposition(|open| open.domain == domain) {
+                open[index..].rotate_left(1);
                 *depth -= 1;
             }
         }

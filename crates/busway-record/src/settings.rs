@@ -1,4 +1,4 @@
-//! What the command tells the recorder, through the environment.
+//! The settings that the command passes to the recorder, in environment variables.
 
 use std::{env, ffi::OsString, path::PathBuf};
 
@@ -6,29 +6,30 @@ use rustix::rand::{GetRandomFlags, getrandom};
 
 use crate::clock::now;
 
-const FILE: &str = "BUSWAY_RECORD_FILE";
-const NUMBERS: &str = "BUSWAY_RECORD";
+const FILE_VARIABLE: &str = "BUSWAY_RECORD_FILE";
+const OPTIONS_VARIABLE: &str = "BUSWAY_RECORD";
 
 #[derive(Debug, Clone)]
 pub struct Settings {
-    /// Absolute, with its header written.
+    /// The absolute path of the recording, whose header is already written.
     pub file: PathBuf,
-    /// What the file starts with, so that a process that outlives its recording adds nothing to the next.
+    /// A random number in the file's header. It keeps a process that outlives its recording from
+    /// appending to a later one.
     pub token: u64,
-    /// When to record, on the clock of [`now`].
+    /// The window to record, on the clock of [`now`].
     pub from: i64,
     pub until: i64,
     pub extras: Extras,
 }
 
-/// What is recorded only on request, since it slows the program.
+/// The optional data, which is off by default because it slows the program.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Extras {
     pub contents: bool,
     pub counters: bool,
 }
 
-/// A number that no other file or process has.
+/// Returns a random ID for a recording or a process.
 pub fn unique() -> u64 {
     let mut random = [0; 8];
     let _ = getrandom(&mut random, GetRandomFlags::NONBLOCK);
@@ -38,21 +39,21 @@ pub fn unique() -> u64 {
 impl Settings {
     pub fn variables(&self) -> [(&'static str, OsString); 2] {
         let Self { token, from, until, extras: Extras { contents, counters }, .. } = self;
-        let numbers = format!("{token} {from} {until} {contents} {counters}");
-        [(FILE, self.file.clone().into()), (NUMBERS, numbers.into())]
+        let options = format!("{token} {from} {until} {contents} {counters}");
+        [(FILE_VARIABLE, self.file.clone().into()), (OPTIONS_VARIABLE, options.into())]
     }
 
     pub(crate) fn from_environment() -> Option<Self> {
-        let numbers = env::var(NUMBERS).ok()?;
-        let mut numbers = numbers.split(' ');
+        let options = env::var(OPTIONS_VARIABLE).ok()?;
+        let mut options = options.split(' ');
         Some(Self {
-            file: env::var_os(FILE)?.into(),
-            token: numbers.next()?.parse().ok()?,
-            from: numbers.next()?.parse().ok()?,
-            until: numbers.next()?.parse().ok()?,
+            file: env::var_os(FILE_VARIABLE)?.into(),
+            token: options.next()?.parse().ok()?,
+            from: options.next()?.parse().ok()?,
+            until: options.next()?.parse().ok()?,
             extras: Extras {
-                contents: numbers.next()?.parse().ok()?,
-                counters: numbers.next()?.parse().ok()?,
+                contents: options.next()?.parse().ok()?,
+                counters: options.next()?.parse().ok()?,
             },
         })
     }

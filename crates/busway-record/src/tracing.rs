@@ -1,4 +1,4 @@
-//! Turns CUPTI on and off.
+//! Turns CUPTI's activity tracing and API callbacks on and off.
 
 use std::{ffi::CStr, mem, ptr, sync::atomic::Ordering::Relaxed};
 
@@ -6,16 +6,16 @@ use busway_cuda::{cupti, cupti::*};
 
 use crate::{
     activities,
-    callbacks::{self, DRIVER, as_ours},
+    callbacks::{self, DRIVER, run_untraced},
     calls,
     clock::now,
-    contexts, counters,
+    context_changes, counters,
     find_cupti::CUPTI,
     log, migrations,
     settings::Extras,
 };
 
-/// `KERNEL` would make kernels take turns.
+/// `CONCURRENT_KERNEL` is used because `KERNEL` would serialise the kernels.
 const KINDS: [CUpti_ActivityKind; 4] = [
     CUpti_ActivityKind::CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL,
     CUpti_ActivityKind::CUPTI_ACTIVITY_KIND_MEMCPY,
@@ -24,13 +24,13 @@ const KINDS: [CUpti_ActivityKind; 4] = [
 ];
 const RESOURCE: CUpti_CallbackDomain = CUpti_CallbackDomain::CUPTI_CB_DOMAIN_RESOURCE;
 /// CUDA 13.0 numbers its functions up to 806.
-const MOST_FUNCTIONS: u32 = 2048;
+const MAX_CALLBACK_ID: u32 = 2048;
 
 pub struct Tracing {
     api: &'static Api,
     subscriber: usize,
-    /// Whether those callbacks are on.
-    watches: bool,
+    /// Whether the callbacks that only `--counters` needs are enabled.
+    has_counter_callbacks: bool,
 }
 
 impl Tracing {
@@ -42,36 +42,38 @@ impl Tracing {
         let subscribed = unsafe {
             cupti!(api, cuptiSubscribe(&mut subscriber, Some(callbacks::on_event), ptr::null_mut()))
         };
-        subscribed.map_err(explain)?;
-        let tracing = Self { api, subscriber: subscriber as usize, watches: extras.counters };
+        subscribed.map_err(describe_error)?;
+        let tracing =
+            Self { api, subscriber: subscriber as usize, has_counter_callbacks: extras.counters };
         match tracing.enable() {
             Ok(()) => Ok(tracing),
             Err(error) => {
                 tracing.finish(true);
-                Err(explain(error))
+                Err(describe_error(error))
             }
         }
     }
 
-    /// Until a window opens. CUPTI must be started with CUDA all the same: one that joins a running
-    /// program can crash it in mid-launch, and waits for work that may be waiting for the program.
+    /// Pauses tracing, as before a delayed window. CUPTI itself must still start together with
+    /// CUDA. Attaching it to a running program can crash a launch, and waits for GPU work that may
+    /// itself be waiting for the program.
     pub fn pause(&self) {
         // SAFETY: it takes no pointer.
         let disable = |&kind| _ = unsafe { cupti!(self.api, cuptiActivityDisable(kind)) };
-        contexts::between_changes(|| KINDS.iter().for_each(disable));
+        context_changes::without_context_changes(|| KINDS.iter().for_each(disable));
     }
 
     pub fn resume(&self) -> Result<(), cupti::Error> {
         // SAFETY: it takes no pointer.
         let enable = |&kind| unsafe { cupti!(self.api, cuptiActivityEnable(kind)) };
-        contexts::between_changes(|| KINDS.iter().try_for_each(enable))
+        context_changes::without_context_changes(|| KINDS.iter().try_for_each(enable))
     }
 
-    /// By name, so that functions which later versions add are covered.
-    fn switch_callbacks(&self, on: bool, applies: fn(&str) -> bool) -> Result<(), cupti::Error> {
+    /// Selects functions by name, so that those of later CUDA versions are covered too.
+    fn set_callbacks(&self, on: bool, applies: fn(&str) -> bool) -> Result<(), cupti::Error> {
         let (api, subscriber) = (self.api, self.subscriber as CUpti_SubscriberHandle);
         // SAFETY: each name that CUPTI gives is a static C string.
-        let switch = |id| unsafe {
+        let set = |id| unsafe {
             let mut name = ptr::null();
             let named = api.cuptiGetCallbackName.map(|get| get(DRIVER, id, &mut name));
             (named == Some(CUptiResult::CUPTI_SUCCESS)
@@ -79,8 +81,9 @@ impl Tracing {
                 && CStr::from_ptr(name).to_str().is_ok_and(applies))
             .then(|| cupti!(api, cuptiEnableCallback(on.into(), subscriber, DRIVER, id)))
         };
-        // A CUPTI that is newer than the driver names some that it then refuses.
-        (1..MOST_FUNCTIONS).filter_map(switch).reduce(Result::or).unwrap_or(Ok(()))
+        // One success is enough: a CUPTI that is newer than the driver refuses some functions that
+        // it lists.
+        (1..MAX_CALLBACK_ID).filter_map(set).reduce(Result::or).unwrap_or(Ok(()))
     }
 
     fn enable(&self) -> Result<(), cupti::Error> {
@@ -88,36 +91,41 @@ impl Tracing {
             now() as u64
         }
         let (api, subscriber) = (self.api, self.subscriber as CUpti_SubscriberHandle);
-        let started = CUpti_CallbackIdResource::CUPTI_CBID_RESOURCE_CU_INIT_FINISHED.0;
-        if self.watches {
+        let init_finished = CUpti_CallbackIdResource::CUPTI_CBID_RESOURCE_CU_INIT_FINISHED.0;
+        if self.has_counter_callbacks {
             callbacks::HAS_COUNTER_CALLBACKS.store(true, Relaxed);
-            self.switch_callbacks(true, counters::is_wanted)?;
-            counters::watch(api);
+            self.set_callbacks(true, counters::is_wanted)?;
+            counters::start_tracking(api);
         }
-        // SAFETY: the callbacks live for ever.
+        // SAFETY: the callbacks are functions of this library, which is never unloaded.
         unsafe {
             cupti!(api, cuptiActivityRegisterTimestampCallback(Some(clock)))?;
             cupti!(
                 api,
-                cuptiActivityRegisterCallbacks(Some(activities::lend), Some(activities::receive))
+                cuptiActivityRegisterCallbacks(
+                    Some(activities::buffer_requested),
+                    Some(activities::buffer_completed)
+                )
             )?;
-            self.switch_callbacks(true, |name| {
-                calls::is_wanted(name) || contexts::is_wanted(name)
+            self.set_callbacks(true, |name| {
+                calls::is_wanted(name) || context_changes::is_wanted(name)
             })?;
-            cupti!(api, cuptiEnableCallback(1, subscriber, RESOURCE, started))?;
+            cupti!(api, cuptiEnableCallback(1, subscriber, RESOURCE, init_finished))?;
         }
         self.resume()?;
         migrations::enable(api);
         Ok(())
     }
 
-    /// Takes every buffer whose work has finished.
+    /// Collects every activity buffer whose work has finished.
     pub fn flush(&mut self) {
-        as_ours(counters::flush);
-        // Without counters, launches get their speed back.
-        if !counters::is_on() && mem::take(&mut self.watches) {
-            let _ = self.switch_callbacks(false, |name| {
-                counters::is_wanted(name) && !calls::is_wanted(name) && !contexts::is_wanted(name)
+        run_untraced(counters::flush);
+        // Once the counters have stopped, their callbacks would only slow launches down.
+        if !counters::is_on() && mem::take(&mut self.has_counter_callbacks) {
+            let _ = self.set_callbacks(false, |name| {
+                counters::is_wanted(name)
+                    && !calls::is_wanted(name)
+                    && !context_changes::is_wanted(name)
             });
         }
         let mut dropped = 0;
@@ -132,32 +140,33 @@ impl Tracing {
         log::with(|log| log.dropped += dropped as u64);
     }
 
-    /// Takes the rest. If the program `goes_on`, it gets its speed back, and CUPTI for its own use.
-    pub fn finish(self, goes_on: bool) {
-        as_ours(counters::finish);
+    /// Collects the remaining buffers. If the program continues, this also stops tracing and
+    /// unsubscribes, so that the program runs at full speed and can use CUPTI itself.
+    pub fn finish(self, program_continues: bool) {
+        run_untraced(counters::finish);
         let (api, forced) = (self.api, CUpti_ActivityFlag::CUPTI_ACTIVITY_FLAG_FLUSH_FORCED.0);
         // SAFETY: the subscriber is ours.
         unsafe {
-            if goes_on {
+            if program_continues {
                 self.pause();
                 migrations::disable(api);
             }
             let _ = cupti!(api, cuptiActivityFlushAll(forced));
-            if goes_on {
+            if program_continues {
                 let _ = cupti!(api, cuptiUnsubscribe(self.subscriber as CUpti_SubscriberHandle));
             }
         }
     }
 }
 
-fn explain(error: cupti::Error) -> String {
+fn describe_error(error: cupti::Error) -> String {
     let fix = match error.code {
         Some(CUptiResult::CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED) => {
             "Another profiler is in this process, as torch.profiler is from its first use on. \
              Turn it off, or give its trace to `busway report`"
         }
         Some(CUptiResult::CUPTI_ERROR_INSUFFICIENT_PRIVILEGES) => {
-            "This system keeps profiling for its administrator"
+            "This system restricts profiling to administrators"
         }
         _ => "Set BUSWAY_CUPTI to a libcupti.so of the driver's CUDA version",
     };

@@ -1,4 +1,4 @@
-//! Which host memory a call copies to or from a GPU, and when that holds the bytes that cross.
+//! Finds the host memory that an H2D or D2H copy uses, and when it can be hashed.
 
 use busway_cuda::{
     MemoryKind, PointerInfo, StreamRef,
@@ -7,42 +7,45 @@ use busway_cuda::{
 };
 
 use super::hash::Region;
-use crate::{driver_call::DriverCall, peek::Peek};
+use crate::{driver_call::DriverCall, memory_reader::MemoryReader};
 
-/// Of a copy or a row. Which small values are equal would give them away, as it does a simple cipher.
-const SMALLEST: usize = 4 << 10;
+/// Shorter copies and rows are not hashed. Knowing which small values are equal could reveal them,
+/// as frequency analysis breaks a substitution cipher.
+const MIN_HASHED_WIDTH: usize = 4 << 10;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Final {
-    /// As the call returns.
-    Now,
-    /// Only just after its stream has run the copy.
+pub enum HashTime {
+    /// The memory holds the copied bytes when the call returns.
+    AtReturn,
+    /// The memory is certain to hold them only directly after the stream has run the copy.
     InStream,
 }
 
-/// What the call's kind says of when the driver is done with the host's side.
+/// The kind of call, which determines when the driver has finished with the host memory.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Order {
     Blocking,
     /// Pageable memory is staged before the call returns.
     Async,
-    /// Promises nothing of pageable memory, unless it is a source that is read during the call.
+    /// A batch guarantees nothing for pageable memory, except for a source that is read during the
+    /// call.
     Batch {
         reads_in_stream: bool,
     },
 }
 
 struct Shape {
-    /// The destination and the source, each with the step between its rows.
+    /// The address and the pitch of the destination, and then of the source.
     sides: [(u64, usize); 2],
     width: usize,
     rows: usize,
 }
 
-type Copies = Vec<(Region, Final)>;
+type Regions = Vec<(Region, HashTime)>;
 
-/// For a call that has succeeded. A blocking one has no stream.
-pub fn of<'a>(call: &DriverCall<'a>) -> Option<(Copies, Option<StreamRef<'a>>)> {
+/// Returns the host regions of a call that has succeeded, and its stream unless the call is
+/// blocking.
+pub fn host_regions<'a>(call: &DriverCall<'a>) -> Option<(Regions, Option<StreamRef<'a>>)> {
     // SAFETY: CUPTI passes the function's parameters, and the driver has just read what they point
     // to. The program keeps its stream alive until the call returns.
     unsafe {
@@ -55,17 +58,17 @@ pub fn of<'a>(call: &DriverCall<'a>) -> Option<(Copies, Option<StreamRef<'a>>)> 
             }
             CopyCall::Strided(_) => return None,
             CopyCall::Batch(batch) => {
-                return Some((of_batch(&batch)?, Some(batch.stream.handle())));
+                return Some((batch_regions(&batch)?, Some(batch.stream.handle())));
             }
         };
         let order = if stream.is_async { Order::Async } else { Order::Blocking };
-        Some((vec![shape.host_side(order)?], stream.is_async.then(|| stream.handle())))
+        Some((vec![shape.host_region(order)?], stream.is_async.then(|| stream.handle())))
     }
 }
 
 /// # Safety
 /// The driver must have accepted the batch, and its call must not have returned.
-unsafe fn of_batch(batch: &BatchCopy) -> Option<Copies> {
+unsafe fn batch_regions(batch: &BatchCopy) -> Option<Regions> {
     // SAFETY: the driver has just read arrays of these lengths.
     let ((to, from, lens), (attributes, starts)) =
         unsafe { (batch.arrays()?, batch.attribute_arrays()?) };
@@ -74,7 +77,7 @@ unsafe fn of_batch(batch: &BatchCopy) -> Option<Copies> {
         let reads_in_stream = attributes[kind].srcAccessOrder
             == CUmemcpySrcAccessOrder::CU_MEMCPY_SRC_ACCESS_ORDER_STREAM;
         Shape::linear(to[index], from[index], lens[index])
-            .host_side(Order::Batch { reads_in_stream })
+            .host_region(Order::Batch { reads_in_stream })
     };
     Some((0..to.len()).filter_map(copy).collect())
 }
@@ -114,9 +117,9 @@ impl Shape {
         Some(Self { sides, width: copy.WidthInBytes, rows: copy.Height })
     }
 
-    /// Managed memory is left alone, since reading it would move it.
-    fn host_side(&self, order: Order) -> Option<(Region, Final)> {
-        if self.width < SMALLEST || self.rows == 0 {
+    /// Managed memory is not hashed, since reading it would migrate it.
+    fn host_region(&self, order: Order) -> Option<(Region, HashTime)> {
+        if self.width < MIN_HASHED_WIDTH || self.rows == 0 {
             return None;
         }
         let kind = |side: usize| PointerInfo::of(self.sides[side].0).ok().map(|info| info.kind);
@@ -125,24 +128,25 @@ impl Shape {
             (host, MemoryKind::Device(_)) => (false, host),
             _ => return None,
         };
-        let (moment, peek) = match (host, order) {
+        let (hash_time, reader) = match (host, order) {
             (MemoryKind::Device(_) | MemoryKind::Managed, _) => return None,
             (_, Order::Batch { reads_in_stream: false }) if is_upload => {
-                (Final::Now, Peek::CHECKED)
+                (HashTime::AtReturn, MemoryReader::CHECKED)
             }
             (_, Order::Batch { .. }) | (MemoryKind::Pinned, Order::Async) => {
-                (Final::InStream, Peek::CHECKED)
+                (HashTime::InStream, MemoryReader::CHECKED)
             }
-            // A DMA also reaches pages that the program has unmapped or protected, and I/O memory.
-            (MemoryKind::Pinned, _) => (Final::Now, Peek::CHECKED),
-            // SAFETY: the driver has just copied all of it with this thread's rights, and the program
-            // is still in that call.
-            (MemoryKind::Pageable, _) => (Final::Now, unsafe { Peek::direct() }),
+            // These reads are checked, since a DMA also works on I/O memory, and on pinned pages
+            // that the program has unmapped or protected.
+            (MemoryKind::Pinned, _) => (HashTime::AtReturn, MemoryReader::CHECKED),
+            // SAFETY: the driver has just copied the whole range with this thread's permissions,
+            // and the program is still in that call.
+            (MemoryKind::Pageable, _) => (HashTime::AtReturn, unsafe { MemoryReader::direct() }),
         };
         let (start, pitch) = self.sides[usize::from(is_upload)];
         Some((
-            Region { start: start as usize, width: self.width, rows: self.rows, pitch, peek },
-            moment,
+            Region { start: start as usize, width: self.width, rows: self.rows, pitch, reader },
+            hash_time,
         ))
     }
 }

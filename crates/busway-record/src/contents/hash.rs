@@ -17,10 +17,10 @@ use busway_host::{
 use twox_hash::XxHash3_64;
 
 use super::scratch;
-use crate::peek::Peek;
+use crate::memory_reader::MemoryReader;
 
-/// One that has to be copied first is still in the core's cache when it is hashed.
-const PIECE: usize = 128 << 10;
+/// A piece is small enough to stay in the core's cache between being copied and being hashed.
+const PIECE_SIZE: usize = 128 << 10;
 /// The calling thread hashes fewer pieces than this before a worker could wake up.
 const MIN_PARALLEL_PIECES: usize = 4;
 /// How long an idle worker spins. This is just over the gap between two copies that are too short to
@@ -30,22 +30,22 @@ const WORKER_SPIN: Duration = Duration::from_micros(500);
 /// One thread alone hashes no faster than the driver copies, so the work is shared.
 static WORKERS: OnceLock<&Workers> = OnceLock::new();
 
-/// XXH3 is fast, but lets a guess at the data be checked. So its result goes through SipHash, under
-/// a random key that is never written down.
+/// XXH3 is fast, but would let someone confirm a guess at the data. So its result is hashed again
+/// with SipHash, under a random key that is never saved.
 static KEY: LazyLock<RandomState> = LazyLock::new(RandomState::new);
 
 pub fn start_workers() {
     WORKERS.get_or_init(|| Workers::spinning_for(WORKER_SPIN));
 }
 
-/// Rows of bytes, which hash as if they lay end to end.
+/// Rows of host memory. Their hash is that of the same bytes stored contiguously.
 #[derive(Clone, Copy)]
 pub struct Region {
     pub start: usize,
     pub width: usize,
     pub rows: usize,
     pub pitch: usize,
-    pub peek: Peek,
+    pub reader: MemoryReader,
 }
 
 impl Region {
@@ -53,7 +53,7 @@ impl Region {
         self.width * self.rows
     }
 
-    /// `None` if any of it cannot be read.
+    /// Returns `None` if any part of the region cannot be read.
     pub fn hash(&self) -> Option<NonZeroU64> {
         let (sum, has_failed) = (AtomicU64::new(0), AtomicBool::new(false));
         let add_piece = |index| {
@@ -64,7 +64,7 @@ impl Region {
                 }
             }
         };
-        let pieces = self.len().div_ceil(PIECE);
+        let pieces = self.len().div_ceil(PIECE_SIZE);
         // The pool passes a worker's panic on to this thread, once no piece is running.
         hook_guard(|| match WORKERS.get().filter(|_| pieces >= MIN_PARALLEL_PIECES) {
             Some(workers) => workers.for_each(pieces, &add_piece),
@@ -74,14 +74,15 @@ impl Region {
         NonZeroU64::new(KEY.hash_one((sum, self.len())))
     }
 
-    /// Seeded by its place, so that the sum tells when pieces have swapped.
+    /// The hash is seeded with the piece's index, so that swapping two pieces changes the sum.
     fn hash_piece(&self, index: usize) -> Option<u64> {
         let hash = |bytes: &[u8]| XxHash3_64::oneshot_with_seed(index as u64, bytes);
         let address = |offset| self.start + offset / self.width * self.pitch + offset % self.width;
         let left_in_row = |offset| self.width - offset % self.width;
-        let (mut offset, len) = (index * PIECE, PIECE.min(self.len() - index * PIECE));
+        let (mut offset, len) =
+            (index * PIECE_SIZE, PIECE_SIZE.min(self.len() - index * PIECE_SIZE));
         if len <= left_in_row(offset)
-            && let Some(hash) = self.peek.in_place(address(offset), len, hash)
+            && let Some(hash) = self.reader.in_place(address(offset), len, hash)
         {
             return Some(hash);
         }
@@ -89,7 +90,7 @@ impl Region {
             let mut rest = &mut buffer[..];
             while !rest.is_empty() {
                 let part = rest.split_off_mut(..rest.len().min(left_in_row(offset)))?;
-                self.peek.fill(address(offset), part)?;
+                self.reader.read_into(address(offset), part)?;
                 offset += part.len();
             }
             Some(hash(buffer))
@@ -101,32 +102,33 @@ impl Region {
 mod tests {
     use super::*;
 
-    fn region(bytes: &[u8], width: usize, pitch: usize, peek: Peek) -> Region {
-        Region { start: bytes.as_ptr() as usize, width, rows: bytes.len() / pitch, pitch, peek }
+    fn region(bytes: &[u8], width: usize, pitch: usize, reader: MemoryReader) -> Region {
+        Region { start: bytes.as_ptr() as usize, width, rows: bytes.len() / pitch, pitch, reader }
     }
 
     #[test]
     fn only_the_bytes_and_their_order_decide_the_hash() {
         start_workers();
         // SAFETY: every region is a live `Vec`.
-        let direct = unsafe { Peek::direct() };
-        let flat = |bytes: &[u8]| region(bytes, bytes.len(), bytes.len(), direct).hash().unwrap();
+        let direct = unsafe { MemoryReader::direct() };
+        let contiguous =
+            |bytes: &[u8]| region(bytes, bytes.len(), bytes.len(), direct).hash().unwrap();
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..30 {
-            let (width, rows) = (random.usize(1..2 * PIECE), random.usize(1..12));
+            let (width, rows) = (random.usize(1..2 * PIECE_SIZE), random.usize(1..12));
             let pitch = width + random.usize(..100);
             let mut padded = vec![0; pitch * rows];
             random.fill(&mut padded);
             let mut bytes: Vec<_> =
                 padded.chunks(pitch).flat_map(|row| &row[..width]).copied().collect();
-            let expected = flat(&bytes);
-            for peek in [direct, Peek::CHECKED] {
-                assert_eq!(region(&padded, width, pitch, peek).hash(), Some(expected));
+            let expected = contiguous(&bytes);
+            for reader in [direct, MemoryReader::CHECKED] {
+                assert_eq!(region(&padded, width, pitch, reader).hash(), Some(expected));
             }
             bytes[random.usize(..width * rows)] ^= 1 << random.u8(..8);
-            assert_ne!(flat(&bytes), expected);
+            assert_ne!(contiguous(&bytes), expected);
         }
-        let pieces = |values: [u8; 2]| values.map(|value| vec![value; PIECE]).concat();
-        assert_ne!(flat(&pieces([1, 2])), flat(&pieces([2, 1])));
+        let pieces = |values: [u8; 2]| values.map(|value| vec![value; PIECE_SIZE]).concat();
+        assert_ne!(contiguous(&pieces([1, 2])), contiguous(&pieces([2, 1])));
     }
 }

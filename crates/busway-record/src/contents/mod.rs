@@ -1,4 +1,5 @@
-//! `--contents`: hashes the host's side of each copy, at a moment when it holds what crossed.
+//! `--contents`: hashes the host memory of each copy, at a time when it holds the bytes that were
+//! copied.
 
 mod copies;
 mod hash;
@@ -14,50 +15,51 @@ use busway_data::recording::{Hashed, Record};
 use busway_host::hook_guard;
 
 use crate::{clock::now, driver_call::DriverCall, log, preload};
-use copies::Final;
+use copies::HashTime;
 use hash::Region;
 
-static IS_ON: AtomicBool = AtomicBool::new(false);
+static IS_ENABLED: AtomicBool = AtomicBool::new(false);
 
-/// Call with signals blocked, as it starts threads.
-pub fn switch(on: bool) {
+/// The first call with `on` starts the worker threads.
+pub fn set_enabled(on: bool) {
     if on {
         hash::start_workers();
         log::with(|log| log.define(&Record::Hashing));
     }
-    IS_ON.store(on, Relaxed);
+    IS_ENABLED.store(on, Relaxed);
 }
 
 pub fn on_call(call: &DriverCall<'_>) {
-    // The copies that `busway run` makes are pieces of its ring.
-    if !IS_ON.load(Relaxed) || !call.has_succeeded() || preload::staged_copy_id().is_some() {
+    // The driver calls of a staged copy move chunks of busway's staging buffer, not the program's
+    // data.
+    if !IS_ENABLED.load(Relaxed) || !call.has_succeeded() || preload::staged_copy_id().is_some() {
         return;
     }
-    let Some((copies, stream)) = copies::of(call) else { return };
-    // A captured copy has not run, and will read its address anew at each launch of its graph.
+    let Some((copies, stream)) = copies::host_regions(call) else { return };
+    // A copy that is captured into a graph has not run, and reads its address again at each launch.
     if copies.is_empty() || stream.is_some_and(|stream| stream.is_capturing() != Ok(false)) {
         return;
     }
-    let work = |moment| Work {
-        regions: copies.iter().filter(|copy| copy.1 == moment).map(|copy| copy.0).collect(),
+    let job = |hash_time| HashJob {
+        regions: copies.iter().filter(|copy| copy.1 == hash_time).map(|copy| copy.0).collect(),
         correlation: call.data.correlationId,
-        moment,
+        hash_time,
     };
-    work(Final::Now).run();
+    job(HashTime::AtReturn).run();
     if let Some(stream) = stream {
-        work(Final::InStream).queue_on(stream);
+        job(HashTime::InStream).enqueue(stream);
     }
 }
 
-struct Work {
+struct HashJob {
     regions: Vec<Region>,
     correlation: u32,
-    moment: Final,
+    hash_time: HashTime,
 }
 
-impl Work {
+impl HashJob {
     fn run(&self) {
-        let (correlation, was_in_stream) = (self.correlation, self.moment == Final::InStream);
+        let (correlation, was_in_stream) = (self.correlation, self.hash_time == HashTime::InStream);
         for region in &self.regions {
             let start = now();
             if let Some(hash) = region.hash() {
@@ -68,21 +70,22 @@ impl Work {
         }
     }
 
-    /// Right behind the copy, the hashing comes before anything can learn that the copy is done, and
-    /// so before the buffer's next use.
-    fn queue_on(self, stream: StreamRef<'_>) {
-        unsafe extern "C" fn run(work: *mut c_void) {
-            // SAFETY: it is the box from below, and the driver calls this once.
-            hook_guard(|| unsafe { Box::from_raw(work.cast::<Work>()) }.run());
+    /// Queues the job as a host function directly behind the copy. It then runs before the program
+    /// can see that the copy is done, and so before the buffer is reused.
+    fn enqueue(self, stream: StreamRef<'_>) {
+        unsafe extern "C" fn run(job: *mut c_void) {
+            // SAFETY: the pointer is the box that is leaked below, and the driver calls this only
+            // once.
+            hook_guard(|| unsafe { Box::from_raw(job.cast::<HashJob>()) }.run());
         }
         if self.regions.is_empty() {
             return;
         }
-        let work = Box::into_raw(Box::new(self));
+        let job = Box::into_raw(Box::new(self));
         // SAFETY: this library is never unloaded. If the call fails, the box is still ours.
         unsafe {
-            if call!(cuLaunchHostFunc(stream.as_raw(), Some(run), work.cast())).is_err() {
-                drop(Box::from_raw(work));
+            if call!(cuLaunchHostFunc(stream.as_raw(), Some(run), job.cast())).is_err() {
+                drop(Box::from_raw(job));
             }
         }
     }

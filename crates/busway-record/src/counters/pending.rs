@@ -1,4 +1,4 @@
-//! The program's work that the GPUs may not have finished, which is known without blocking.
+//! Tracks the program's unfinished GPU work with events, which can be queried without blocking.
 
 use std::{
     mem::ManuallyDrop,
@@ -10,21 +10,22 @@ use busway_cuda::{Context, Error, Event, Result, StreamRef, sys::CUresult};
 
 use crate::thread_id;
 
-/// Polling pauses once a wait is this old.
-const SPIN: Duration = Duration::from_micros(500);
+/// A wait yields between polls for this long, and then sleeps between them.
+const YIELD_TIME: Duration = Duration::from_micros(500);
 
-/// A context that may be destroyed behind our back, and its handle used for another.
+/// A context and its unique ID. The program may destroy it at any time, and its handle may be
+/// reused.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Place {
+pub struct TrackedContext {
     pub context: Context,
     id: u64,
 }
 
-impl Place {
+impl TrackedContext {
     pub fn of(stream: StreamRef<'_>) -> Result<Self> {
-        let none =
+        let no_context =
             Error::Call { function: "cuStreamGetCtx", code: CUresult::CUDA_ERROR_INVALID_CONTEXT };
-        let context = stream.context()?.ok_or(none)?;
+        let context = stream.context()?.ok_or(no_context)?;
         Ok(Self { context, id: context.id()? })
     }
 
@@ -34,71 +35,83 @@ impl Place {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Ends {
-    ByItself,
-    /// Perhaps only after something that the program has yet to do.
-    Someday,
+pub enum Completion {
+    /// The work finishes without any further action by the program.
+    Independent,
+    /// The work may finish only after something that the program has not done yet.
+    MayWaitForHost,
 }
 
-struct Mark {
-    place: Place,
-    /// With the thread, for the stream that each has of its own.
+struct StreamEvent {
+    owner: TrackedContext,
+    /// The stream's handle, and the thread ID if it is the per-thread default stream.
     stream: (usize, u32),
-    ends: Ends,
-    /// It goes with its context.
+    completion: Completion,
+    /// This is dropped only if its context still exists, since destroying a context frees it.
     event: ManuallyDrop<Event>,
 }
 
-impl Drop for Mark {
+impl Drop for StreamEvent {
     fn drop(&mut self) {
-        if self.place.exists() {
+        if self.owner.exists() {
             // SAFETY: this is the event's last use.
             unsafe { ManuallyDrop::drop(&mut self.event) };
         }
     }
 }
 
-/// At most two marks for each stream.
+/// Holds at most one event for each stream and kind of [`Completion`].
 #[derive(Default)]
-pub struct Pending(Vec<Mark>);
+pub struct PendingWork(Vec<StreamEvent>);
 
-impl Pending {
-    /// Notes that the stream has just been given work.
-    pub fn mark(&mut self, stream: StreamRef<'_>, ends: Ends) -> Result<()> {
+impl PendingWork {
+    /// Records an event behind the work that was just queued on the stream.
+    pub fn record(&mut self, stream: StreamRef<'_>, completion: Completion) -> Result<()> {
         let thread = if stream == StreamRef::PER_THREAD { thread_id::current() } else { 0 };
-        let (place, key) = (Place::of(stream)?, (stream.as_raw() as usize, thread));
-        let is_same = |mark: &&Mark| (mark.place, mark.stream, mark.ends) == (place, key, ends);
-        if let Some(mark) = self.0.iter().find(is_same) {
-            return mark.event.record(stream);
+        let (owner, key) = (TrackedContext::of(stream)?, (stream.as_raw() as usize, thread));
+        let is_same = |entry: &&StreamEvent| {
+            (entry.owner, entry.stream, entry.completion) == (owner, key, completion)
+        };
+        if let Some(entry) = self.0.iter().find(is_same) {
+            return entry.event.record(stream);
         }
         self.is_empty()?;
-        let _current = place.context.enter()?;
+        let _current = owner.context.enter()?;
         // SAFETY: the event is used only while its context exists.
         let event = unsafe { Event::new(false) }?;
         event.record(stream)?;
-        self.0.push(Mark { place, stream: key, ends, event: ManuallyDrop::new(event) });
+        self.0.push(StreamEvent {
+            owner,
+            stream: key,
+            completion,
+            event: ManuallyDrop::new(event),
+        });
         Ok(())
     }
 
     pub fn is_empty(&mut self) -> Result<bool> {
         for index in (0..self.0.len()).rev() {
-            if !self.0[index].place.exists() || self.0[index].event.is_complete()? {
+            if !self.0[index].owner.exists() || self.0[index].event.is_complete()? {
                 self.0.swap_remove(index);
             }
         }
         Ok(self.0.is_empty())
     }
 
-    /// Waits for work that ends by itself, unless there is other work too. Gives false if its patience
-    /// ran out, and then expects no more of that work.
-    pub fn wait(&mut self, patience: Duration) -> Result<bool> {
+    /// Waits for the pending work, provided that all of it is independent. On a timeout it returns
+    /// false, and reclassifies that work as possibly waiting for the host.
+    pub fn wait(&mut self, timeout: Duration) -> Result<bool> {
         let started = Instant::now();
-        while !self.is_empty()? && self.0.iter().all(|mark| mark.ends == Ends::ByItself) {
+        while !self.is_empty()?
+            && self.0.iter().all(|entry| entry.completion == Completion::Independent)
+        {
             match started.elapsed() {
-                waited if waited < SPIN => thread::yield_now(),
-                waited if waited < patience => thread::sleep(SPIN / 10),
+                waited if waited < YIELD_TIME => thread::yield_now(),
+                waited if waited < timeout => thread::sleep(YIELD_TIME / 10),
                 _ => {
-                    self.0.iter_mut().for_each(|mark| mark.ends = Ends::Someday);
+                    self.0
+                        .iter_mut()
+                        .for_each(|entry| entry.completion = Completion::MayWaitForHost);
                     return Ok(false);
                 }
             }

@@ -1,4 +1,4 @@
-//! Where in the program a call came from.
+//! Finds a call's site: the Python line or the native stack that made it.
 
 mod line_table;
 mod native;
@@ -14,8 +14,8 @@ use crate::log;
 
 static PYTHON: OnceLock<Python> = OnceLock::new();
 
-/// Gives a warning if the process has a Python that cannot be read. `at_exit` is called when that
-/// Python ends.
+/// Finds the process's Python interpreter, and has it call `at_exit` when it finalises. Returns a
+/// warning if its version is not supported.
 pub fn find_python(at_exit: extern "C" fn()) -> Option<String> {
     if PYTHON.get().is_some() {
         return None;
@@ -23,14 +23,14 @@ pub fn find_python(at_exit: extern "C" fn()) -> Option<String> {
     match Python::find(at_exit)? {
         Ok(python) => PYTHON.set(python).ok().and(None),
         Err(version) => Some(format!(
-            "busway knows Python 3.10 to 3.15, and this is {version}, so calls have no Python lines."
+            "Python lines are not recorded: busway supports Python 3.10 to 3.15, and this is {version}."
         )),
     }
 }
 
-pub fn here() -> Option<Id> {
+pub fn current() -> Option<Id> {
     match PYTHON.get().and_then(Python::line) {
-        Some(line) => log::with_many(0, |log| log.name(line.as_bytes())),
-        None => native::here(),
+        Some(line) => log::with_state(|log| log.name(line.as_bytes())),
+        None => native::current(),
     }
 }

@@ -1,4 +1,4 @@
-//! The native stack of a call. The command finds its symbols and lines afterwards.
+//! Captures a call's native stack. The command resolves its symbols and lines afterwards.
 
 use std::{
     ffi::{c_int, c_void},
@@ -14,11 +14,11 @@ use crate::{
     thread_id,
 };
 
-const MOST_FRAMES: usize = 32;
-/// Of the stacks that reach the same depth.
-const MOST_CANDIDATES: usize = 64;
-/// Frames in these are never the program's.
-const PLUMBING: [&str; 4] = ["libbusway", "libcuda.so", "libcudart", "libcupti"];
+const MAX_FRAMES: usize = 32;
+/// How many stacks are cached for one thread and stack pointer.
+const MAX_STACKS_PER_DEPTH: usize = 64;
+/// Frames in these libraries belong to CUDA or to busway, and never to the program.
+const SKIPPED_LIBRARIES: [&str; 4] = ["libbusway", "libcuda.so", "libcudart", "libcupti"];
 
 unsafe extern "C" {
     fn _Unwind_Backtrace(
@@ -30,30 +30,30 @@ unsafe extern "C" {
 }
 
 #[inline(never)]
-pub fn here() -> Option<Id> {
+pub fn current() -> Option<Id> {
     let marker = 0u8;
     let depth = hint::black_box(&raw const marker) as u64;
     let key = (thread_id::current(), depth);
-    // SAFETY: each place is in this thread's stack, above the frames that have matched so far.
-    let is_in_place = |entry: &ReturnAddress| unsafe {
+    // SAFETY: each slot is in this thread's stack, above the frames that have matched so far.
+    let is_unchanged = |entry: &ReturnAddress| unsafe {
         (entry.slot as *const u64).read_volatile() == entry.address
     };
-    let known = log::with_many(0, |log| {
+    let cached = log::with_state(|log| {
         let candidates = log.stacks.by_depth.get(&key)?;
-        candidates.iter().find(|stack| stack.0.iter().all(is_in_place)).map(|stack| stack.1)
+        candidates.iter().find(|stack| stack.0.iter().all(is_unchanged)).map(|stack| stack.1)
     })?;
-    if known.is_some() {
-        return known;
+    if cached.is_some() {
+        return cached;
     }
-    let mut returns = Vec::<ReturnAddress>::with_capacity(MOST_FRAMES);
+    let mut returns = Vec::<ReturnAddress>::with_capacity(MAX_FRAMES);
     // SAFETY: `visit` takes this vector.
     unsafe { _Unwind_Backtrace(visit, (&raw mut returns).cast()) };
     returns.retain(|entry| entry.slot > depth);
-    log::with_many(0, |log| remember(log, key, returns))
+    log::with_state(|log| define_stack(log, key, returns))
 }
 
 unsafe extern "C" fn visit(frame: *mut c_void, returns: *mut c_void) -> c_int {
-    const GO_ON: c_int = 0;
+    const CONTINUE: c_int = 0;
     const STOP: c_int = 5;
     // SAFETY: the unwinder passes its frame and our vector. On x86-64 a call leaves its return
     // address just below the caller's stack pointer.
@@ -61,11 +61,11 @@ unsafe extern "C" fn visit(frame: *mut c_void, returns: *mut c_void) -> c_int {
         let (address, slot) = (_Unwind_GetIP(frame), _Unwind_GetCFA(frame).wrapping_sub(8));
         let returns = &mut *returns.cast::<Vec<ReturnAddress>>();
         returns.extend((address != 0).then_some(ReturnAddress { address, slot }));
-        if returns.len() < MOST_FRAMES { GO_ON } else { STOP }
+        if returns.len() < MAX_FRAMES { CONTINUE } else { STOP }
     }
 }
 
-fn remember(log: &mut Log, key: (u32, u64), returns: Vec<ReturnAddress>) -> Id {
+fn define_stack(log: &mut Log, key: (u32, u64), returns: Vec<ReturnAddress>) -> Id {
     let mut mappings = std::mem::take(&mut log.stacks.mappings);
     fn find<'m>(mappings: &'m [Mapping], entry: &ReturnAddress) -> Option<&'m Mapping> {
         let index = mappings.partition_point(|mapping| mapping.addresses.end <= entry.address);
@@ -77,7 +77,7 @@ fn remember(log: &mut Log, key: (u32, u64), returns: Vec<ReturnAddress>) -> Id {
     let frame = |entry: &ReturnAddress| {
         let mapping = find(&mappings, entry).filter(|mapping| {
             mapping.path.starts_with('/')
-                && !PLUMBING.iter().any(|name| mapping.file_name().starts_with(name))
+                && !SKIPPED_LIBRARIES.iter().any(|name| mapping.file_name().starts_with(name))
         })?;
         let offset = entry.address - mapping.addresses.start + mapping.offset;
         Some((log.name(mapping.path.as_bytes()), offset))
@@ -87,7 +87,7 @@ fn remember(log: &mut Log, key: (u32, u64), returns: Vec<ReturnAddress>) -> Id {
     log.define(&Record::Stack { id, frames });
     log.stacks.mappings = mappings;
     let candidates = log.stacks.by_depth.entry(key).or_default();
-    candidates.truncate(MOST_CANDIDATES - 1);
+    candidates.truncate(MAX_STACKS_PER_DEPTH - 1);
     candidates.insert(0, (returns, id));
     id
 }

@@ -1,7 +1,8 @@
-//! The line of Python that a thread is on.
+//! Finds the Python line that a thread is running.
 //!
-//! Frameworks release the GIL around copies, and taking it inside CUDA could deadlock. So this reads
-//! CPython's structures itself: a thread's own frames do not change while it is here.
+//! Frameworks release the GIL around copies, and taking it inside CUDA could deadlock. So this
+//! module reads CPython's structures directly: a thread's own frames cannot change while it is in a
+//! CUDA call.
 
 use std::{
     env,
@@ -11,21 +12,21 @@ use std::{
 };
 
 use super::line_table;
-use crate::{peek::Peek, symbols::symbol, thread_id};
+use crate::{memory_reader::MemoryReader, symbols::symbol, thread_id};
 
-const MOST_FRAMES: usize = 256;
-const LONGEST_TEXT: usize = 4096;
-const LONGEST_TABLE: usize = 1 << 20;
+const MAX_FRAMES: usize = 256;
+const MAX_STRING_LEN: usize = 4096;
+const MAX_LINE_TABLE_LEN: usize = 1 << 20;
 
 /// Offsets in CPython's structures, which are fixed within a minor version.
 struct Layout {
-    /// From a thread's state, through pointers, to its newest frame.
+    /// The chain of pointer offsets from a thread state to its innermost frame.
     to_frame: &'static [usize],
-    /// In a frame.
+    /// The next three offsets are in a frame.
     code: usize,
     previous: usize,
     instruction: usize,
-    /// In a code object. The function's name follows the file's.
+    /// The next three are in a code object. The function's name is the field after `file`.
     file: usize,
     first_line: usize,
     line_table: usize,
@@ -59,29 +60,30 @@ impl Layout {
 pub struct Python {
     minor: u32,
     layout: Layout,
-    /// How much longer an object's header is: 16 bytes in a free-threaded build.
+    /// The extra size of an object's header, which is 16 bytes in a free-threaded build.
     padding: usize,
     code_type: usize,
     /// Where a code object's instructions start.
     instructions: usize,
     is_initialized: extern "C" fn() -> c_int,
-    own_state: extern "C" fn() -> usize,
+    this_thread_state: extern "C" fn() -> usize,
     /// The state of the last thread that used CUDA from the user's own code.
-    last_state: AtomicUsize,
+    last_user_state: AtomicUsize,
     pid: u32,
-    /// Ends in a slash.
+    /// The working directory, with a trailing slash.
     working_folder: String,
 }
 
 struct Frame {
     code: usize,
-    /// The index of its instruction in 3.10, and later its address.
+    /// The current instruction's index in Python 3.10, and its address in later versions.
     instruction: usize,
     file: String,
 }
 
 impl Python {
-    /// `None` if the process runs no Python, and its version if that is not a known one.
+    /// Returns `None` if the process runs no Python, and the version as an error if it is not
+    /// supported.
     pub fn find(at_exit: extern "C" fn()) -> Option<Result<Self, String>> {
         // SAFETY: these are the symbols' types in every Python 3, and none of them needs the GIL.
         unsafe {
@@ -93,13 +95,15 @@ impl Python {
             let version = version.split(' ').next()?;
             let [code_type, type_type]: [usize; 2] =
                 [symbol(c"PyCode_Type")?, symbol(c"PyType_Type")?];
-            let own_state: extern "C" fn() -> usize = symbol(c"PyGILState_GetThisThreadState")?;
+            let this_thread_state: extern "C" fn() -> usize =
+                symbol(c"PyGILState_GetThisThreadState")?;
             let known = || {
-                // A preview, such as 3.15.0a1, may lie otherwise.
+                // A pre-release, such as 3.15.0a1, may have another layout, so it must fail to
+                // parse.
                 let (minor, patch) = version.strip_prefix("3.")?.split_once('.')?;
                 let (minor, _) =
                     (minor.parse().ok()?, patch.trim_end_matches('+').parse::<u32>().ok()?);
-                let word = |offset| Peek::direct().word(code_type + offset);
+                let word = |offset| MemoryReader::direct().word(code_type + offset);
                 let padding =
                     [0, 16].into_iter().find(|padding| word(padding + 8) == Some(type_type))?;
                 (padding == 0 || (13..=14).contains(&minor)).then_some(())?;
@@ -110,8 +114,8 @@ impl Python {
                     code_type,
                     instructions: word(padding + 32)?,
                     is_initialized,
-                    own_state,
-                    last_state: AtomicUsize::new(own_state()),
+                    this_thread_state,
+                    last_user_state: AtomicUsize::new(this_thread_state()),
                     pid: process::id(),
                     working_folder: format!(
                         "{}/",
@@ -123,41 +127,51 @@ impl Python {
         }
     }
 
-    /// The user's own line, or else the innermost.
+    /// Returns the innermost line of the user's own code, or else the innermost line of any code.
     pub fn line(&self) -> Option<String> {
         ((self.is_initialized)() != 0).then_some(())?;
-        // SAFETY: this thread's frames hold their code objects, and those their names and tables.
-        let (state, direct) = ((self.own_state)(), unsafe { Peek::direct() });
-        // As Python ends, its main thread unmaps the frames of the others.
-        let frames = if thread_id::current() == self.pid { direct } else { Peek::CHECKED };
-        if let Some((frame, is_users)) = self.frame_of(state, frames, direct) {
-            if is_users {
-                self.last_state.store(state, Relaxed);
+        // SAFETY: this thread's frames keep their code objects alive, along with their names and
+        // tables.
+        let (state, direct) = ((self.this_thread_state)(), unsafe { MemoryReader::direct() });
+        // While Python finalises, its main thread unmaps the frames of the other threads.
+        let frames = if thread_id::current() == self.pid { direct } else { MemoryReader::CHECKED };
+        if let Some((frame, is_user_code)) = self.innermost_frame(state, frames, direct) {
+            if is_user_code {
+                self.last_user_state.store(state, Relaxed);
             }
             return self.describe(&frame, direct);
         }
         // Autograd and XLA work on threads of their own, usually while Python waits for them.
-        let (frame, _) =
-            self.frame_of(self.last_state.load(Relaxed), Peek::CHECKED, Peek::CHECKED)?;
-        Some(format!("{}, by a helper thread", self.describe(&frame, Peek::CHECKED)?))
+        let (frame, _) = self.innermost_frame(
+            self.last_user_state.load(Relaxed),
+            MemoryReader::CHECKED,
+            MemoryReader::CHECKED,
+        )?;
+        Some(format!("{}, by a helper thread", self.describe(&frame, MemoryReader::CHECKED)?))
     }
 
-    /// The innermost frame of the user's own code, or else of any, and which of the two it is.
-    fn frame_of(&self, state: usize, frames: Peek, objects: Peek) -> Option<(Frame, bool)> {
+    /// Returns the innermost frame of the user's own code and true, or else of any code and false.
+    fn innermost_frame(
+        &self,
+        state: usize,
+        frames: MemoryReader,
+        objects: MemoryReader,
+    ) -> Option<(Frame, bool)> {
         let layout = &self.layout;
         let follow = |address: usize, offset: &usize| {
             frames.word(Some(address).filter(|&address| address != 0)?.checked_add(*offset)?)
         };
         let (mut address, mut innermost) = (layout.to_frame.iter().try_fold(state, follow)?, None);
-        for _ in 0..MOST_FRAMES {
+        for _ in 0..MAX_FRAMES {
             let Some(field) = frames.fields(address, layout.instruction + 8) else { break };
             address = field(layout.previous);
             // The low bits are a tag from 3.14. A frame that enters the interpreter has no code.
             let code = field(layout.code) & !7;
-            if code == 0 || objects.word(self.within(code, 8)) != Some(self.code_type) {
+            if code == 0 || objects.word(self.field_address(code, 8)) != Some(self.code_type) {
                 continue;
             }
-            let file = self.text(objects.word(self.within(code, layout.file))?, objects)?;
+            let file =
+                self.read_string(objects.word(self.field_address(code, layout.file))?, objects)?;
             let frame = Frame { code, instruction: field(layout.instruction), file };
             if !is_library(&frame.file) {
                 return Some((frame, true));
@@ -167,54 +181,56 @@ impl Python {
         innermost.map(|frame| (frame, false))
     }
 
-    fn within(&self, object: usize, offset: usize) -> usize {
+    fn field_address(&self, object: usize, offset: usize) -> usize {
         object.wrapping_add(self.padding + offset)
     }
 
-    fn describe(&self, frame: &Frame, peek: Peek) -> Option<String> {
+    fn describe(&self, frame: &Frame, reader: MemoryReader) -> Option<String> {
         let layout = &self.layout;
-        let field = peek.fields(self.within(frame.code, 0), layout.line_table + 8)?;
+        let field = reader.fields(self.field_address(frame.code, 0), layout.line_table + 8)?;
         let table = field(layout.line_table);
-        let table_len = peek.word(self.within(table, 16))?.min(LONGEST_TABLE);
-        let table = peek.bytes(self.within(table, 32), table_len)?;
+        let table_len = reader.word(self.field_address(table, 16))?.min(MAX_LINE_TABLE_LEN);
+        let table = reader.bytes(self.field_address(table, 32), table_len)?;
         let lines = match self.minor {
-            10 => line_table::in_pairs(&table, 2 * frame.instruction as u32 as usize),
-            _ => line_table::in_entries(
+            10 => line_table::decode_pairs(&table, 2 * frame.instruction as u32 as usize),
+            _ => line_table::decode_locations(
                 &table,
-                self.offset(frame, 2 * field(16) as u32 as usize, peek)?,
+                self.instruction_offset(frame, 2 * field(16) as u32 as usize, reader)?,
             ),
         };
         let line = i64::from(field(layout.first_line) as i32) + lines.unwrap_or(0);
         let file = frame.file.rsplit_once("-packages/").map(|parts| parts.1);
         let file = file.or(frame.file.strip_prefix(&self.working_folder)).unwrap_or(&frame.file);
-        Some(match self.text(field(layout.file + 8), peek)?.as_str() {
+        Some(match self.read_string(field(layout.file + 8), reader)?.as_str() {
             "<module>" => format!("{file}:{line}"),
             function => format!("{file}:{line} in {function}"),
         })
     }
 
-    /// Of the frame's instruction, among `len` bytes of them.
-    fn offset(&self, frame: &Frame, len: usize, peek: Peek) -> Option<usize> {
+    /// Returns the offset of the frame's instruction in its bytecode, which is `len` bytes long.
+    fn instruction_offset(&self, frame: &Frame, len: usize, reader: MemoryReader) -> Option<usize> {
         let from =
             |start: usize| frame.instruction.checked_sub(start).filter(|&offset| offset < len);
         let shared = frame.code.wrapping_add(self.instructions);
         from(shared).or_else(|| {
-            // Free-threaded 3.14 runs a copy on each further thread, from a list that may be replaced.
+            // Free-threaded 3.14 gives each further thread its own copy of the bytecode. Another
+            // thread may replace the list of copies, so it is read with checks.
             (self.padding > 0 && self.minor >= 14).then_some(())?;
-            let copies = peek.word(shared.wrapping_sub(8))?;
-            let copy = |index: usize| Peek::CHECKED.word(copies.wrapping_add(8 + 8 * index));
-            (1..Peek::CHECKED.word(copies)?.min(4096)).find_map(|index| from(copy(index)?))
+            let copies = reader.word(shared.wrapping_sub(8))?;
+            let copy =
+                |index: usize| MemoryReader::CHECKED.word(copies.wrapping_add(8 + 8 * index));
+            (1..MemoryReader::CHECKED.word(copies)?.min(4096)).find_map(|index| from(copy(index)?))
         })
     }
 
-    fn text(&self, string: usize, peek: Peek) -> Option<String> {
-        let field = peek.fields(self.within(string, 0), 40)?;
+    fn read_string(&self, string: usize, reader: MemoryReader) -> Option<String> {
+        let field = reader.fields(self.field_address(string, 0), 40)?;
         // Free-threaded 3.14 widens the flags that come first.
         let flags = field(32) >> if self.padding > 0 && self.minor >= 14 { 8 } else { 2 };
         let (width, is_compact, is_ascii) = (flags & 7, flags & 8 != 0, flags & 16 != 0);
         (is_compact && [1, 2, 4].contains(&width)).then_some(())?;
-        let start = self.within(string, self.layout.characters[usize::from(!is_ascii)]);
-        let bytes = peek.bytes(start, field(16).min(LONGEST_TEXT) * width)?;
+        let start = self.field_address(string, self.layout.characters[usize::from(!is_ascii)]);
+        let bytes = reader.bytes(start, field(16).min(MAX_STRING_LEN) * width)?;
         if is_ascii {
             return String::from_utf8(bytes).ok();
         }
@@ -225,12 +241,13 @@ impl Python {
     }
 }
 
-/// Installed packages and their commands, the standard library, and generated code.
+/// Whether a file belongs to an installed package or its script, the standard library, or generated
+/// code.
 fn is_library(file: &str) -> bool {
-    let marks = ["-packages/", "/lib/python3", "/lib64/python3", "/torchinductor_"];
-    marks.iter().any(|mark| file.contains(mark))
+    let markers = ["-packages/", "/lib/python3", "/lib64/python3", "/torchinductor_"];
+    markers.iter().any(|marker| file.contains(marker))
         || ["<frozen ", "<shim>", "<eval_with_key>", "<@beartype"]
             .iter()
-            .any(|mark| file.starts_with(mark))
+            .any(|marker| file.starts_with(marker))
         || file.rsplit_once("/bin/").is_some_and(|(_, name)| !name.contains(['.', '/']))
 }

@@ -1,7 +1,7 @@
-//! One process's part of the recording.
+//! Appends one process's records to the recording file.
 //!
-//! Each chunk is one appending write, so processes need no lock. The file is opened anew each time,
-//! since a program may close any descriptor and get its number back for a file of its own.
+//! Each chunk is written by a single appending `write`, so processes need no lock. The file is
+//! reopened each time, since the program may close our descriptor and reuse its number.
 
 use std::{
     fs::{File, OpenOptions},
@@ -14,36 +14,38 @@ use rustix::process::{Resource, getrlimit};
 
 use crate::settings::{Settings, unique};
 
-pub struct Part {
+pub struct Writer {
     settings: Settings,
     process: u64,
-    /// Where the count of dropped records is.
-    count_at: u64,
+    /// The file offset of the count of dropped records, which is rewritten in place.
+    dropped_offset: u64,
     dropped: u64,
     dropped_on_disk: u64,
 }
 
-impl Part {
-    pub fn begin(settings: &Settings, first: Record) -> io::Result<Self> {
-        let mut part = Self {
+impl Writer {
+    pub fn new(settings: &Settings, first: Record) -> io::Result<Self> {
+        let mut writer = Self {
             settings: settings.clone(),
             process: unique(),
-            count_at: 0,
+            dropped_offset: 0,
             dropped: 0,
             dropped_on_disk: 0,
         };
-        let count = part.count();
-        let end = part.append(&[&Chunk::of([first]).framed(part.process)[..], &count].concat())?;
-        part.count_at = end - count.len() as u64;
-        Ok(part)
+        let count = writer.dropped_chunk();
+        let end =
+            writer.append(&[&Chunk::of([first]).framed(writer.process)[..], &count].concat())?;
+        writer.dropped_offset = end - count.len() as u64;
+        Ok(writer)
     }
 
-    /// Gives false if any chunk was lost. `dropped` counts records that never reached one.
+    /// Returns false if any chunk could not be written. `dropped` is the number of records that
+    /// were lost before they reached a chunk.
     pub fn write(&mut self, chunks: &[Chunk], dropped: u64) -> bool {
         let is_lost = |chunk: &&Chunk| self.append(&chunk.framed(self.process)).is_err();
         let lost: u64 = chunks.iter().filter(is_lost).map(Chunk::count).sum();
         self.dropped += dropped + lost;
-        let rewrite = |file: File| file.write_all_at(&self.count(), self.count_at);
+        let rewrite = |file: File| file.write_all_at(&self.dropped_chunk(), self.dropped_offset);
         if self.dropped != self.dropped_on_disk
             && self.open(File::options().write(true)).and_then(rewrite).is_ok()
         {
@@ -52,19 +54,19 @@ impl Part {
         lost == 0
     }
 
-    fn count(&self) -> Vec<u8> {
+    fn dropped_chunk(&self) -> Vec<u8> {
         Chunk::of([Record::Dropped(self.dropped.to_le_bytes())]).framed(self.process)
     }
 
-    /// Gives where the bytes end.
+    /// Returns the file offset at which the bytes end.
     fn append(&self, bytes: &[u8]) -> io::Result<u64> {
         let mut file = self.open(File::options().append(true))?;
-        // Past `ulimit -f`, a write would kill the program.
+        // A write past `ulimit -f` would kill the program with SIGXFSZ.
         let end = file.metadata()?.len() + bytes.len() as u64;
         if getrlimit(Resource::Fsize).current.is_some_and(|limit| end > limit) {
             return Err(io::ErrorKind::FileTooLarge.into());
         }
-        // A second write could land after another process's.
+        // A short write is not continued, since another process may append in between.
         match file.write(bytes)? == bytes.len() {
             true => file.stream_position(),
             false => Err(io::ErrorKind::StorageFull.into()),
@@ -77,7 +79,7 @@ impl Part {
         let mut found = vec![0; expected.len()];
         match file.read_exact_at(&mut found, 0).is_ok() && found == expected {
             true => Ok(file),
-            false => Err(io::Error::other("another file has taken its place")),
+            false => Err(io::Error::other("the recording was replaced by another file")),
         }
     }
 }

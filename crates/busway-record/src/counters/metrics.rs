@@ -1,15 +1,16 @@
-//! Which metrics to collect on a chip: as many as one run of a kernel gives.
+//! Chooses the metrics for a chip: as many as can be collected in a single pass.
 
 use std::ffi::CStr;
 
 use busway_cuda::cupti::{Api, Chip, Metrics};
 use busway_data::counters::Counter::{self, *};
 
-use super::failure::Failure;
+use super::error::CounterError;
 
-/// Each counter's names, in order of need. The later names are Blackwell's, which has an L2 of its
-/// own for system memory. Without `srcunit_tex`, traffic between L2's halves would count too.
-const WANTED: [(Counter, &[&CStr]); 11] = [
+/// The metric names for each counter, with the most important counters first. The second names are
+/// for Blackwell, which has a separate L2 cache for system memory. Without `srcunit_tex`, traffic
+/// between the two L2 partitions would be counted too.
+const METRIC_NAMES: [(Counter, &[&CStr]); 11] = [
     (
         SystemLoads,
         &[
@@ -64,24 +65,26 @@ const WANTED: [(Counter, &[&CStr]); 11] = [
     ),
     (WarpLoads, &[c"l1tex__t_requests_pipe_lsu_mem_global_op_ld.sum"]),
 ];
-/// Without these first ones there is nothing to show.
-const NEEDED: usize = 4;
+/// The report needs at least this many counters from the start of the list.
+const REQUIRED_COUNT: usize = 4;
 
-/// The metrics, and the counter that each stands for.
-pub fn for_chip(api: &'static Api, chip: &Chip) -> Result<(Metrics, Vec<Counter>), Failure> {
-    // So that a chip which CUPTI does not know is not taken for one without these counters.
+/// Returns the metrics, and the counter that each one measures.
+pub fn for_chip(api: &'static Api, chip: &Chip) -> Result<(Metrics, Vec<Counter>), CounterError> {
+    // Every chip has this metric, so a failure here means that CUPTI does not know the chip.
     Metrics::new(api, chip, &[c"gpu__time_duration.sum"])?;
     let (mut names, mut counters) = (Vec::new(), Vec::new());
-    for (place, (counter, spellings)) in WANTED.into_iter().enumerate() {
+    for (index, (counter, spellings)) in METRIC_NAMES.into_iter().enumerate() {
         let with =
             |&name| Some((name, Metrics::new(api, chip, &[&names[..], &[name]].concat()).ok()?));
-        // Only the first name that the chip knows means the right thing on it.
+        // Only the first name that the chip supports has the intended meaning on it.
         match spellings.iter().find_map(with).map(|(name, mut metrics)| (name, metrics.passes())) {
             Some((name, Ok(1))) => {
                 names.push(name);
                 counters.push(counter);
             }
-            _ if place < NEEDED => return Err(Failure::Chip(chip.name.to_string_lossy().into())),
+            _ if index < REQUIRED_COUNT => {
+                return Err(CounterError::UnsupportedChip(chip.name.to_string_lossy().into()));
+            }
             _ => {}
         }
     }
@@ -99,9 +102,9 @@ mod tests {
     fn every_generation_gives_its_counters_in_one_pass() {
         let api = Api::load(std::env::var_os("BUSWAY_CUPTI").unwrap().as_ref()).unwrap();
         api.load_profiler();
-        // With no driver this fails, but only after it has done what the host's side needs.
+        // Without a driver this fails, but only after it has initialised the host side.
         let _ = api.start_profiler();
-        let all = WANTED.map(|wanted| wanted.0).to_vec();
+        let all = METRIC_NAMES.map(|entry| entry.0).to_vec();
         let older = [&all[..7], &[WarpLoads]].concat();
         let generations = [("TU102 TU116 GA100 GA102 AD102", older), ("GH100 GB100 GB202", all)];
         for (chips, expected) in generations {

@@ -1,33 +1,33 @@
-//! The driver calls that matter to counting.
+//! Classifies the driver calls that affect counter collection, and reads their parameters.
 
 use std::ffi::CStr;
 
 use busway_cuda::{StreamRef, sys::CUresult};
 use busway_data::counters::Allocated;
 
-use crate::driver_call::{DriverCall, stem};
+use crate::driver_call::{DriverCall, base_name};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Step {
-    /// Of a kernel or a graph.
+pub enum CallKind {
+    /// Launches a kernel or a graph.
     Launch,
-    /// Holds its stream until the host or another process does something.
-    Wait,
+    /// Blocks its stream until the host or another process acts.
+    StreamWait,
     BeginCapture,
     EndCapture,
     /// May destroy a context.
-    EndContext,
+    DestroyContext,
     Allocate {
         is_system: bool,
         is_device: bool,
     },
 }
 
-impl Step {
+impl CallKind {
     pub fn of(function: &str) -> Option<Self> {
         let starts = |names: &[&str]| names.iter().any(|name| function.starts_with(name));
         let allocate = |is_system, is_device| Self::Allocate { is_system, is_device };
-        Some(match stem(function) {
+        Some(match base_name(function) {
             "cuLaunchKernel"
             | "cuLaunchKernelEx"
             | "cuLaunchCooperativeKernel"
@@ -46,9 +46,9 @@ impl Step {
                 "cuWaitExternalSemaphores",
             ]) =>
             {
-                Self::Wait
+                Self::StreamWait
             }
-            _ if starts(&["cuLaunchHostFunc", "cuStreamAddCallback"]) => Self::Wait,
+            _ if starts(&["cuLaunchHostFunc", "cuStreamAddCallback"]) => Self::StreamWait,
             _ if starts(&["cuStreamBeginCapture"]) => Self::BeginCapture,
             _ if starts(&["cuStreamEndCapture"]) => Self::EndCapture,
             _ if starts(&[
@@ -57,39 +57,41 @@ impl Step {
                 "cuDevicePrimaryCtxReset",
             ]) =>
             {
-                Self::EndContext
+                Self::DestroyContext
             }
             _ => return None,
         })
     }
 }
 
-/// That of a [`Step::Launch`] or a [`Step::Wait`].
+/// Returns the stream of a [`CallKind::Launch`] or a [`CallKind::StreamWait`].
 pub fn stream<'a>(call: &DriverCall<'a>) -> Option<StreamRef<'a>> {
-    // SAFETY: this is where each function has its stream. Seven 32-bit sizes fill four words.
+    // SAFETY: these are the offsets of each function's stream. A launch's seven 32-bit sizes take
+    // four words.
     unsafe {
-        let word = match stem(call.function) {
-            "cuLaunchKernel" | "cuLaunchCooperativeKernel" => call.words::<6>()?[5],
-            "cuLaunchKernelEx" => (call.words::<1>()?[0] as *const [u64; 5]).as_ref()?[4],
-            "cuGraphLaunch" => call.words::<2>()?[1],
-            "cuWaitExternalSemaphoresAsync" => call.words::<4>()?[3],
-            _ => call.words::<1>()?[0],
+        let word = match base_name(call.function) {
+            "cuLaunchKernel" | "cuLaunchCooperativeKernel" => call.param_words::<6>()?[5],
+            "cuLaunchKernelEx" => (call.param_words::<1>()?[0] as *const [u64; 5]).as_ref()?[4],
+            "cuGraphLaunch" => call.param_words::<2>()?[1],
+            "cuWaitExternalSemaphoresAsync" => call.param_words::<4>()?[3],
+            _ => call.param_words::<1>()?[0],
         };
         Some(call.stream(word))
     }
 }
 
-/// What a [`Step::Launch`] runs.
-pub fn launched<'a>(call: &DriverCall<'a>) -> &'a [u8] {
+/// Returns the name of the kernel or graph that a [`CallKind::Launch`] runs.
+pub fn kernel_name<'a>(call: &DriverCall<'a>) -> &'a [u8] {
     match call.data.symbolName {
-        _ if stem(call.function) == "cuGraphLaunch" => b"CUDA graph",
+        _ if base_name(call.function) == "cuGraphLaunch" => b"CUDA graph",
         name if name.is_null() => b"kernel",
         // SAFETY: for a kernel's launch, CUPTI gives a C string.
         name => unsafe { CStr::from_ptr(name) }.to_bytes(),
     }
 }
 
-/// Whether a [`Step::EndCapture`] that has returned did so, as it does for a broken capture too.
+/// Whether a [`CallKind::EndCapture`] that has returned ended the capture. It also ends an invalid
+/// one.
 pub fn has_ended_capture(call: &DriverCall<'_>) -> bool {
     matches!(
         call.result(),
@@ -101,19 +103,20 @@ pub fn has_ended_capture(call: &DriverCall<'_>) -> bool {
     )
 }
 
-/// Adds what a [`Step::Allocate`] that has succeeded asked for.
+/// Adds the size of a successful [`CallKind::Allocate`] to the totals.
 pub fn add_allocation(
     call: &DriverCall<'_>,
     [is_system, is_device]: [bool; 2],
     sum: &mut Allocated,
 ) {
-    // SAFETY: the size is the second parameter, but for the function that takes a width and a height.
+    // SAFETY: the size is the second parameter, except that `cuMemAllocPitch` takes a width and a
+    // height.
     let size = unsafe {
         match call.function {
             "cuMemAllocPitch_v2" => {
-                call.words().map(|[_, _, width, rows]| width.saturating_mul(rows))
+                call.param_words().map(|[_, _, width, rows]| width.saturating_mul(rows))
             }
-            _ => call.words().map(|[_, size]| size),
+            _ => call.param_words().map(|[_, size]| size),
         }
     };
     for (sum, applies) in [(&mut sum.system, is_system), (&mut sum.device, is_device)] {

@@ -1,14 +1,14 @@
-//! Reads this process's memory, either directly or so that a stale address cannot fault.
+//! Reads this process's memory, either directly or through a system call that cannot fault.
 
 use std::{ptr, slice};
 
 #[derive(Clone, Copy)]
-pub struct Peek {
+pub struct MemoryReader {
     is_direct: bool,
 }
 
-impl Peek {
-    /// Through the kernel, at about a microsecond a read.
+impl MemoryReader {
+    /// Reads with `process_vm_readv`, which takes about a microsecond and fails on a bad address.
     pub const CHECKED: Self = Self { is_direct: false };
 
     /// # Safety
@@ -17,10 +17,11 @@ impl Peek {
         Self { is_direct: true }
     }
 
-    pub fn fill(self, address: usize, into: &mut [u8]) -> Option<()> {
+    pub fn read_into(self, address: usize, into: &mut [u8]) -> Option<()> {
         let len = into.len();
         let range = |start: *mut u8| libc::iovec { iov_base: start.cast(), iov_len: len };
-        // SAFETY: `into` holds `len` bytes. The source is vouched for by `direct`, or by the kernel.
+        // SAFETY: `into` holds `len` bytes. The caller of `direct` vouches for the source, or else
+        // the kernel checks it.
         unsafe {
             if self.is_direct {
                 return (address >= 4096).then(|| ptr::copy(address as _, into.as_mut_ptr(), len));
@@ -31,22 +32,24 @@ impl Peek {
         }
     }
 
-    /// Reads without a copy, where that needs no check.
+    /// Passes the range to `read` without copying it. Returns `None` unless this is a direct
+    /// reader.
     pub fn in_place<T>(self, address: usize, len: usize, read: impl Fn(&[u8]) -> T) -> Option<T> {
-        // SAFETY: the range is vouched for by `direct`.
+        // SAFETY: the caller of `direct` vouches for the range.
         (self.is_direct && address >= 4096)
             .then(|| read(unsafe { slice::from_raw_parts(address as *const u8, len) }))
     }
 
     pub fn bytes(self, address: usize, len: usize) -> Option<Vec<u8>> {
         let mut bytes = vec![0; len];
-        self.fill(address, &mut bytes).map(|()| bytes)
+        self.read_into(address, &mut bytes).map(|()| bytes)
     }
 
-    /// Gives the words of a structure, by their offsets. It is `len` bytes long, and at most 160.
+    /// Reads a struct of `len` bytes, at most 160, and returns a function that gives the word at an
+    /// offset.
     pub fn fields(self, address: usize, len: usize) -> Option<impl Fn(usize) -> usize> {
         let mut bytes = [0; 168];
-        self.fill(address, &mut bytes[..len])?;
+        self.read_into(address, &mut bytes[..len])?;
         Some(move |offset: usize| {
             bytes[offset..].first_chunk().map_or(0, |word| usize::from_ne_bytes(*word))
         })
@@ -54,6 +57,6 @@ impl Peek {
 
     pub fn word(self, address: usize) -> Option<usize> {
         let mut bytes = [0; 8];
-        self.fill(address, &mut bytes).map(|()| usize::from_ne_bytes(bytes))
+        self.read_into(address, &mut bytes).map(|()| usize::from_ne_bytes(bytes))
     }
 }
