@@ -1,64 +1,20 @@
 //! Start-up, devices and contexts.
 
 use std::{
-    cell::RefCell,
     collections::BTreeSet,
     ffi::{CString, c_char, c_int, c_uint},
-    process,
-    sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst},
 };
 
 use busway_cuda::sys::*;
 
 use crate::{
-    INVALID_VALUE, Outcome, give, setting,
-    state::{Handle, state},
-    timeline::Done,
+    abi::{Handle, INVALID_VALUE, Outcome, give},
+    allocation::DEVICE_MEMORY,
+    context_stack::{STACK, current, current_device, synchronize, with_context},
+    cupti, process,
+    settings::setting,
+    state::{Context, state},
 };
-
-pub struct Context {
-    pub device: CUdevice,
-    id: u64,
-    flags: c_uint,
-    retains: usize,
-    pub peers: BTreeSet<Handle>,
-}
-
-static STARTED_IN: AtomicU32 = AtomicU32::new(0);
-static HAS_EXITED: AtomicBool = AtomicBool::new(false);
-
-thread_local! {
-    static STACK: RefCell<Vec<Handle>> = const { RefCell::new(Vec::new()) };
-}
-
-pub fn check_alive(function: &str) -> Outcome {
-    let started_in = STARTED_IN.load(SeqCst);
-    let needs_no_start = function.starts_with("cuGet") || (function == "cuInit" && started_in == 0);
-    match () {
-        () if HAS_EXITED.load(SeqCst) => Err(CUresult::CUDA_ERROR_DEINITIALIZED),
-        () if needs_no_start || started_in == process::id() => Ok(()),
-        () => Err(CUresult::CUDA_ERROR_NOT_INITIALIZED),
-    }
-}
-
-pub fn is_forked_child() -> bool {
-    STARTED_IN.load(SeqCst) != process::id()
-}
-
-pub fn current() -> Outcome<Handle> {
-    let handle = STACK.with_borrow(|stack| stack.last().copied());
-    handle
-        .filter(|handle| state().contexts.contains_key(handle))
-        .ok_or(CUresult::CUDA_ERROR_INVALID_CONTEXT)
-}
-
-fn with_context<T>(handle: Handle, read: impl FnOnce(&mut Context) -> T) -> Outcome<T> {
-    state().contexts.get_mut(&handle).map(read).ok_or(CUresult::CUDA_ERROR_INVALID_CONTEXT)
-}
-
-pub fn current_device() -> Outcome<CUdevice> {
-    with_context(current()?, |context| context.device)
-}
 
 fn gpus() -> c_int {
     setting("GPUS").unwrap_or(1) as c_int
@@ -66,16 +22,6 @@ fn gpus() -> c_int {
 
 fn primary(device: CUdevice) -> Handle {
     100 + device as Handle
-}
-
-pub fn synchronize(context: Handle) {
-    let pending: Vec<Done> = state()
-        .streams
-        .values()
-        .filter(|stream| stream.context == context)
-        .map(|stream| stream.last())
-        .collect();
-    pending.iter().for_each(Done::wait);
 }
 
 /// Frees all that the context owns. Its handle may come back, under a new id.
@@ -104,18 +50,13 @@ unsafe fn give_text(out: *mut c_char, len: c_int, text: String) -> Outcome {
     Ok(())
 }
 
-extern "C" fn at_exit() {
-    HAS_EXITED.store(true, SeqCst);
-}
-
 exports! {
     fn cuInit(_flags: c_uint) {
         if gpus() == 0 {
             return Err(CUresult::CUDA_ERROR_NO_DEVICE);
         }
-        if STARTED_IN.swap(process::id(), SeqCst) == 0 {
-            libc::atexit(at_exit);
-            crate::cupti::inject();
+        if process::initialize() {
+            cupti::inject();
         }
         Ok(())
     }
@@ -139,7 +80,7 @@ exports! {
         give(out, value)
     }
     fn cuDeviceGetUuid_v2(out: *mut [u8; 16], device: CUdevice) { give(out, [0xA0 + device as u8; 16]) }
-    fn cuDeviceTotalMem_v2(out: *mut usize, _device: CUdevice) { give(out, crate::memory::TOTAL) }
+    fn cuDeviceTotalMem_v2(out: *mut usize, _device: CUdevice) { give(out, DEVICE_MEMORY) }
     fn cuDeviceCanAccessPeer(out: *mut c_int, _device: CUdevice, _peer: CUdevice) { give(out, 1) }
     fn cuCtxEnablePeerAccess(peer: CUcontext, _flags: c_uint) {
         let is_new = with_context(current()?, |context| context.peers.insert(peer as Handle))?;

@@ -8,8 +8,11 @@ use std::{
 use busway_cuda::sys::*;
 
 use crate::{
-    INVALID_VALUE, Outcome, cupti, faults, give,
-    memory::{DEVICE_BIT, Kind},
+    abi::{INVALID_VALUE, Outcome, give},
+    allocation::{DEVICE_BIT, Kind},
+    cupti::{self, Side},
+    faults,
+    settings::setting,
     state::state,
     streams::{self, LEGACY, PER_THREAD},
     timeline::Work,
@@ -17,15 +20,7 @@ use crate::{
 
 /// An `Async` upload up to this size is read at once, and does not wait for its stream.
 fn buffered() -> usize {
-    crate::setting("BUFFERED").unwrap_or(2 << 20)
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Side {
-    // CUPTI's numbers.
-    Pageable = 1,
-    Pinned,
-    Device,
+    setting("BUFFERED").unwrap_or(2 << 20)
 }
 
 fn side(start: u64, len: usize) -> Outcome<Side> {
@@ -89,11 +84,10 @@ fn copy(to: u64, from: u64, len: usize, stream: Option<CUstream>, default: CUstr
         return streams::enqueue(on, Some(cupti::copy(sides, len, on, work))).map(drop);
     }
     let is_corrupt = sides.contains(&Side::Pinned)
-        && (faults::CORRUPT_NEXT_DMA.swap(false, SeqCst) || crate::setting("BAD_LINK").is_some());
+        && (faults::CORRUPT_NEXT_DMA.swap(false, SeqCst) || setting("BAD_LINK").is_some());
     let done =
         streams::enqueue(on, Some(cupti::copy(sides, len, on, dma(to, from, len, is_corrupt))))?;
-    let queues_download =
-        sides[0] == Side::Pageable && crate::setting("QUEUED_DOWNLOADS").is_some();
+    let queues_download = sides[0] == Side::Pageable && setting("QUEUED_DOWNLOADS").is_some();
     if stream.is_none() || (sides.contains(&Side::Pageable) && !queues_download) {
         done.wait();
     }
@@ -144,7 +138,7 @@ macro_rules! copy_exports {
                 batch(to, from, lens, count, stream)
             }
             fn cuMemcpyPeerAsync(to: u64, peer: usize, from: u64, context: usize, len: usize, stream: CUstream) {
-                let is_corrupt = state().contexts[&context].peers.contains(&peer) && crate::setting("BAD_PEERS").is_some();
+                let is_corrupt = state().contexts[&context].peers.contains(&peer) && setting("BAD_PEERS").is_some();
                 side(to, len).and(side(from, len))?;
                 streams::enqueue(stream, Some(dma(to, from, len, is_corrupt))).map(drop)
             }

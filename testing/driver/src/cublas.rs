@@ -4,7 +4,13 @@ use std::{ffi::c_int, sync::Arc};
 
 use busway_cuda::sys::*;
 
-use crate::{Outcome, give, memory::DEVICE_BIT, setting, state::state, streams};
+use crate::{
+    abi::{Outcome, give},
+    allocation::DEVICE_BIT,
+    settings::setting,
+    state::state,
+    streams,
+};
 
 /// Reads by columns, as cuBLAS does.
 #[derive(Clone, Copy)]

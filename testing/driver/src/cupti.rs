@@ -4,7 +4,7 @@ use std::{
     cell::Cell,
     collections::BTreeSet,
     env,
-    ffi::{CStr, CString, c_char, c_void},
+    ffi::{CStr, CString, c_void},
     mem, ptr,
     sync::{
         Arc, LazyLock, Mutex,
@@ -17,14 +17,20 @@ use busway_cuda::{
     sys::{CUresult, CUstream},
 };
 
-use crate::{contexts, copies::Side, lookup, profiler, setting, timeline::Work};
+use crate::{context_stack, process, profiler, timeline::Work};
 
-const SUCCESS: CUptiResult = CUptiResult::CUPTI_SUCCESS;
+#[derive(Clone, Copy, PartialEq)]
+pub enum Side {
+    // CUPTI's numbers.
+    Pageable = 1,
+    Pinned,
+    Device,
+}
 
 /// Every record takes this much of a buffer.
 #[repr(C)]
 #[derive(Clone, Copy)]
-union Record {
+pub union Record {
     kernel: CUpti_ActivityKernel10,
     copy: CUpti_ActivityMemcpy6,
 }
@@ -35,24 +41,24 @@ unsafe impl Send for Record {}
 unsafe impl Sync for Record {}
 
 #[derive(Default)]
-struct Cupti {
-    subscriber: CUpti_CallbackFunc,
-    functions: BTreeSet<&'static CStr>,
-    kinds: BTreeSet<u32>,
-    clock: CUpti_TimestampCallbackFunc,
-    buffers: (CUpti_BuffersCallbackRequestFunc, CUpti_BuffersCallbackCompleteFunc),
-    finished: Vec<Record>,
+pub struct Cupti {
+    pub subscriber: CUpti_CallbackFunc,
+    pub functions: BTreeSet<&'static CStr>,
+    pub kinds: BTreeSet<u32>,
+    pub clock: CUpti_TimestampCallbackFunc,
+    pub buffers: (CUpti_BuffersCallbackRequestFunc, CUpti_BuffersCallbackCompleteFunc),
+    pub finished: Vec<Record>,
 }
 
 static CUPTI: LazyLock<Mutex<Cupti>> = LazyLock::new(Mutex::default);
 /// Set once the driver has loaded a profiler, so that other tests take no lock.
-static LAST_CORRELATION: AtomicU32 = AtomicU32::new(0);
+pub static LAST_CORRELATION: AtomicU32 = AtomicU32::new(0);
 
 thread_local! {
     static CORRELATION: Cell<u32> = const { Cell::new(0) };
 }
 
-fn with<T>(action: impl FnOnce(&mut Cupti) -> T) -> T {
+pub fn with<T>(action: impl FnOnce(&mut Cupti) -> T) -> T {
     action(&mut CUPTI.lock().unwrap())
 }
 
@@ -98,7 +104,7 @@ pub fn traced(
     arguments: &[(u64, usize)],
     call: impl FnOnce() -> CUresult,
 ) -> CUresult {
-    if LAST_CORRELATION.load(SeqCst) == 0 || contexts::is_forked_child() {
+    if LAST_CORRELATION.load(SeqCst) == 0 || process::is_forked_child() {
         return call();
     }
     let name = CStr::from_bytes_with_nul(name.as_bytes()).unwrap();
@@ -145,7 +151,8 @@ fn timed(
     let clock = (LAST_CORRELATION.load(SeqCst) > 0)
         .then(|| with(|cupti| cupti.clock.filter(|_| cupti.kinds.contains(&kind.0))));
     let Some(clock) = clock.flatten() else { return work };
-    let place = [contexts::current_device().unwrap_or(0) as u32, stream as u32, CORRELATION.get()];
+    let place =
+        [context_stack::current_device().unwrap_or(0) as u32, stream as u32, CORRELATION.get()];
     Arc::new(move || {
         // SAFETY: the clock takes nothing.
         let [start, end] = unsafe { [clock(), (work(), clock()).1] };
@@ -188,74 +195,4 @@ pub fn kernel(name: &'static CStr, stream: CUstream, work: Work) -> Work {
             ..Default::default()
         },
     })
-}
-
-fn function_name(id: u32) -> Option<&'static CStr> {
-    static NAMES: LazyLock<Vec<CString>> =
-        LazyLock::new(|| lookup::all().map(|export| CString::new(export.0).unwrap()).collect());
-    NAMES.get(id as usize - 1).map(CString::as_c_str)
-}
-
-macro_rules! cupti_exports {
-    ($(fn $name:ident($($argument:ident: $type:ty),*) $body:block)*) => {
-        $(
-            #[unsafe(no_mangle)]
-            #[allow(unreachable_code)]
-            pub unsafe extern "C" fn $name($($argument: $type),*) -> CUptiResult {
-                // SAFETY: the caller keeps CUPTI's contract for each pointer.
-                #[allow(unused_unsafe)]
-                unsafe { $body };
-                SUCCESS
-            }
-        )*
-    };
-}
-
-cupti_exports! {
-    fn cuptiSubscribe(_out: *mut usize, callback: CUpti_CallbackFunc, _data: usize) {
-        if setting("SUBSCRIBED").is_some() || with(|cupti| cupti.subscriber.is_some()) {
-            return CUptiResult::CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED;
-        }
-        LAST_CORRELATION.fetch_max(1, SeqCst);
-        with(|cupti| cupti.subscriber = callback);
-    }
-    fn cuptiUnsubscribe(_subscriber: usize) { with(|cupti| cupti.subscriber = None) }
-    fn cuptiGetCallbackName(_domain: u32, id: u32, out: *mut *const c_char) {
-        let Some(name) = function_name(id) else { return CUptiResult::CUPTI_ERROR_INVALID_PARAMETER };
-        out.write(name.as_ptr());
-    }
-    fn cuptiEnableCallback(enable: u32, _subscriber: usize, domain: CUpti_CallbackDomain, id: u32) {
-        let is_driver = domain == CUpti_CallbackDomain::CUPTI_CB_DOMAIN_DRIVER_API;
-        // As a CUPTI does with a function that is newer than the driver.
-        if is_driver && function_name(id) == Some(c"cuMemcpyBatchAsync_v2") {
-            return CUptiResult::CUPTI_ERROR_INVALID_PARAMETER;
-        }
-        if let Some(name) = function_name(id).filter(|_| is_driver) {
-            with(|cupti| if enable == 0 { cupti.functions.remove(name) } else { cupti.functions.insert(name) });
-        }
-    }
-    fn cuptiActivityEnable(kind: Kind) { with(|cupti| cupti.kinds.insert(kind.0)) }
-    fn cuptiActivityDisable(kind: Kind) { with(|cupti| cupti.kinds.remove(&kind.0)) }
-    fn cuptiActivityRegisterTimestampCallback(clock: CUpti_TimestampCallbackFunc) { with(|cupti| cupti.clock = clock) }
-    fn cuptiActivityRegisterCallbacks(lend: CUpti_BuffersCallbackRequestFunc, receive: CUpti_BuffersCallbackCompleteFunc) {
-        with(|cupti| cupti.buffers = (lend, receive))
-    }
-    fn cuptiActivityFlushAll(_flags: u32) {
-        let (records, (lend, receive)) = with(|cupti| (mem::take(&mut cupti.finished), cupti.buffers));
-        let mut rest = &records[..];
-        while !rest.is_empty() {
-            let (mut buffer, mut size) = (ptr::null_mut(), 0);
-            lend.unwrap()(&mut buffer, &mut size, &mut 0);
-            let batch = rest.split_off(..rest.len().min(size / size_of::<Record>())).unwrap();
-            ptr::copy(batch.as_ptr(), buffer.cast(), batch.len());
-            receive.unwrap()(ptr::null_mut(), 0, buffer, size, size_of_val(batch));
-        }
-    }
-    fn cuptiActivityGetNextRecord(buffer: *mut u8, used: usize, record: *mut *mut u8) {
-        let next = if (*record).is_null() { buffer } else { (*record).add(size_of::<Record>()) };
-        if next == buffer.add(used) {
-            return CUptiResult::CUPTI_ERROR_MAX_LIMIT_REACHED;
-        }
-        record.write(next);
-    }
 }

@@ -10,7 +10,7 @@ use std::{
 
 use busway_cuda::sys::CUresult;
 
-use crate::{Outcome, state::state, timeline::sleep_while};
+use crate::{abi::Outcome, state::state, timeline::sleep_while};
 
 struct Failure {
     prefix: String,

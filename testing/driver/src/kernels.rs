@@ -9,24 +9,15 @@ use std::{
 use busway_cuda::{kernels::pattern, segments::Table, sys::*, unpack::Chunk};
 
 use crate::{
-    INVALID_VALUE, Outcome, contexts, copies::move_bytes, give, memory::DEVICE_BIT, state::state,
-    streams, timeline::Work,
+    abi::{INVALID_VALUE, Outcome, give},
+    allocation::DEVICE_BIT,
+    context_stack,
+    copies::move_bytes,
+    kernel_table::KERNELS,
+    state::state,
+    streams,
+    timeline::Work,
 };
-
-/// Each kernel's name, and how many arguments it takes.
-const KERNELS: [(&CStr, usize); 7] = [
-    (c"fill", 3),
-    (c"check", 4),
-    (c"copy", 3),
-    (c"chase", 4),
-    (c"copy_two", 6),
-    (c"move_segments", 0),
-    (c"unpack", 0),
-];
-
-pub fn name_of(kernel: usize) -> &'static CStr {
-    KERNELS[kernel].0
-}
 
 fn on_host<T>(address: u64) -> *mut T {
     (address & !DEVICE_BIT) as *mut T
@@ -128,7 +119,7 @@ exports! {
         kernel: usize, blocks: c_uint, _y: c_uint, _z: c_uint, _threads_x: c_uint, _threads_y: c_uint, _threads_z: c_uint,
         _shared: c_uint, stream: CUstream, arguments: *const *const u64, _extra: usize,
     ) {
-        let context = contexts::current()?;
+        let context = context_stack::current()?;
         let work: Work = if KERNELS[kernel].0 == c"move_segments" {
             let table = arguments.read().cast::<Table>().read();
             Arc::new(move || move_segments(context, &table, blocks as usize))

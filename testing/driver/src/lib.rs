@@ -16,63 +16,28 @@
 
 #![allow(non_snake_case, clippy::missing_safety_doc, clippy::too_many_arguments)]
 
-/// Exports driver functions, and lists them in `EXPORTS`. Each body gives an [`Outcome`].
-macro_rules! exports {
-    ($(fn $name:ident($($argument:ident: $type:ty),* $(,)?) $body:block)*) => {
-        $(
-            #[unsafe(no_mangle)]
-            pub unsafe extern "C" fn $name($($argument: $type),*) -> CUresult {
-                let arguments: &[(u64, usize)] = &[$(crate::cupti::word_of(&$argument)),*];
-                crate::cupti::traced(concat!(stringify!($name), "\0"), arguments, || {
-                    // SAFETY: the caller keeps the driver API's contract for each pointer.
-                    #[allow(unused_unsafe)]
-                    crate::answer(stringify!($name), || unsafe { $body })
-                })
-            }
-        )*
+#[macro_use]
+mod exports;
 
-        pub const EXPORTS: &[(&str, *const ())] = &[$((stringify!($name), $name as *const ())),*];
-    };
-}
-
+mod abi;
+mod allocation;
+mod context_stack;
 mod contexts;
 mod copies;
 mod cublas;
 mod cupti;
+mod cupti_exports;
 pub mod faults;
+mod kernel_table;
 mod kernels;
 mod lookup;
 mod memory;
 mod nvml;
+mod process;
 mod profiler;
+mod settings;
 mod state;
+mod stream_state;
 mod streams;
 mod timeline;
 mod waiting_kernel;
-
-use busway_cuda::sys::CUresult;
-
-type Outcome<T = ()> = Result<T, CUresult>;
-
-const INVALID_VALUE: CUresult = CUresult::CUDA_ERROR_INVALID_VALUE;
-
-fn answer(function: &str, body: impl FnOnce() -> Outcome) -> CUresult {
-    let outcome = contexts::check_alive(function)
-        .and_then(|()| faults::check(function))
-        .and_then(|()| body());
-    outcome.err().unwrap_or(CUresult::CUDA_SUCCESS)
-}
-
-fn setting(name: &str) -> Option<usize> {
-    std::env::var(format!("TEST_DRIVER_{name}")).ok().map(|value| value.parse().unwrap())
-}
-
-/// Stores a function's result.
-unsafe fn give<T>(out: *mut T, value: T) -> Outcome {
-    if out.is_null() {
-        return Err(INVALID_VALUE);
-    }
-    // SAFETY: the caller passed a place for the result.
-    unsafe { out.write(value) };
-    Ok(())
-}

@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_char, c_int};
 
 use busway_cuda::sys::CUresult;
 
-use crate::{contexts, copies, give, kernels, memory, streams};
+use crate::{abi::give, contexts, copies, kernels, memory, streams};
 
 const PER_THREAD_DEFAULT_STREAM: u64 = 2;
 

@@ -8,65 +8,15 @@ use std::{
 use busway_cuda::sys::*;
 
 use crate::{
-    INVALID_VALUE, Outcome, contexts, give,
-    state::{Handle, State, state},
+    abi::{INVALID_VALUE, Outcome, give},
+    allocation::{Allocation, DEVICE_BIT, DEVICE_MEMORY, Kind},
+    context_stack,
+    settings::setting,
+    state::state,
     streams,
 };
 
-/// Set in device addresses, so that a host thread which touches one crashes.
-pub const DEVICE_BIT: u64 = 1 << 62;
-
-/// Small, so that programs which fit themselves to it finish soon.
-pub const TOTAL: usize = 32 << 20;
-
 const READ_WRITE: u32 = CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE.0;
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Kind {
-    Device,
-    /// Part of a reservation, with its access flags.
-    Mapped(u32),
-    Managed,
-    Pinned,
-    Registered,
-}
-
-pub struct Allocation {
-    start: u64,
-    pub len: usize,
-    pub kind: Kind,
-    pub context: Handle,
-    device: CUdevice,
-}
-
-impl Allocation {
-    pub fn is_pinned(&self) -> bool {
-        matches!(self.kind, Kind::Pinned | Kind::Registered)
-    }
-
-    pub fn end(&self) -> u64 {
-        self.start + self.len as u64
-    }
-}
-
-impl Drop for Allocation {
-    fn drop(&mut self) {
-        if matches!(self.kind, Kind::Device | Kind::Managed | Kind::Pinned) {
-            // SAFETY: `allocate` mapped it.
-            unsafe { libc::munmap((self.start & !DEVICE_BIT) as *mut c_void, self.len) };
-        }
-    }
-}
-
-impl State {
-    pub fn allocation_at(&self, address: u64) -> Option<&Allocation> {
-        self.allocations
-            .range(..=address)
-            .next_back()
-            .map(|pair| pair.1)
-            .filter(|found| address < found.end())
-    }
-}
 
 fn map(len: usize) -> Outcome<u64> {
     let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
@@ -86,7 +36,7 @@ fn map(len: usize) -> Outcome<u64> {
 
 fn add(start: u64, len: usize, kind: Kind) -> Outcome<u64> {
     streams::check_no_global_capture()?;
-    let (context, device) = (contexts::current()?, contexts::current_device()?);
+    let (context, device) = (context_stack::current()?, context_stack::current_device()?);
     let mut state = state();
     if state
         .allocations
@@ -112,7 +62,7 @@ pub extern "C" fn device_bytes() -> usize {
 }
 
 fn check_pinnable(len: usize) -> Outcome {
-    if crate::setting("PIN_LIMIT").is_some_and(|limit| len > limit) {
+    if setting("PIN_LIMIT").is_some_and(|limit| len > limit) {
         return Err(CUresult::CUDA_ERROR_OUT_OF_MEMORY);
     }
     Ok(())
@@ -123,7 +73,7 @@ fn allocate(len: usize, kind: Kind) -> Outcome<u64> {
         check_pinnable(len)?;
     }
     if kind == Kind::Device
-        && crate::setting("DEVICE_LIMIT").is_some_and(|limit| device_bytes() + len > limit)
+        && setting("DEVICE_LIMIT").is_some_and(|limit| device_bytes() + len > limit)
     {
         return Err(CUresult::CUDA_ERROR_OUT_OF_MEMORY);
     }
@@ -132,7 +82,7 @@ fn allocate(len: usize, kind: Kind) -> Outcome<u64> {
 
 /// Waits for the whole context first, as the real driver does.
 fn free(start: u64) -> Outcome {
-    contexts::synchronize(contexts::current()?);
+    context_stack::synchronize(context_stack::current()?);
     state().allocations.remove(&start).map(drop).ok_or(INVALID_VALUE)
 }
 
@@ -173,7 +123,7 @@ unsafe fn describe(address: u64, attribute: CUpointer_attribute, out: *mut c_voi
 }
 
 exports! {
-    fn cuMemGetInfo_v2(free: *mut usize, total: *mut usize) { give(free, TOTAL).and(give(total, TOTAL)) }
+    fn cuMemGetInfo_v2(free: *mut usize, total: *mut usize) { give(free, DEVICE_MEMORY).and(give(total, DEVICE_MEMORY)) }
     fn cuMemAlloc_v2(out: *mut u64, len: usize) { give(out, allocate(len, Kind::Device)?) }
     fn cuMemAllocAsync(out: *mut u64, len: usize, _stream: CUstream) { give(out, allocate(len, Kind::Device)?) }
     fn cuMemAllocManaged(out: *mut u64, len: usize, _flags: c_uint) { give(out, allocate(len, Kind::Managed)?) }

@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_char, c_uint};
 
-use crate::setting;
+use crate::settings::setting;
 
 const SUCCESS: c_uint = 0;
 const NOT_FOUND: c_uint = 6;

@@ -15,7 +15,7 @@ use std::{
 
 use busway_cuda::cupti::*;
 
-use crate::{contexts, kernels, memory::DEVICE_BIT, setting, state::state, streams};
+use crate::{allocation::DEVICE_BIT, context_stack, kernel_table, settings::setting, state::state};
 
 /// The first six are counted by L2, which takes four in a pass.
 const METRICS: [&CStr; 10] = [
@@ -71,7 +71,7 @@ impl Launch {
         let name = unsafe {
             match function.to_bytes() {
                 b"cuLaunchKernelEx" => CStr::from_ptr(arguments[1].0 as _),
-                b"cuLaunchKernel" if kernels::name_of(arguments[0].0 as usize) == c"copy" => {
+                b"cuLaunchKernel" if kernel_table::name_of(arguments[0].0 as usize) == c"copy" => {
                     let [to, from, words] =
                         (arguments[9].0 as *const [*const u64; 3]).read().map(|it| *it);
                     for (address, way) in [(from, 0), (to, 1)] {
@@ -79,7 +79,7 @@ impl Launch {
                     }
                     c"copy"
                 }
-                b"cuLaunchKernel" => kernels::name_of(arguments[0].0 as usize),
+                b"cuLaunchKernel" => kernel_table::name_of(arguments[0].0 as usize),
                 _ => return None,
             }
         };
@@ -88,7 +88,7 @@ impl Launch {
 }
 
 pub fn count(launch: &Launch) {
-    let Ok(context) = contexts::current() else { return };
+    let Ok(context) = context_stack::current() else { return };
     let mut profilers = PROFILERS.lock().unwrap();
     if let Some(profiler) = profilers.get_mut(&context).filter(|profiler| profiler.is_in_range) {
         let sums = &mut profiler.ranges.last_mut().unwrap().1;
@@ -100,9 +100,9 @@ fn on_gpu<T>(
     object: *mut CUpti_RangeProfiler_Object,
     action: impl FnOnce(&mut Profiler) -> T,
 ) -> T {
-    assert_eq!(contexts::current(), Ok(object as usize), "its context is not current");
-    assert!(!streams::is_any_capturing(), "the profiler was used during a capture");
-    contexts::synchronize(object as usize);
+    assert_eq!(context_stack::current(), Ok(object as usize), "its context is not current");
+    assert!(!state().is_any_capturing(), "the profiler was used during a capture");
+    context_stack::synchronize(object as usize);
     action(PROFILERS.lock().unwrap().get_mut(&(object as usize)).expect("it is not enabled"))
 }
 

@@ -1,18 +1,27 @@
 //! Everything that the driver knows, behind one lock that is never held while waiting.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
+    ffi::c_uint,
     sync::{Mutex, MutexGuard},
 };
 
+use busway_cuda::sys::CUdevice;
+
 use crate::{
-    contexts::Context,
-    memory::Allocation,
-    streams::{Event, Stream},
+    abi::Handle,
+    allocation::Allocation,
+    stream_state::{Event, Stream},
     timeline::Work,
 };
 
-pub type Handle = usize;
+pub struct Context {
+    pub device: CUdevice,
+    pub id: u64,
+    pub flags: c_uint,
+    pub retains: usize,
+    pub peers: BTreeSet<Handle>,
+}
 
 pub struct State {
     last_handle: Handle,
@@ -39,6 +48,18 @@ pub fn state() -> MutexGuard<'static, State> {
 }
 
 impl State {
+    pub fn allocation_at(&self, address: u64) -> Option<&Allocation> {
+        self.allocations
+            .range(..=address)
+            .next_back()
+            .map(|pair| pair.1)
+            .filter(|found| address < found.end())
+    }
+
+    pub fn is_any_capturing(&self) -> bool {
+        self.streams.values().any(|stream| stream.capture.is_some())
+    }
+
     pub fn new_handle(&mut self) -> Handle {
         self.last_handle += 1;
         self.last_handle

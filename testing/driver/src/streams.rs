@@ -4,63 +4,24 @@ use std::{
     cell::Cell,
     ffi::{c_uint, c_void},
     sync::Arc,
-    thread::{self, ThreadId},
+    thread,
 };
 
 use busway_cuda::sys::*;
 
 use crate::{
-    Outcome, contexts, give,
-    state::{Handle, State, state},
+    abi::{Handle, Outcome, give},
+    context_stack,
+    state::{State, state},
+    stream_state::{Capture, Event, Kind, Stream},
     timeline::{Done, Timeline, Work, sleep_while},
 };
 
 pub const LEGACY: CUstream = std::ptr::without_provenance_mut(1);
 pub const PER_THREAD: CUstream = std::ptr::without_provenance_mut(2);
 
-#[derive(Clone, Copy, PartialEq)]
-enum Kind {
-    Legacy,
-    PerThread(ThreadId),
-    Blocking,
-    NonBlocking,
-    Green(Handle),
-}
-
-pub struct Stream {
-    pub context: Handle,
-    kind: Kind,
-    timeline: Timeline,
-    capture: Option<Capture>,
-}
-
-struct Capture {
-    work: Vec<Work>,
-    is_global: bool,
-    is_valid: bool,
-}
-
-pub struct Event {
-    pub context: Handle,
-    done: Done,
-    is_timed: bool,
-}
-
 thread_local! {
     static CAPTURE_MODE: Cell<CUstreamCaptureMode> = const { Cell::new(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL) };
-}
-
-impl Stream {
-    pub fn last(&self) -> Done {
-        self.timeline.last.clone()
-    }
-
-    fn is_ordered_with(&self, other: &Self) -> bool {
-        let blocks = |kind| matches!(kind, Kind::Blocking | Kind::PerThread(_));
-        self.context == other.context
-            && ((self.kind == Kind::Legacy && blocks(other.kind))
-                || (blocks(self.kind) && other.kind == Kind::Legacy))
-    }
 }
 
 fn create(state: &mut State, context: Handle, kind: Kind) -> Handle {
@@ -77,7 +38,7 @@ fn with_stream<T>(
     stream: CUstream,
     action: impl FnOnce(&mut State, Handle) -> Outcome<T>,
 ) -> Outcome<T> {
-    let context = contexts::current()?;
+    let context = context_stack::current()?;
     let mut state = state();
     let handle = if stream <= PER_THREAD {
         let kind = if stream == PER_THREAD {
@@ -146,10 +107,6 @@ pub fn enqueue(stream: CUstream, work: Option<Work>) -> Outcome<Done> {
     })
 }
 
-pub fn is_any_capturing() -> bool {
-    state().streams.values().any(|stream| stream.capture.is_some())
-}
-
 pub fn is_capturing(stream: CUstream) -> Outcome<bool> {
     with_stream(stream, |state, handle| Ok(state.streams[&handle].capture.is_some()))
 }
@@ -188,7 +145,7 @@ fn query(done: Done) -> Outcome {
 }
 
 unsafe fn give_stream(out: *mut CUstream, kind: Kind) -> Outcome {
-    let context = contexts::current()?;
+    let context = context_stack::current()?;
     // SAFETY: passed on from the caller.
     unsafe { give(out, create(&mut state(), context, kind) as CUstream) }
 }
@@ -227,7 +184,7 @@ exports! {
     }
 
     fn cuEventCreate(out: *mut CUevent, flags: c_uint) {
-        let context = contexts::current()?;
+        let context = context_stack::current()?;
         let mut state = state();
         let handle = state.new_handle();
         state.events.insert(handle, Event { context, done: Done::already(), is_timed: flags & CUevent_flags::CU_EVENT_DISABLE_TIMING.0 == 0 });
