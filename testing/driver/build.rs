@@ -1,4 +1,4 @@
-//! Links like the real driver: under its name, with its own symbols bound to itself.
+//! Links the mock like the real driver: with its soname, and with its symbols bound to itself.
 
 const KERNELS: &str = "../../crates/busway-cuda/kernels";
 

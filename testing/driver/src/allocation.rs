@@ -6,16 +6,16 @@ use busway_cuda::sys::CUdevice;
 
 use crate::abi::Handle;
 
-/// Set in device addresses, so that a host thread which touches one crashes.
+/// This bit is set in device addresses, so that a host thread that dereferences one crashes.
 pub const DEVICE_BIT: u64 = 1 << 62;
 
-/// Small, so that programs which fit themselves to it finish soon.
+/// The reported size is small, so that programs that size their work by it finish quickly.
 pub const DEVICE_MEMORY: usize = 32 << 20;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
     Device,
-    /// Part of a reservation, with its access flags.
+    /// A mapping in a virtual address reservation, with its access flags.
     Mapped(u32),
     Managed,
     Pinned,

@@ -1,4 +1,4 @@
-//! Copies, which block where the real driver's do.
+//! The copy functions, which block in the same cases as the real driver's.
 
 use std::{
     ptr, slice,
@@ -8,56 +8,57 @@ use std::{
 use busway_cuda::sys::*;
 
 use crate::{
-    abi::{INVALID_VALUE, Outcome, give},
+    abi::{CuResult, INVALID_VALUE, write_out},
     allocation::{DEVICE_BIT, Kind},
-    cupti::{self, Side},
+    cupti::{self, MemoryKind},
     faults,
     settings::setting,
     state::state,
+    stream_thread::Work,
     streams::{self, LEGACY, PER_THREAD},
-    timeline::Work,
 };
 
-/// An `Async` upload up to this size is read at once, and does not wait for its stream.
-fn buffered() -> usize {
+/// An `Async` H2D copy up to this size is buffered immediately, and does not wait for its stream.
+fn max_buffered_len() -> usize {
     setting("BUFFERED").unwrap_or(2 << 20)
 }
 
-fn side(start: u64, len: usize) -> Outcome<Side> {
+fn memory_kind(start: u64, len: usize) -> CuResult<MemoryKind> {
     let state = state();
     let Some(mut allocation) = state.allocation_at(start) else {
         return if start == 0 || start & DEVICE_BIT != 0 {
             Err(INVALID_VALUE)
         } else {
-            Ok(Side::Pageable)
+            Ok(MemoryKind::Pageable)
         };
     };
     while allocation.end() < start + len as u64 {
-        // Only the mappings of a reservation join up.
-        let joins = |kind| matches!((allocation.kind, kind), (Kind::Mapped(_), Kind::Mapped(_)));
+        // A copy may span only the adjacent mappings of a reservation.
+        let is_contiguous =
+            |kind| matches!((allocation.kind, kind), (Kind::Mapped(_), Kind::Mapped(_)));
         allocation = state
             .allocation_at(allocation.end())
-            .filter(|next| joins(next.kind))
+            .filter(|next| is_contiguous(next.kind))
             .ok_or(INVALID_VALUE)?;
     }
-    Ok(if allocation.is_pinned() { Side::Pinned } else { Side::Device })
+    Ok(if allocation.is_pinned() { MemoryKind::Pinned } else { MemoryKind::Device })
 }
 
-/// Goes backwards, so that a reader who starts early sees old bytes, and in pieces too small for
-/// busway's `memcpy` hook, which a real DMA never meets.
-pub fn move_bytes(to: u64, from: u64, len: usize) {
-    const PIECE: usize = 256 << 10;
+/// Copies from the end, so that a reader that starts too early sees stale bytes. The pieces are too
+/// small for busway's `memcpy` hook, which a real DMA would never go through.
+pub fn copy_bytes(to: u64, from: u64, len: usize) {
+    const PIECE_SIZE: usize = 256 << 10;
     let (to, from) = ((to & !DEVICE_BIT) as *mut u8, (from & !DEVICE_BIT) as *const u8);
-    for offset in (0..len).step_by(PIECE).rev() {
+    for offset in (0..len).step_by(PIECE_SIZE).rev() {
         // SAFETY: the program keeps both ranges valid until its stream has run the copy.
-        unsafe { ptr::copy(from.add(offset), to.add(offset), PIECE.min(len - offset)) };
+        unsafe { ptr::copy(from.add(offset), to.add(offset), PIECE_SIZE.min(len - offset)) };
     }
 }
 
 fn dma(to: u64, from: u64, len: usize, is_corrupt: bool) -> Work {
     Arc::new(move || {
         faults::wait_while_held();
-        move_bytes(to, from, len);
+        copy_bytes(to, from, len);
         faults::after_dma();
         if is_corrupt {
             // SAFETY: the byte is inside the destination.
@@ -66,29 +67,29 @@ fn dma(to: u64, from: u64, len: usize, is_corrupt: bool) -> Work {
     })
 }
 
-/// With no `stream` argument the call is a blocking one, on the `default` stream.
-fn copy(to: u64, from: u64, len: usize, stream: Option<CUstream>, default: CUstream) -> Outcome {
+/// If `stream` is `None`, the copy is a blocking one on the `default` stream.
+fn copy(to: u64, from: u64, len: usize, stream: Option<CUstream>, default: CUstream) -> CuResult {
     if len == 0 {
         return Ok(());
     }
-    let sides = [side(to, len)?, side(from, len)?];
+    let kinds = [memory_kind(to, len)?, memory_kind(from, len)?];
     let on = stream.filter(|stream| !stream.is_null()).unwrap_or(default);
     if stream.is_some()
-        && sides == [Side::Device, Side::Pageable]
-        && len <= buffered()
+        && kinds == [MemoryKind::Device, MemoryKind::Pageable]
+        && len <= max_buffered_len()
         && !streams::is_capturing(on)?
     {
         let mut staged = vec![0u8; len];
-        move_bytes(staged.as_mut_ptr() as u64, from, len);
+        copy_bytes(staged.as_mut_ptr() as u64, from, len);
         let work = Arc::new(move || dma(to, staged.as_ptr() as u64, len, false)());
-        return streams::enqueue(on, Some(cupti::copy(sides, len, on, work))).map(drop);
+        return streams::enqueue(on, Some(cupti::copy(kinds, len, on, work))).map(drop);
     }
-    let is_corrupt = sides.contains(&Side::Pinned)
+    let is_corrupt = kinds.contains(&MemoryKind::Pinned)
         && (faults::CORRUPT_NEXT_DMA.swap(false, SeqCst) || setting("BAD_LINK").is_some());
     let done =
-        streams::enqueue(on, Some(cupti::copy(sides, len, on, dma(to, from, len, is_corrupt))))?;
-    let queues_download = sides[0] == Side::Pageable && setting("QUEUED_DOWNLOADS").is_some();
-    if stream.is_none() || (sides.contains(&Side::Pageable) && !queues_download) {
+        streams::enqueue(on, Some(cupti::copy(kinds, len, on, dma(to, from, len, is_corrupt))))?;
+    let queues_download = kinds[0] == MemoryKind::Pageable && setting("QUEUED_DOWNLOADS").is_some();
+    if stream.is_none() || (kinds.contains(&MemoryKind::Pageable) && !queues_download) {
         done.wait();
     }
     Ok(())
@@ -100,7 +101,7 @@ unsafe fn batch(
     lens: *const usize,
     count: usize,
     stream: CUstream,
-) -> Outcome {
+) -> CuResult {
     if stream <= LEGACY {
         return Err(INVALID_VALUE);
     }
@@ -115,21 +116,22 @@ unsafe fn batch(
     (0..count).try_for_each(|index| copy(to[index], from[index], lens[index], Some(stream), stream))
 }
 
-/// Exports a blocking and an `Async` function, and their per-thread twins.
+/// Exports a blocking and an `Async` function, and their variants for the per-thread default
+/// stream.
 macro_rules! copy_exports {
-    ($($blocking:ident $blocking_twin:ident $queued:ident $queued_twin:ident,)*) => {
+    ($($blocking:ident $blocking_per_thread:ident $queued:ident $queued_per_thread:ident,)*) => {
         exports! {
             $(
                 fn $blocking(to: u64, from: u64, len: usize) { copy(to, from, len, None, LEGACY) }
-                fn $blocking_twin(to: u64, from: u64, len: usize) { copy(to, from, len, None, PER_THREAD) }
+                fn $blocking_per_thread(to: u64, from: u64, len: usize) { copy(to, from, len, None, PER_THREAD) }
                 fn $queued(to: u64, from: u64, len: usize, stream: CUstream) { copy(to, from, len, Some(stream), LEGACY) }
-                fn $queued_twin(to: u64, from: u64, len: usize, stream: CUstream) { copy(to, from, len, Some(stream), PER_THREAD) }
+                fn $queued_per_thread(to: u64, from: u64, len: usize, stream: CUstream) { copy(to, from, len, Some(stream), PER_THREAD) }
             )*
             fn cuMemcpyBatchAsync(
                 to: *const u64, from: *const u64, lens: *const usize, count: usize,
                 _attributes: usize, _starts: usize, _attribute_count: usize, failed_index: *mut usize, stream: CUstream,
             ) {
-                give(failed_index, usize::MAX).and(batch(to, from, lens, count, stream))
+                write_out(failed_index, usize::MAX).and(batch(to, from, lens, count, stream))
             }
             fn cuMemcpyBatchAsync_v2(
                 to: *const u64, from: *const u64, lens: *const usize, count: usize,
@@ -139,7 +141,7 @@ macro_rules! copy_exports {
             }
             fn cuMemcpyPeerAsync(to: u64, peer: usize, from: u64, context: usize, len: usize, stream: CUstream) {
                 let is_corrupt = state().contexts[&context].peers.contains(&peer) && setting("BAD_PEERS").is_some();
-                side(to, len).and(side(from, len))?;
+                memory_kind(to, len).and(memory_kind(from, len))?;
                 streams::enqueue(stream, Some(dma(to, from, len, is_corrupt))).map(drop)
             }
             fn cuMemcpy2D_v2(shape: &CUDA_MEMCPY2D) {

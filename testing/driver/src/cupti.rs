@@ -1,4 +1,5 @@
-//! CUPTI's callbacks, and its records of kernels and copies, which a flush gives once they have run.
+//! Calls CUPTI's subscriber, and makes the activity records of kernels and copies once they have
+//! run.
 
 use std::{
     cell::Cell,
@@ -17,17 +18,17 @@ use busway_cuda::{
     sys::{CUresult, CUstream},
 };
 
-use crate::{context_stack, process, profiler, timeline::Work};
+use crate::{context_stack, process, profiler, stream_thread::Work};
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Side {
-    // CUPTI's numbers.
+pub enum MemoryKind {
+    // The values are those of `CUpti_ActivityMemoryKind`.
     Pageable = 1,
     Pinned,
     Device,
 }
 
-/// Every record takes this much of a buffer.
+/// An activity record. Every kind takes the same space in a buffer.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub union Record {
@@ -51,7 +52,7 @@ pub struct Cupti {
 }
 
 static CUPTI: LazyLock<Mutex<Cupti>> = LazyLock::new(Mutex::default);
-/// Set once the driver has loaded a profiler, so that other tests take no lock.
+/// This stays zero until a profiler subscribes, so that other tests take no lock.
 pub static LAST_CORRELATION: AtomicU32 = AtomicU32::new(0);
 
 thread_local! {
@@ -73,8 +74,8 @@ pub fn inject() {
     }
 }
 
-/// An argument, and its size.
-pub fn word_of<T>(argument: &T) -> (u64, usize) {
+/// Returns an argument's bits and its size.
+pub fn raw_argument<T>(argument: &T) -> (u64, usize) {
     let mut word = 0u64;
     // SAFETY: no more is copied than either side holds.
     unsafe {
@@ -87,8 +88,8 @@ pub fn word_of<T>(argument: &T) -> (u64, usize) {
     (word, size_of::<T>())
 }
 
-/// The arguments as they would lie in a C struct.
-fn packed(arguments: &[(u64, usize)]) -> Vec<u64> {
+/// Lays the arguments out as a C struct.
+fn pack_params(arguments: &[(u64, usize)]) -> Vec<u64> {
     let (mut words, mut offset) = (vec![0; arguments.len()], 0usize);
     for &(argument, size) in arguments {
         offset = offset.next_multiple_of(size);
@@ -98,7 +99,7 @@ fn packed(arguments: &[(u64, usize)]) -> Vec<u64> {
     words
 }
 
-/// Makes a call between its callbacks. `name` ends in a zero.
+/// Runs a call between its entry and exit callbacks. `name` must be null-terminated.
 pub fn traced(
     name: &'static str,
     arguments: &[(u64, usize)],
@@ -111,18 +112,18 @@ pub fn traced(
     // A callback may make calls of its own.
     let outer = CORRELATION.replace(LAST_CORRELATION.fetch_add(1, SeqCst));
     let launch = profiler::Launch::of(name, arguments);
-    let arguments = packed(arguments);
-    let (mut result, mut kept) = (CUresult::CUDA_SUCCESS, 0);
+    let arguments = pack_params(arguments);
+    let (mut result, mut correlation_data) = (CUresult::CUDA_SUCCESS, 0);
     let data = CUpti_CallbackData {
         functionName: name.as_ptr(),
         functionParams: arguments.as_ptr().cast(),
         functionReturnValue: (&raw mut result).cast(),
         symbolName: launch.as_ref().map_or(ptr::null(), |launch| launch.name.as_ptr()),
-        correlationData: &mut kept,
+        correlationData: &mut correlation_data,
         correlationId: CORRELATION.get(),
         ..Default::default()
     };
-    let tell = |site| {
+    let call_subscriber = |site| {
         let data = CUpti_CallbackData { callbackSite: site, ..data };
         if let Some(callback) =
             with(|cupti| cupti.subscriber.filter(|_| cupti.functions.contains(name)))
@@ -132,16 +133,17 @@ pub fn traced(
             unsafe { callback(ptr::null_mut(), domain, 0, (&raw const data).cast()) };
         }
     };
-    tell(CUpti_ApiCallbackSite::CUPTI_API_ENTER);
+    call_subscriber(CUpti_ApiCallbackSite::CUPTI_API_ENTER);
     // SAFETY: the pointer is to a local.
     unsafe { data.functionReturnValue.cast::<CUresult>().write(call()) };
     launch.filter(|_| result == CUresult::CUDA_SUCCESS).inspect(profiler::count);
-    tell(CUpti_ApiCallbackSite::CUPTI_API_EXIT);
+    call_subscriber(CUpti_ApiCallbackSite::CUPTI_API_EXIT);
     CORRELATION.set(outer);
     result
 }
 
-/// `describe` is given the start, the end, and the device, stream and correlation.
+/// Wraps `work` so that it leaves an activity record. `describe` gets the start, the end, and the
+/// device, stream and correlation IDs.
 fn timed(
     kind: Kind,
     stream: CUstream,
@@ -151,19 +153,19 @@ fn timed(
     let clock = (LAST_CORRELATION.load(SeqCst) > 0)
         .then(|| with(|cupti| cupti.clock.filter(|_| cupti.kinds.contains(&kind.0))));
     let Some(clock) = clock.flatten() else { return work };
-    let place =
+    let ids =
         [context_stack::current_device().unwrap_or(0) as u32, stream as u32, CORRELATION.get()];
     Arc::new(move || {
-        // SAFETY: the clock takes nothing.
+        // SAFETY: the callback takes no arguments.
         let [start, end] = unsafe { [clock(), (work(), clock()).1] };
-        with(|cupti| cupti.finished.push(describe(start, end, place)));
+        with(|cupti| cupti.finished.push(describe(start, end, ids)));
     })
 }
 
-pub fn copy([to, from]: [Side; 2], len: usize, stream: CUstream, work: Work) -> Work {
+pub fn copy([to, from]: [MemoryKind; 2], len: usize, stream: CUstream, work: Work) -> Work {
     let kind = Kind::CUPTI_ACTIVITY_KIND_MEMCPY;
-    let copyKind =
-        [[9, 2], [1, 8]][usize::from(to == Side::Device)][usize::from(from == Side::Device)];
+    let copyKind = [[9, 2], [1, 8]][usize::from(to == MemoryKind::Device)]
+        [usize::from(from == MemoryKind::Device)];
     timed(kind, stream, work, move |start, end, [deviceId, streamId, correlationId]| Record {
         copy: CUpti_ActivityMemcpy6 {
             kind,

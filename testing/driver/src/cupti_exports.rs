@@ -10,13 +10,14 @@ use busway_cuda::cupti::{CUpti_ActivityKind as Kind, *};
 
 use crate::{
     cupti::{LAST_CORRELATION, Record, with},
-    lookup,
+    proc_address,
     settings::setting,
 };
 
 fn function_name(id: u32) -> Option<&'static CStr> {
-    static NAMES: LazyLock<Vec<CString>> =
-        LazyLock::new(|| lookup::all().map(|export| CString::new(export.0).unwrap()).collect());
+    static NAMES: LazyLock<Vec<CString>> = LazyLock::new(|| {
+        proc_address::all().map(|export| CString::new(export.0).unwrap()).collect()
+    });
     NAMES.get(id as usize - 1).map(CString::as_c_str)
 }
 
@@ -50,7 +51,7 @@ cupti_exports! {
     }
     fn cuptiEnableCallback(enable: u32, _subscriber: usize, domain: CUpti_CallbackDomain, id: u32) {
         let is_driver = domain == CUpti_CallbackDomain::CUPTI_CB_DOMAIN_DRIVER_API;
-        // As a CUPTI does with a function that is newer than the driver.
+        // The real CUPTI refuses a function that is newer than the driver in this way.
         if is_driver && function_name(id) == Some(c"cuMemcpyBatchAsync_v2") {
             return CUptiResult::CUPTI_ERROR_INVALID_PARAMETER;
         }
@@ -61,18 +62,18 @@ cupti_exports! {
     fn cuptiActivityEnable(kind: Kind) { with(|cupti| cupti.kinds.insert(kind.0)) }
     fn cuptiActivityDisable(kind: Kind) { with(|cupti| cupti.kinds.remove(&kind.0)) }
     fn cuptiActivityRegisterTimestampCallback(clock: CUpti_TimestampCallbackFunc) { with(|cupti| cupti.clock = clock) }
-    fn cuptiActivityRegisterCallbacks(lend: CUpti_BuffersCallbackRequestFunc, receive: CUpti_BuffersCallbackCompleteFunc) {
-        with(|cupti| cupti.buffers = (lend, receive))
+    fn cuptiActivityRegisterCallbacks(buffer_requested: CUpti_BuffersCallbackRequestFunc, buffer_completed: CUpti_BuffersCallbackCompleteFunc) {
+        with(|cupti| cupti.buffers = (buffer_requested, buffer_completed))
     }
     fn cuptiActivityFlushAll(_flags: u32) {
-        let (records, (lend, receive)) = with(|cupti| (mem::take(&mut cupti.finished), cupti.buffers));
+        let (records, (buffer_requested, buffer_completed)) = with(|cupti| (mem::take(&mut cupti.finished), cupti.buffers));
         let mut rest = &records[..];
         while !rest.is_empty() {
             let (mut buffer, mut size) = (ptr::null_mut(), 0);
-            lend.unwrap()(&mut buffer, &mut size, &mut 0);
+            buffer_requested.unwrap()(&mut buffer, &mut size, &mut 0);
             let batch = rest.split_off(..rest.len().min(size / size_of::<Record>())).unwrap();
             ptr::copy(batch.as_ptr(), buffer.cast(), batch.len());
-            receive.unwrap()(ptr::null_mut(), 0, buffer, size, size_of_val(batch));
+            buffer_completed.unwrap()(ptr::null_mut(), 0, buffer, size, size_of_val(batch));
         }
     }
     fn cuptiActivityGetNextRecord(buffer: *mut u8, used: usize, record: *mut *mut u8) {

@@ -2,15 +2,15 @@
 
 use busway_cuda::sys::CUresult;
 
-use crate::{abi::Outcome, faults, process};
+use crate::{abi::CuResult, faults, process};
 
-/// Exports driver functions, and lists them in `EXPORTS`. Each body gives an [`Outcome`].
+/// Exports driver functions, and lists them in `EXPORTS`. Each body returns a `CuResult`.
 macro_rules! exports {
     ($(fn $name:ident($($argument:ident: $type:ty),* $(,)?) $body:block)*) => {
         $(
             #[unsafe(no_mangle)]
             pub unsafe extern "C" fn $name($($argument: $type),*) -> CUresult {
-                let arguments: &[(u64, usize)] = &[$(crate::cupti::word_of(&$argument)),*];
+                let arguments: &[(u64, usize)] = &[$(crate::cupti::raw_argument(&$argument)),*];
                 crate::cupti::traced(concat!(stringify!($name), "\0"), arguments, || {
                     // SAFETY: the caller keeps the driver API's contract for each pointer.
                     #[allow(unused_unsafe)]
@@ -24,8 +24,8 @@ macro_rules! exports {
 }
 
 /// Runs a function's body, unless the driver is not initialised or a test has asked for a failure.
-pub fn run_checked(function: &str, body: impl FnOnce() -> Outcome) -> CUresult {
-    let outcome =
+pub fn run_checked(function: &str, body: impl FnOnce() -> CuResult) -> CUresult {
+    let result =
         process::check_alive(function).and_then(|()| faults::check(function)).and_then(|()| body());
-    outcome.err().unwrap_or(CUresult::CUDA_SUCCESS)
+    result.err().unwrap_or(CUresult::CUDA_SUCCESS)
 }

@@ -1,4 +1,4 @@
-//! Controls that only this driver has.
+//! Fault injection: functions that only the mock driver exports.
 
 use std::{
     ffi::{CStr, c_char},
@@ -10,7 +10,7 @@ use std::{
 
 use busway_cuda::sys::CUresult;
 
-use crate::{abi::Outcome, state::state, timeline::sleep_while};
+use crate::{abi::CuResult, state::state, stream_thread::sleep_while};
 
 struct Failure {
     prefix: String,
@@ -27,7 +27,7 @@ static HELD_DMAS: AtomicUsize = AtomicUsize::new(0);
 /// These only restore a thread's state, and cannot fail after the call that changed it.
 const INFALLIBLE: [&str; 2] = ["cuCtxPopCurrent_v2", "cuThreadExchangeStreamCaptureMode"];
 
-pub(crate) fn check(function: &str) -> Outcome {
+pub(crate) fn check(function: &str) -> CuResult {
     let mut failure = FAILURE.lock().unwrap();
     if failure.times == 0
         || !function.starts_with(&failure.prefix)
@@ -66,7 +66,8 @@ pub extern "C" fn testDriverCorruptNextDma() {
     CORRUPT_NEXT_DMA.store(true, SeqCst);
 }
 
-/// A real DMA works on pinned pages that the program has unmapped. Here they can only go just after it.
+/// Makes a range inaccessible directly after the next DMA. A real DMA still works on pinned pages
+/// that the program has unmapped, but the mock's would fault.
 #[unsafe(no_mangle)]
 pub extern "C" fn testDriverUnmapAfterNextDma(start: usize, len: usize) {
     *UNMAP_AFTER_DMA.lock().unwrap() = Some([start, len]);
@@ -74,7 +75,7 @@ pub extern "C" fn testDriverUnmapAfterNextDma(start: usize, len: usize) {
 
 pub(crate) fn after_dma() {
     if let Some([start, len]) = UNMAP_AFTER_DMA.lock().unwrap().take() {
-        // SAFETY: the program has given the range up.
+        // SAFETY: the program no longer uses the range.
         unsafe { libc::mprotect(start as _, len, libc::PROT_NONE) };
     }
 }

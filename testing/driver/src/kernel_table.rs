@@ -2,7 +2,7 @@
 
 use std::ffi::CStr;
 
-/// Each kernel's name, and how many arguments it takes.
+/// Each kernel's name and its number of 64-bit arguments, which is zero if it takes one struct.
 pub const KERNELS: [(&CStr, usize); 7] = [
     (c"fill", 3),
     (c"check", 4),

@@ -1,4 +1,4 @@
-//! busway's kernels, run on the stream's thread.
+//! Host implementations of busway's kernels, which run on the stream's thread.
 
 use std::{
     ffi::{CStr, c_char, c_uint},
@@ -9,22 +9,22 @@ use std::{
 use busway_cuda::{kernels::pattern, segments::Table, sys::*, unpack::Chunk};
 
 use crate::{
-    abi::{INVALID_VALUE, Outcome, give},
+    abi::{CuResult, INVALID_VALUE, write_out},
     allocation::DEVICE_BIT,
     context_stack,
-    copies::move_bytes,
+    copies::copy_bytes,
     kernel_table::KERNELS,
     state::state,
+    stream_thread::Work,
     streams,
-    timeline::Work,
 };
 
 fn on_host<T>(address: u64) -> *mut T {
     (address & !DEVICE_BIT) as *mut T
 }
 
-/// A kernel faults on pageable memory, and on another GPU's without peer access.
-fn assert_reachable(context: usize, address: u64, len: u64) {
+/// A real kernel faults on pageable memory, and on another GPU's memory without peer access.
+fn assert_accessible(context: usize, address: u64, len: u64) {
     let state = state();
     let allocation = state.allocation_at(address).expect("a kernel touched pageable memory");
     let is_ours = allocation.context == context
@@ -36,7 +36,7 @@ unsafe fn run(context: usize, kernel: usize, arguments: &[u64]) {
     // SAFETY: each range is checked against the allocations first.
     unsafe {
         let words = |address, count: u64| {
-            assert_reachable(context, address, 4 * count);
+            assert_accessible(context, address, 4 * count);
             slice::from_raw_parts_mut(on_host::<u32>(address), count as usize)
                 .iter_mut()
                 .enumerate()
@@ -53,11 +53,11 @@ unsafe fn run(context: usize, kernel: usize, arguments: &[u64]) {
             (2, &[to, from, count]) => {
                 [to, from]
                     .into_iter()
-                    .for_each(|address| assert_reachable(context, address, 4 * count));
-                move_bytes(to, from, 4 * count as usize);
+                    .for_each(|address| assert_accessible(context, address, 4 * count));
+                copy_bytes(to, from, 4 * count as usize);
             }
             (3, &[start, steps, _, end]) => {
-                assert_reachable(context, start, 8);
+                assert_accessible(context, start, 8);
                 on_host::<u64>(end)
                     .write((0..steps).fold(start, |address, _| on_host::<u64>(address).read()));
             }
@@ -70,12 +70,12 @@ unsafe fn run(context: usize, kernel: usize, arguments: &[u64]) {
     }
 }
 
-unsafe fn find(out: *mut usize, image: *const c_char, name: *const c_char) -> Outcome {
+unsafe fn find(out: *mut usize, image: *const c_char, name: *const c_char) -> CuResult {
     // SAFETY: the caller passes two C strings and a place for the result.
     unsafe {
         let (image, name) = (CStr::from_ptr(image).to_string_lossy(), CStr::from_ptr(name));
         let is_compiled = image.contains(&format!(".entry {}(", name.to_string_lossy()));
-        give(
+        write_out(
             out,
             KERNELS
                 .iter()
@@ -89,9 +89,9 @@ fn move_segments(context: usize, table: &Table, blocks: usize) {
     crate::faults::wait_while_held();
     for segment in &table.segments[..blocks] {
         let sides = [table.host + u64::from(segment.offset), segment.device];
-        sides.iter().for_each(|&address| assert_reachable(context, address, segment.len.into()));
+        sides.iter().for_each(|&address| assert_accessible(context, address, segment.len.into()));
         let to = table.is_upload as usize;
-        move_bytes(sides[to], sides[1 - to], segment.len as usize);
+        copy_bytes(sides[to], sides[1 - to], segment.len as usize);
     }
 }
 
@@ -99,8 +99,8 @@ fn unpack(context: usize, chunk: Chunk, blocks: c_uint) {
     unsafe extern "C" {
         fn run_unpack(chunk: &Chunk, blocks: c_uint);
     }
-    assert_reachable(context, chunk.packed, 4 * u64::from(blocks));
-    assert_reachable(context, chunk.to, chunk.len.into());
+    assert_accessible(context, chunk.packed, 4 * u64::from(blocks));
+    assert_accessible(context, chunk.to, chunk.len.into());
     let [packed, to] = [chunk.packed, chunk.to].map(|address| address & !DEVICE_BIT);
     // SAFETY: the kernel's launcher vouches for the chunk.
     unsafe { run_unpack(&Chunk { packed, to, ..chunk }, blocks) }
@@ -110,9 +110,9 @@ exports! {
     fn cuLibraryLoadData(
         out: *mut *const c_char, image: *const c_char, _jit: usize, _jit_values: usize, _jit_count: c_uint,
         _options: usize, _values: usize, _count: c_uint,
-    ) { give(out, image) }
+    ) { write_out(out, image) }
     fn cuLibraryGetKernel(out: *mut usize, image: *const c_char, name: *const c_char) { find(out, image, name) }
-    fn cuModuleLoadData(out: *mut *const c_char, image: *const c_char) { give(out, image) }
+    fn cuModuleLoadData(out: *mut *const c_char, image: *const c_char) { write_out(out, image) }
     fn cuModuleUnload(_image: *const c_char) { Ok(()) }
     fn cuModuleGetFunction(out: *mut usize, image: *const c_char, name: *const c_char) { find(out, image, name) }
     fn cuLaunchKernel(

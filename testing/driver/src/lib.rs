@@ -1,10 +1,10 @@
-//! A stand-in for `libcuda.so.1`, NVML, CUPTI and cuBLAS, for tests on machines with no GPU. It is never shipped, and its
-//! speed means nothing.
+//! A mock of `libcuda.so.1`, NVML, CUPTI and cuBLAS, for tests on machines with no GPU. It is never
+//! shipped, and its timings are meaningless.
 //!
-//! Streams are real threads that pause at random, so a missing wait corrupts data. Where it blocks
-//! and what it refuses follow version 580 of the real driver; the conformance programs run on both.
-//! [`faults`] has the controls for a running program. These variables set the scene, each with
-//! `TEST_DRIVER_` in front:
+//! Each stream is a real thread that pauses at random, so a missing wait corrupts data. The calls
+//! that block and the calls that fail follow version 580 of the real driver, and the conformance
+//! programs run on both. [`faults`] injects faults into a running program. These environment
+//! variables, each with the prefix `TEST_DRIVER_`, configure the mock:
 //!
 //! - `GPUS`: how many (default 1). `INTEGRATED`: they share the host's memory.
 //! - `PIN_LIMIT`: the most bytes that one call may pin. `DEVICE_LIMIT`: all device memory.
@@ -30,14 +30,14 @@ mod cupti_exports;
 pub mod faults;
 mod kernel_table;
 mod kernels;
-mod lookup;
 mod memory;
 mod nvml;
+mod proc_address;
 mod process;
 mod profiler;
 mod settings;
 mod state;
 mod stream_state;
+mod stream_thread;
 mod streams;
-mod timeline;
 mod waiting_kernel;

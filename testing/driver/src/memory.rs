@@ -1,4 +1,4 @@
-//! Allocations, and what the driver tells about an address.
+//! The functions for allocations and pointer attributes.
 
 use std::{
     ffi::{c_uint, c_void},
@@ -8,7 +8,7 @@ use std::{
 use busway_cuda::sys::*;
 
 use crate::{
-    abi::{INVALID_VALUE, Outcome, give},
+    abi::{CuResult, INVALID_VALUE, write_out},
     allocation::{Allocation, DEVICE_BIT, DEVICE_MEMORY, Kind},
     context_stack,
     settings::setting,
@@ -18,7 +18,7 @@ use crate::{
 
 const READ_WRITE: u32 = CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE.0;
 
-fn map(len: usize) -> Outcome<u64> {
+fn map(len: usize) -> CuResult<u64> {
     let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
     // SAFETY: a new mapping aliases nothing, and the advice only spares the tests page faults.
     let address = unsafe {
@@ -34,7 +34,7 @@ fn map(len: usize) -> Outcome<u64> {
     }
 }
 
-fn add(start: u64, len: usize, kind: Kind) -> Outcome<u64> {
+fn add(start: u64, len: usize, kind: Kind) -> CuResult<u64> {
     streams::check_no_global_capture()?;
     let (context, device) = (context_stack::current()?, context_stack::current_device()?);
     let mut state = state();
@@ -61,14 +61,14 @@ pub extern "C" fn device_bytes() -> usize {
         .sum()
 }
 
-fn check_pinnable(len: usize) -> Outcome {
+fn check_pinnable(len: usize) -> CuResult {
     if setting("PIN_LIMIT").is_some_and(|limit| len > limit) {
         return Err(CUresult::CUDA_ERROR_OUT_OF_MEMORY);
     }
     Ok(())
 }
 
-fn allocate(len: usize, kind: Kind) -> Outcome<u64> {
+fn allocate(len: usize, kind: Kind) -> CuResult<u64> {
     if kind == Kind::Pinned {
         check_pinnable(len)?;
     }
@@ -81,12 +81,12 @@ fn allocate(len: usize, kind: Kind) -> Outcome<u64> {
 }
 
 /// Waits for the whole context first, as the real driver does.
-fn free(start: u64) -> Outcome {
+fn free(start: u64) -> CuResult {
     context_stack::synchronize(context_stack::current()?);
     state().allocations.remove(&start).map(drop).ok_or(INVALID_VALUE)
 }
 
-unsafe fn describe(address: u64, attribute: CUpointer_attribute, out: *mut c_void) -> Outcome {
+unsafe fn describe(address: u64, attribute: CUpointer_attribute, out: *mut c_void) -> CuResult {
     use CUpointer_attribute as Attribute;
     let state = state();
     let found = state.allocation_at(address);
@@ -96,16 +96,17 @@ unsafe fn describe(address: u64, attribute: CUpointer_attribute, out: *mut c_voi
     let reservation = reservation.filter(|(start, len)| address < start + *len as u64);
     let (start, len) =
         reservation.or(found.map(|found| (found.start, found.len))).unwrap_or_default();
-    // SAFETY: the caller passed a place of the attribute's type.
+    // SAFETY: the caller passed an output of the attribute's type.
     unsafe {
         match attribute {
-            Attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE => {
-                give(out.cast(), found.map_or(0u32, |found| if found.is_pinned() { 1 } else { 2 }))
-            }
+            Attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE => write_out(
+                out.cast(),
+                found.map_or(0u32, |found| if found.is_pinned() { 1 } else { 2 }),
+            ),
             Attribute::CU_POINTER_ATTRIBUTE_IS_MANAGED => {
-                give(out.cast(), u32::from(kind == Some(Kind::Managed)))
+                write_out(out.cast(), u32::from(kind == Some(Kind::Managed)))
             }
-            Attribute::CU_POINTER_ATTRIBUTE_ACCESS_FLAGS => give(
+            Attribute::CU_POINTER_ATTRIBUTE_ACCESS_FLAGS => write_out(
                 out.cast(),
                 kind.map_or(
                     0,
@@ -113,28 +114,28 @@ unsafe fn describe(address: u64, attribute: CUpointer_attribute, out: *mut c_voi
                 ),
             ),
             Attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL => {
-                give(out.cast(), found.map_or(-2, |found| found.device))
+                write_out(out.cast(), found.map_or(-2, |found| found.device))
             }
-            Attribute::CU_POINTER_ATTRIBUTE_RANGE_START_ADDR => give(out.cast(), start),
-            Attribute::CU_POINTER_ATTRIBUTE_RANGE_SIZE => give(out.cast(), len),
+            Attribute::CU_POINTER_ATTRIBUTE_RANGE_START_ADDR => write_out(out.cast(), start),
+            Attribute::CU_POINTER_ATTRIBUTE_RANGE_SIZE => write_out(out.cast(), len),
             _ => Err(CUresult::CUDA_ERROR_NOT_SUPPORTED),
         }
     }
 }
 
 exports! {
-    fn cuMemGetInfo_v2(free: *mut usize, total: *mut usize) { give(free, DEVICE_MEMORY).and(give(total, DEVICE_MEMORY)) }
-    fn cuMemAlloc_v2(out: *mut u64, len: usize) { give(out, allocate(len, Kind::Device)?) }
-    fn cuMemAllocAsync(out: *mut u64, len: usize, _stream: CUstream) { give(out, allocate(len, Kind::Device)?) }
-    fn cuMemAllocManaged(out: *mut u64, len: usize, _flags: c_uint) { give(out, allocate(len, Kind::Managed)?) }
-    fn cuMemHostAlloc(out: *mut u64, len: usize, _flags: c_uint) { give(out, allocate(len, Kind::Pinned)?) }
-    fn cuMemAllocHost_v2(out: *mut u64, len: usize) { give(out, allocate(len, Kind::Pinned)?) }
+    fn cuMemGetInfo_v2(free: *mut usize, total: *mut usize) { write_out(free, DEVICE_MEMORY).and(write_out(total, DEVICE_MEMORY)) }
+    fn cuMemAlloc_v2(out: *mut u64, len: usize) { write_out(out, allocate(len, Kind::Device)?) }
+    fn cuMemAllocAsync(out: *mut u64, len: usize, _stream: CUstream) { write_out(out, allocate(len, Kind::Device)?) }
+    fn cuMemAllocManaged(out: *mut u64, len: usize, _flags: c_uint) { write_out(out, allocate(len, Kind::Managed)?) }
+    fn cuMemHostAlloc(out: *mut u64, len: usize, _flags: c_uint) { write_out(out, allocate(len, Kind::Pinned)?) }
+    fn cuMemAllocHost_v2(out: *mut u64, len: usize) { write_out(out, allocate(len, Kind::Pinned)?) }
     fn cuMemHostRegister_v2(start: u64, len: usize, _flags: c_uint) {
         check_pinnable(len)?;
         add(start, len, Kind::Registered).map(drop)
     }
     fn cuMemPrefetchAsync(_start: u64, _len: usize, _to: CUdevice, stream: CUstream) { streams::enqueue(stream, None).map(drop) }
-    fn cuMemHostGetDevicePointer_v2(out: *mut u64, start: u64, _flags: c_uint) { give(out, start) }
+    fn cuMemHostGetDevicePointer_v2(out: *mut u64, start: u64, _flags: c_uint) { write_out(out, start) }
     fn cuMemFree_v2(start: u64) { free(start) }
     fn cuMemFreeHost(start: u64) { free(start) }
     fn cuMemHostUnregister(start: u64) { free(start) }
@@ -142,9 +143,9 @@ exports! {
     fn cuMemAddressReserve(out: *mut u64, len: usize, _alignment: usize, _hint: u64, _flags: u64) {
         let start = map(len)? | DEVICE_BIT;
         state().reservations.insert(start, len);
-        give(out, start)
+        write_out(out, start)
     }
-    fn cuMemCreate(out: *mut u64, _len: usize, _properties: *const CUmemAllocationProp, _flags: u64) { give(out, 1) }
+    fn cuMemCreate(out: *mut u64, _len: usize, _properties: *const CUmemAllocationProp, _flags: u64) { write_out(out, 1) }
     fn cuMemMap(start: u64, len: usize, _offset: usize, _handle: u64, _flags: u64) { add(start, len, Kind::Mapped(0)).map(drop) }
     fn cuMemSetAccess(start: u64, len: usize, access: *const CUmemAccessDesc, _count: usize) {
         for (_, mapping) in state().allocations.range_mut(start..start + len as u64) {
@@ -156,7 +157,7 @@ exports! {
     fn cuMemGetAddressRange_v2(start: *mut u64, len: *mut usize, address: u64) {
         let state = state();
         let found = state.allocation_at(address).ok_or(CUresult::CUDA_ERROR_NOT_FOUND)?;
-        give(start, found.start).and(give(len, found.len))
+        write_out(start, found.start).and(write_out(len, found.len))
     }
     fn cuPointerGetAttributes(count: c_uint, attributes: *const CUpointer_attribute, outs: *const *mut c_void, address: u64) {
         let (attributes, outs) = (slice::from_raw_parts(attributes, count as usize), slice::from_raw_parts(outs, count as usize));

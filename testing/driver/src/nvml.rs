@@ -28,10 +28,10 @@ pub unsafe extern "C" fn nvmlSystemGetDriverVersion(out: *mut c_char, _len: c_ui
 pub unsafe extern "C" fn nvmlDeviceGetHandleByUUID(uuid: *const c_char, out: &mut usize) -> c_uint {
     // SAFETY: the caller passes a C string.
     let uuid = unsafe { CStr::from_ptr(uuid) }.to_string_lossy();
-    let spelled = |gpu: usize| {
+    let uuid_of = |gpu: usize| {
         [4, 2, 2, 2, 6].map(|bytes| format!("{:02x}", 0xA0 + gpu).repeat(bytes)).join("-")
     };
-    let Some(gpu) = (0..16).find(|&gpu| uuid == format!("GPU-{}", spelled(gpu))) else {
+    let Some(gpu) = (0..16).find(|&gpu| uuid == format!("GPU-{}", uuid_of(gpu))) else {
         return NOT_FOUND;
     };
     *out = gpu + 1;
@@ -83,6 +83,6 @@ readings! {
     nvmlDeviceGetMaxPcieLinkWidth 16,
     nvmlDeviceGetCurrPcieLinkWidth 16,
     nvmlDeviceGetPcieReplayCounter 7,
-    // The first field of a struct.
+    // This writes only the struct's first field, the GPU's utilisation.
     nvmlDeviceGetUtilizationRates if setting("BUSY").is_some() { 95 } else { 0 },
 }

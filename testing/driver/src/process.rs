@@ -7,7 +7,7 @@ use std::{
 
 use busway_cuda::sys::CUresult;
 
-use crate::abi::Outcome;
+use crate::abi::CuResult;
 
 /// The ID of the process that called `cuInit`, or zero.
 static STARTED_IN: AtomicU32 = AtomicU32::new(0);
@@ -26,7 +26,7 @@ pub fn initialize() -> bool {
     is_first
 }
 
-pub fn check_alive(function: &str) -> Outcome {
+pub fn check_alive(function: &str) -> CuResult {
     let started_in = STARTED_IN.load(SeqCst);
     let needs_no_start = function.starts_with("cuGet") || (function == "cuInit" && started_in == 0);
     match () {

@@ -1,4 +1,4 @@
-//! Everything that the driver knows, behind one lock that is never held while waiting.
+//! The driver's state, behind one lock that is never held while waiting.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -12,7 +12,7 @@ use crate::{
     abi::Handle,
     allocation::Allocation,
     stream_state::{Event, Stream},
-    timeline::Work,
+    stream_thread::Work,
 };
 
 pub struct Context {

@@ -4,7 +4,7 @@ use std::thread::ThreadId;
 
 use crate::{
     abi::Handle,
-    timeline::{Done, Timeline, Work},
+    stream_thread::{Completion, StreamThread, Work},
 };
 
 #[derive(Clone, Copy, PartialEq)]
@@ -19,7 +19,7 @@ pub enum Kind {
 pub struct Stream {
     pub context: Handle,
     pub kind: Kind,
-    pub timeline: Timeline,
+    pub thread: StreamThread,
     pub capture: Option<Capture>,
 }
 
@@ -31,13 +31,13 @@ pub struct Capture {
 
 pub struct Event {
     pub context: Handle,
-    pub done: Done,
+    pub done: Completion,
     pub is_timed: bool,
 }
 
 impl Stream {
-    pub fn last(&self) -> Done {
-        self.timeline.last.clone()
+    pub fn last(&self) -> Completion {
+        self.thread.last.clone()
     }
 
     pub fn is_ordered_with(&self, other: &Self) -> bool {

@@ -1,4 +1,4 @@
-//! Streams, their implicit order, events and graph capture.
+//! The functions for streams, events and graph capture, with the legacy stream's implicit ordering.
 
 use std::{
     cell::Cell,
@@ -10,11 +10,11 @@ use std::{
 use busway_cuda::sys::*;
 
 use crate::{
-    abi::{Handle, Outcome, give},
+    abi::{CuResult, Handle, write_out},
     context_stack,
     state::{State, state},
     stream_state::{Capture, Event, Kind, Stream},
-    timeline::{Done, Timeline, Work, sleep_while},
+    stream_thread::{Completion, StreamThread, Work, sleep_while},
 };
 
 pub const LEGACY: CUstream = std::ptr::without_provenance_mut(1);
@@ -28,7 +28,7 @@ fn create(state: &mut State, context: Handle, kind: Kind) -> Handle {
     let handle = state.new_handle();
     state.streams.insert(
         handle,
-        Stream { context, kind, timeline: Timeline::new(handle as u64), capture: None },
+        Stream { context, kind, thread: StreamThread::new(handle as u64), capture: None },
     );
     handle
 }
@@ -36,8 +36,8 @@ fn create(state: &mut State, context: Handle, kind: Kind) -> Handle {
 /// Runs `action` on the stream, which is made on first use if it is a default one.
 fn with_stream<T>(
     stream: CUstream,
-    action: impl FnOnce(&mut State, Handle) -> Outcome<T>,
-) -> Outcome<T> {
+    action: impl FnOnce(&mut State, Handle) -> CuResult<T>,
+) -> CuResult<T> {
     let context = context_stack::current()?;
     let mut state = state();
     let handle = if stream <= PER_THREAD {
@@ -73,7 +73,7 @@ fn invalidate_captures(state: &mut State, applies: impl Fn(&Capture) -> bool) ->
 }
 
 /// For calls that are forbidden while any thread captures in global mode.
-pub fn check_no_global_capture() -> Outcome {
+pub fn check_no_global_capture() -> CuResult {
     let is_relaxed = CAPTURE_MODE.get() == CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
     if !is_relaxed && invalidate_captures(&mut state(), |capture| capture.is_global) {
         return Err(CUresult::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
@@ -81,8 +81,8 @@ pub fn check_no_global_capture() -> Outcome {
     Ok(())
 }
 
-/// Queues the work, or with `None` only a mark, which on an idle stream is done at once.
-pub fn enqueue(stream: CUstream, work: Option<Work>) -> Outcome<Done> {
+/// Queues the work. `None` queues only a marker, which completes immediately on an idle stream.
+pub fn enqueue(stream: CUstream, work: Option<Work>) -> CuResult<Completion> {
     with_stream(stream, |state, handle| {
         if breaks_a_capture(state, handle) {
             invalidate_captures(state, |_| true);
@@ -99,20 +99,21 @@ pub fn enqueue(stream: CUstream, work: Option<Work>) -> Outcome<Done> {
         Ok(match (&mut this.capture, work) {
             (Some(capture), work) => {
                 capture.work.extend(work);
-                Done::already()
+                Completion::completed()
             }
-            (None, None) if after.iter().all(Done::is_set) => this.last(),
-            (None, work) => this.timeline.push(after, work.unwrap_or_else(|| Arc::new(|| ()))),
+            (None, None) if after.iter().all(Completion::is_set) => this.last(),
+            (None, work) => this.thread.push(after, work.unwrap_or_else(|| Arc::new(|| ()))),
         })
     })
 }
 
-pub fn is_capturing(stream: CUstream) -> Outcome<bool> {
+pub fn is_capturing(stream: CUstream) -> CuResult<bool> {
     with_stream(stream, |state, handle| Ok(state.streams[&handle].capture.is_some()))
 }
 
-/// As on the real driver, only the legacy stream's answer covers other streams.
-fn pending(stream: CUstream) -> Outcome<Done> {
+/// Returns the completion of the stream's work. As on the real driver, it includes other streams'
+/// work only for the legacy stream.
+fn pending(stream: CUstream) -> CuResult<Completion> {
     if stream <= LEGACY {
         enqueue(stream, None)
     } else {
@@ -120,8 +121,8 @@ fn pending(stream: CUstream) -> Outcome<Done> {
     }
 }
 
-/// As [`pending`], for the calls that ruin a capture.
-fn queried(stream: CUstream) -> Outcome<Done> {
+/// Like [`pending`], for the calls that invalidate a graph capture.
+fn pending_checked(stream: CUstream) -> CuResult<Completion> {
     check_no_global_capture()?;
     with_stream(stream, |state, handle| {
         match &mut state.streams.get_mut(&handle).unwrap().capture {
@@ -135,44 +136,44 @@ fn queried(stream: CUstream) -> Outcome<Done> {
     pending(stream)
 }
 
-fn recorded(event: CUevent) -> Outcome<Done> {
+fn recorded(event: CUevent) -> CuResult<Completion> {
     check_no_global_capture()?;
     Ok(state().events.get(&(event as Handle)).expect("use of a destroyed event").done.clone())
 }
 
-fn query(done: Done) -> Outcome {
+fn query(done: Completion) -> CuResult {
     if done.is_set() { Ok(()) } else { Err(CUresult::CUDA_ERROR_NOT_READY) }
 }
 
-unsafe fn give_stream(out: *mut CUstream, kind: Kind) -> Outcome {
+unsafe fn write_new_stream(out: *mut CUstream, kind: Kind) -> CuResult {
     let context = context_stack::current()?;
-    // SAFETY: passed on from the caller.
-    unsafe { give(out, create(&mut state(), context, kind) as CUstream) }
+    // SAFETY: the caller upholds this function's safety contract.
+    unsafe { write_out(out, create(&mut state(), context, kind) as CUstream) }
 }
 
 exports! {
     fn cuStreamCreate(out: *mut CUstream, flags: c_uint) {
-        give_stream(out, if flags == 0 { Kind::Blocking } else { Kind::NonBlocking })
+        write_new_stream(out, if flags == 0 { Kind::Blocking } else { Kind::NonBlocking })
     }
     fn cuGreenCtxStreamCreate(out: *mut CUstream, green: CUgreenCtx, _flags: c_uint, _priority: i32) {
-        give_stream(out, Kind::Green(green as Handle))
+        write_new_stream(out, Kind::Green(green as Handle))
     }
     fn cuStreamDestroy_v2(stream: CUstream) {
         state().streams.remove(&(stream as Handle)).expect("use of a destroyed stream");
         Ok(())
     }
-    fn cuStreamSynchronize(stream: CUstream) { queried(stream).map(|done| done.wait()) }
+    fn cuStreamSynchronize(stream: CUstream) { pending_checked(stream).map(|done| done.wait()) }
     fn cuStreamWaitEvent(stream: CUstream, event: CUevent, _flags: c_uint) {
         let done = recorded(event)?;
         enqueue(stream, Some(Arc::new(move || done.wait()))).map(drop)
     }
-    fn cuStreamQuery(stream: CUstream) { query(queried(stream)?) }
+    fn cuStreamQuery(stream: CUstream) { query(pending_checked(stream)?) }
     fn cuStreamGetCtx(stream: CUstream, out: *mut CUcontext) {
-        with_stream(stream, |state, handle| give(out, state.streams[&handle].context as CUcontext))
+        with_stream(stream, |state, handle| write_out(out, state.streams[&handle].context as CUcontext))
     }
     fn cuStreamGetGreenCtx(stream: CUstream, out: *mut CUgreenCtx) {
         with_stream(stream, |state, handle| {
-            give(out, if let Kind::Green(green) = state.streams[&handle].kind { green } else { 0 } as CUgreenCtx)
+            write_out(out, if let Kind::Green(green) = state.streams[&handle].kind { green } else { 0 } as CUgreenCtx)
         })
     }
     fn cuLaunchHostFunc(stream: CUstream, function: CUhostFn, data: *mut c_void) {
@@ -187,8 +188,8 @@ exports! {
         let context = context_stack::current()?;
         let mut state = state();
         let handle = state.new_handle();
-        state.events.insert(handle, Event { context, done: Done::already(), is_timed: flags & CUevent_flags::CU_EVENT_DISABLE_TIMING.0 == 0 });
-        give(out, handle as CUevent)
+        state.events.insert(handle, Event { context, done: Completion::completed(), is_timed: flags & CUevent_flags::CU_EVENT_DISABLE_TIMING.0 == 0 });
+        write_out(out, handle as CUevent)
     }
     fn cuEventDestroy_v2(event: CUevent) {
         state().events.remove(&(event as Handle)).expect("use of a destroyed event");
@@ -202,17 +203,17 @@ exports! {
     }
     fn cuEventElapsedTime(out: *mut f32, start: CUevent, end: CUevent) {
         let (start, end) = recorded(start)?.time().zip(recorded(end)?.time()).ok_or(CUresult::CUDA_ERROR_NOT_READY)?;
-        give(out, (end - start).as_secs_f32() * 1e3)
+        write_out(out, (end - start).as_secs_f32() * 1e3)
     }
     fn cuEventQuery(event: CUevent) { query(recorded(event)?) }
     fn cuEventSynchronize(event: CUevent) { recorded(event).map(|done| done.wait()) }
 
-    fn cuThreadExchangeStreamCaptureMode(mode: *mut CUstreamCaptureMode) { give(mode, CAPTURE_MODE.replace(*mode)) }
+    fn cuThreadExchangeStreamCaptureMode(mode: *mut CUstreamCaptureMode) { write_out(mode, CAPTURE_MODE.replace(*mode)) }
     fn cuStreamIsCapturing(stream: CUstream, out: *mut CUstreamCaptureStatus) {
         if with_stream(stream, |state, handle| Ok(breaks_a_capture(state, handle)))? {
             return Err(CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT);
         }
-        give(out, CUstreamCaptureStatus_enum(is_capturing(stream)?.into()))
+        write_out(out, CUstreamCaptureStatus_enum(is_capturing(stream)?.into()))
     }
     fn cuStreamBeginCapture_v2(stream: CUstream, mode: CUstreamCaptureMode) {
         let is_global = mode == CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL;
@@ -226,10 +227,10 @@ exports! {
             let capture = state.streams.get_mut(&handle).unwrap().capture.take().filter(|capture| capture.is_valid);
             let graph = state.new_handle();
             state.graphs.insert(graph, capture.ok_or(CUresult::CUDA_ERROR_STREAM_CAPTURE_INVALIDATED)?.work);
-            give(out, graph as CUgraph)
+            write_out(out, graph as CUgraph)
         })
     }
-    fn cuGraphInstantiateWithFlags(out: *mut CUgraphExec, graph: CUgraph, _flags: u64) { give(out, graph.cast()) }
+    fn cuGraphInstantiateWithFlags(out: *mut CUgraphExec, graph: CUgraph, _flags: u64) { write_out(out, graph.cast()) }
     fn cuGraphLaunch(graph: CUgraphExec, stream: CUstream) {
         let work = state().graphs[&(graph as Handle)].clone();
         work.into_iter().try_for_each(|work| enqueue(stream, Some(work)).map(drop))

@@ -1,4 +1,4 @@
-// Runs the real source of the unpacking kernel, a block and a thread at a time.
+// Runs the real source of the decompression kernel on the host, one block and one thread at a time.
 
 #include <stddef.h>
 
@@ -7,7 +7,7 @@ static _Thread_local unsigned phase;
 
 #define KERNEL static
 #define INLINE static inline
-// In another order in each phase, so that a missing barrier shows.
+// Threads run in a different order in each phase, so that a missing barrier causes wrong results.
 #define EACH_THREAD \
     for (unsigned left = THREADS, step = 2 * phase++ + 1, thread = phase % THREADS; left--; thread = (thread + step) % THREADS)
 #define __shared__

@@ -1,4 +1,5 @@
-//! A kernel of any name that runs until the host lets it go, as a collective waits for its peers.
+//! A kernel with any name that runs until the host releases it, as a collective waits for its
+//! peers.
 
 use std::{
     ffi::{CStr, c_char},
@@ -7,7 +8,7 @@ use std::{
 
 use busway_cuda::sys::{CUresult, CUstream};
 
-use crate::{cupti, streams, timeline::sleep_while};
+use crate::{cupti, stream_thread::sleep_while, streams};
 
 #[repr(C)]
 pub struct Config {
@@ -16,7 +17,8 @@ pub struct Config {
 }
 
 exports! {
-    // The function is its static name, and its argument a word in pinned memory that is zero until then.
+    // The function handle is the kernel's static name. Its argument points to a word in pinned
+    // memory, and the kernel runs while that word is zero.
     fn cuLaunchKernelEx(config: &Config, name: *const c_char, arguments: *const *const usize, _extra: usize) {
         let flag = arguments.read().read();
         let work = Arc::new(move || sleep_while(|| (flag as *const u32).read_volatile() == 0));

@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_char, c_int};
 
 use busway_cuda::sys::CUresult;
 
-use crate::{abi::give, contexts, copies, kernels, memory, streams};
+use crate::{abi::write_out, contexts, copies, kernels, memory, streams};
 
 const PER_THREAD_DEFAULT_STREAM: u64 = 2;
 
@@ -24,26 +24,26 @@ pub fn all() -> impl Iterator<Item = &'static (&'static str, *const ())> {
 }
 
 fn find(name: &str, version: c_int, flags: u64) -> *const () {
-    let second_since = match name {
+    let v2_since = match name {
         "cuMemcpyBatchAsync" => 13000,
         "cuGetProcAddress" => 12000,
         _ => 3020,
     };
-    let versions: &[&str] = if version >= second_since { &["_v2", ""] } else { &[""] };
-    let twins: &[&str] =
+    let versions: &[&str] = if version >= v2_since { &["_v2", ""] } else { &[""] };
+    let suffixes: &[&str] =
         if flags == PER_THREAD_DEFAULT_STREAM { &["_ptds", "_ptsz", ""] } else { &[""] };
     let mut candidates = versions
         .iter()
-        .flat_map(|version| twins.iter().map(move |twin| format!("{name}{version}{twin}")));
+        .flat_map(|version| suffixes.iter().map(move |suffix| format!("{name}{version}{suffix}")));
     let found = candidates.find_map(|candidate| all().find(|export| export.0 == candidate));
     found.map_or(std::ptr::null(), |export| export.1)
 }
 
 exports! {
     fn cuGetProcAddress(name: *const c_char, out: *mut *const (), version: c_int, flags: u64) {
-        give(out, find(&CStr::from_ptr(name).to_string_lossy(), version, flags))
+        write_out(out, find(&CStr::from_ptr(name).to_string_lossy(), version, flags))
     }
     fn cuGetProcAddress_v2(name: *const c_char, out: *mut *const (), version: c_int, flags: u64, _status: usize) {
-        give(out, find(&CStr::from_ptr(name).to_string_lossy(), version, flags))
+        write_out(out, find(&CStr::from_ptr(name).to_string_lossy(), version, flags))
     }
 }

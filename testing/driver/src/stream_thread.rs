@@ -1,4 +1,4 @@
-//! The thread behind a stream.
+//! The thread that runs a stream's work in order.
 
 use std::{
     mem, ptr,
@@ -9,12 +9,12 @@ use std::{
 
 pub type Work = Arc<dyn Fn() + Send + Sync>;
 
-/// Set when a piece of work has run.
+/// The time at which a piece of work finished, once it has.
 #[derive(Clone)]
-pub struct Done(Arc<OnceLock<Instant>>);
+pub struct Completion(Arc<OnceLock<Instant>>);
 
-impl Done {
-    pub fn already() -> Self {
+impl Completion {
+    pub fn completed() -> Self {
         Self(Arc::new(OnceLock::from(Instant::now())))
     }
 
@@ -31,14 +31,14 @@ impl Done {
     }
 }
 
-pub struct Timeline {
-    queue: mpsc::Sender<(Vec<Done>, Work, Done)>,
-    pub last: Done,
+pub struct StreamThread {
+    queue: mpsc::Sender<(Vec<Completion>, Work, Completion)>,
+    pub last: Completion,
 }
 
-impl Timeline {
+impl StreamThread {
     pub fn new(seed: u64) -> Self {
-        let (queue, items) = mpsc::channel::<(Vec<Done>, Work, Done)>();
+        let (queue, items) = mpsc::channel::<(Vec<Completion>, Work, Completion)>();
         thread::spawn(move || {
             // SAFETY: the set is a local.
             unsafe {
@@ -49,8 +49,9 @@ impl Timeline {
             }
             let mut random = fastrand::Rng::with_seed(seed);
             for (after, work, done) in items {
-                after.iter().for_each(Done::wait);
-                // Now and then long enough for the host to get a whole ring ahead.
+                after.iter().for_each(Completion::wait);
+                // An occasional pause is long enough for the host to fill busway's whole staging
+                // buffer.
                 match random.u8(..64) {
                     0 => thread::sleep(Duration::from_millis(8)),
                     1..16 => thread::sleep(Duration::from_micros(random.u64(..300))),
@@ -60,11 +61,11 @@ impl Timeline {
                 done.0.get_or_init(Instant::now);
             }
         });
-        Self { queue, last: Done::already() }
+        Self { queue, last: Completion::completed() }
     }
 
-    pub fn push(&mut self, after: Vec<Done>, work: Work) -> Done {
-        self.last = Done(Arc::default());
+    pub fn push(&mut self, after: Vec<Completion>, work: Work) -> Completion {
+        self.last = Completion(Arc::default());
         self.queue.send((after, work, self.last.clone())).unwrap();
         self.last.clone()
     }
