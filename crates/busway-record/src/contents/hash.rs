@@ -5,7 +5,7 @@ use std::{
     num::NonZeroU64,
     sync::{
         LazyLock, OnceLock,
-        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed},
     },
     time::Duration,
 };
@@ -55,20 +55,27 @@ impl Region {
 
     /// Returns `None` if any part of the region cannot be read.
     pub fn hash(&self) -> Option<NonZeroU64> {
-        let (sum, has_failed) = (AtomicU64::new(0), AtomicBool::new(false));
-        let add_piece = |index| {
-            if !has_failed.load(Relaxed) {
+        let pieces = self.len().div_ceil(PIECE_SIZE);
+        let (next, sum, has_failed) =
+            (AtomicUsize::new(0), AtomicU64::new(0), AtomicBool::new(false));
+        // Each task takes pieces until none is left. With one task for each piece, a worker that is
+        // preempted would stall the others once the pool's queue had filled behind its task.
+        let hash_pieces = |_task| {
+            while let index = next.fetch_add(1, Relaxed)
+                && index < pieces
+                && !has_failed.load(Relaxed)
+            {
                 match self.hash_piece(index) {
                     Some(hash) => _ = sum.fetch_add(hash, Relaxed),
                     None => has_failed.store(true, Relaxed),
                 }
             }
         };
-        let pieces = self.len().div_ceil(PIECE_SIZE);
-        // The pool passes a worker's panic on to this thread, once no piece is running.
+        // The pool passes a worker's panic on to this thread, once no task is running.
         hook_guard(|| match WORKERS.get().filter(|_| pieces >= MIN_PARALLEL_PIECES) {
-            Some(workers) => workers.for_each(pieces, &add_piece),
-            None => (0..pieces).for_each(add_piece),
+            // The pool wakes one worker for every two tasks.
+            Some(workers) => workers.for_each(pieces.min(2 * workers.threads()), &hash_pieces),
+            None => hash_pieces(0),
         })?;
         let sum = (!has_failed.into_inner()).then_some(sum.into_inner())?;
         NonZeroU64::new(KEY.hash_one((sum, self.len())))
