@@ -137,6 +137,9 @@ impl Workers {
             while idle_since.elapsed() < self.spin {
                 if self.taken_queues().any(Queue::run_task) {
                     idle_since = Instant::now();
+                } else if self.spin > SPIN {
+                    // A long spin must leave the core to the program.
+                    std::thread::yield_now();
                 } else {
                     hint::spin_loop();
                 }
