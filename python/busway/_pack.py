@@ -3,6 +3,7 @@
 from typing import Any
 
 from . import _frameworks, _native, _options, _stream_order, _tree
+from ._imports import is_compiling
 from ._to_host import to_host
 
 
@@ -16,7 +17,7 @@ def pack(data: Any, device: Any = None, *, dtype: Any = None) -> Any:
         device: The GPU that the memory should be near. Any GPU can be sent the result.
         dtype: Narrows arrays of its kind first, as in `to_device`.
     """
-    if _frameworks.is_compiling():
+    if is_compiling():
         from . import _compiled
 
         return _compiled.run_eagerly(pack, data, device, dtype=dtype)

@@ -1,12 +1,12 @@
 """Uploads batches on a side stream, after whatever work on the caller's may be filling them."""
 
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from . import _native, _stream_order
 from ._frameworks import Framework, Lane, Sent
+from ._imports import imported_module
 from ._to_device import Leaves, Uploader
 
 # Long enough for a loader to give a batch that it has ready.
@@ -89,7 +89,7 @@ class AheadUploader(Uploader):
 
 def _is_filled_by_cpu(batches: Iterator[Any]) -> bool:
     """Whether it is a DataLoader's, whose batches come from other processes or are stacked anew."""
-    loaders: Any = sys.modules.get("torch.utils.data.dataloader")
+    loaders = imported_module("torch.utils.data.dataloader")
     if loaders is None:
         return False
     if type(batches) is loaders._SingleProcessDataLoaderIter:

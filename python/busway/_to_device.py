@@ -4,6 +4,7 @@ from typing import Any
 
 from . import _frameworks, _native, _options, _stream_order, _tree
 from ._frameworks import Framework, FrameworkName
+from ._imports import is_compiling
 
 Leaves = list[Any]
 
@@ -45,7 +46,7 @@ def to_device(
         dtype: Narrows arrays of its kind on the way: `"bfloat16"`, or `["bfloat16", "int32"]`.
         framework: Whose arrays to make. The default is the data's own; for NumPy, `DeviceArray`.
     """
-    if _frameworks.is_compiling():
+    if is_compiling():
         from . import _compiled
 
         return _compiled.to_device(to_device, data, device, dtype, framework)

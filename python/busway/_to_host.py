@@ -5,6 +5,7 @@ from typing import Any
 
 from . import _frameworks, _native, _options, _stream_order, _tree
 from ._frameworks import Framework
+from ._imports import is_compiling
 
 
 def to_host(data: Any, *, dtype: Any = None, out: Any = None) -> Any:
@@ -17,7 +18,7 @@ def to_host(data: Any, *, dtype: Any = None, out: Any = None) -> Any:
         dtype: Narrows arrays of its kind on the way, as in `to_device`.
         out: Host arrays to fill, nested as `data` is. Reusing them saves the cost of new pages.
     """
-    if _frameworks.is_compiling():
+    if is_compiling():
         from . import _compiled
 
         return _compiled.to_host(to_host, data, dtype, out)

@@ -82,6 +82,20 @@ def test_a_copy_goes_into_a_whole_graph(way):
     cases.assert_same(graph(x), (own_copy(x).half() + 1, x * 2))
 
 
+@pytest.mark.filterwarnings("ignore:Dynamo does not know how to trace")
+def test_dynamo_never_traces_a_read_of_sys_modules():
+    """Dynamo puts a guard on whatever global it reads."""
+
+    def copies(x):
+        sent = busway.to_host(busway.to_device(x)) + 1
+        return sum(busway.prefetch([sent, busway.pack(sent)]))
+
+    x, guards = torch.randn(4, 6), []
+    compiled = torch._dynamo.optimize("eager", guard_export_fn=guards.extend)(copies)
+    cases.assert_same(compiled(x), own_copy(x + 1) * 2)
+    assert guards and [guard.name for guard in guards if "sys.modules" in guard.name] == []
+
+
 def test_what_cannot_go_into_a_graph_runs_beside_it():
     def copies(x):
         return busway.to_device(busway.pack(x + 1)) * 2

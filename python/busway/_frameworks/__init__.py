@@ -3,7 +3,6 @@
 import array
 import importlib
 import mmap
-import sys
 from functools import cache
 from importlib.util import find_spec
 from typing import Any, Literal
@@ -11,6 +10,7 @@ from typing import Any, Literal
 import numpy
 
 from .. import _native
+from .._imports import imported_module, is_torch_module
 from .._tree import cached_by_class, moves_itself
 from .base import Framework, Lane, Sent
 from .for_dlpack import Dlpack
@@ -40,13 +40,7 @@ PACKS = Packs(named)
 
 
 def imported() -> list[Framework]:
-    return [named(name) for name in _MODULES if sys.modules.get(name)]
-
-
-def is_compiling() -> bool:
-    """Whether `torch.compile` is tracing the caller."""
-    check = getattr(sys.modules.get("torch.compiler"), "is_dynamo_compiling", None)
-    return check is not None and check()
+    return [named(name) for name in _MODULES if imported_module(name)]
 
 
 def likeliest() -> Framework:
@@ -63,15 +57,14 @@ def owner(kind: type) -> Framework | None:
         return PACKS
     if not hasattr(kind, "__dlpack_device__"):
         # A module would move in place.
-        is_module = issubclass(kind, getattr(sys.modules.get("torch.nn"), "Module", ()))
-        return MOVABLES if moves_itself(kind) and not is_module else None
+        return MOVABLES if moves_itself(kind) and not is_torch_module(kind) else None
     if kind.__module__.startswith("jax."):
         # Those of `jax` itself are tracers and keys, and its real arrays are jaxlib's.
         return None
     if kind.__module__.startswith("jaxlib"):
         return named("jax")
     for name, arrays in (("torch", "Tensor"), ("cupy", "ndarray")):
-        if issubclass(kind, getattr(sys.modules.get(name), arrays, ())):
+        if issubclass(kind, getattr(imported_module(name), arrays, ())):
             return named(name)
     return DLPACK
 

@@ -1,9 +1,9 @@
 """`offload`. The rest of this package imports PyTorch."""
 
-import sys
 from typing import Any, TypeVar
 
 from .. import _native, _options
+from .._imports import is_torch_module
 
 _Model = TypeVar("_Model")
 
@@ -19,7 +19,7 @@ def offload(model: _Model, vram: str | int, device: Any = None) -> _Model:
             activations and the KV cache.
         device: Such as `1` or `"cuda:1"`. The default is PyTorch's current GPU.
     """
-    if not isinstance(model, getattr(sys.modules.get("torch.nn"), "Module", ())):
+    if not is_torch_module(type(model)):
         raise TypeError(f"a {type(model).__name__} is no torch.nn.Module. Give the model itself")
     budget = _native.parse_vram(vram) if isinstance(vram, str) else int(vram)
     from .placing import place
