@@ -176,6 +176,27 @@ def _compare_addresses(model, layer):
     return len(storages), [view.data_ptr() == layer.weight.data_ptr() for view in views]
 
 
+def _coo(weight):
+    return torch.sparse_coo_tensor(torch.arange(WIDTH, device=DEVICE)[None], weight[0])
+
+
+def _csr(weight):
+    starts, columns = torch.arange(2, device=DEVICE) * WIDTH, torch.arange(WIDTH, device=DEVICE)
+    return torch.sparse_csr_tensor(starts, columns, weight[1], (1, WIDTH))
+
+
+def _alias_and_change(make):
+    def run(model, layer):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            made = make(layer.weight)
+        model(ids())
+        layer.weight.mul_(0.5)
+        return made.layout, made.unbind() if made.is_nested else made.to_dense()
+
+    return run
+
+
 def _weights(model):
     return [layer.weight for layer in model.layers[1:]]
 
@@ -240,6 +261,29 @@ MODEL_OPERATIONS = {
         parametrize.remove_parametrizations,
     ),
     "set_": lambda model, layer: torch.empty(0, device=DEVICE).set_(layer.weight).mul_(0.5),
+    "set_ with an offset": lambda model, layer: (
+        torch.empty(0, device=DEVICE).set_(layer.weight[1:], 3, (4, 5), (WIDTH, 2)).mul_(0.5)
+    ),
+    "sparse COO": _alias_and_change(_coo),
+    "sparse CSR": _alias_and_change(_csr),
+    "nested": _alias_and_change(torch.nested.as_nested_tensor),
+    "sparse copy": _alias_and_change(lambda weight: weight.to_sparse()),
+    "storage of a row": lambda model, layer: [
+        torch.as_strided_copy(model.table.weight[30], (2 * WIDTH,), (1,), offset)
+        for offset in (0, None)
+    ],
+    "batched out": lambda model, layer: (
+        torch.matmul(noise(layer.weight)[None], model.layers[1].weight, out=layer.weight[None]),
+        torch.matmul(noise(layer.weight)[None], noise(layer.bias), out=layer.weight[:1]),
+    ),
+    "scalars": lambda model, layer: [
+        torch.tensor([layer.weight[0, 0], model.table.weight[9, 1]], dtype=dtype)
+        for dtype in (None, torch.complex64)
+    ],
+    "integers": lambda model, layer: [
+        torch.tensor(list(layer.weight.view(torch.int32)[0, :2]), dtype=dtype)
+        for dtype in (None, torch.bool)
+    ],
     "print": lambda model, layer: (repr(layer.weight), f"{layer.weight[0, 0]:.3f}"),
     "lists": lambda model, layer: (layer.weight[1].tolist(), layer.weight.numpy(force=True).sum()),
     "addresses": _compare_addresses,
@@ -266,6 +310,7 @@ REFUSED_OPERATIONS = {
     "dlpack": lambda model, layer: torch.from_dlpack(layer.weight.detach()).zero_(),
     "numpy": lambda model, layer: layer.weight[0].numpy().fill(0),
     "transpose in place": lambda model, layer: layer.weight.t_(),
+    "set_ a layout": lambda model, layer: layer.weight.set_(noise(layer.weight), 0, (3,), (1,)),
     "resize": lambda model, layer: layer.weight.resize_(3),
     "out of another shape": lambda model, layer: torch.neg(layer.bias, out=layer.weight.detach()),
 }

@@ -7,6 +7,8 @@ import torch
 
 from .. import _frameworks, _native
 
+_ADAPTER = _frameworks.named("torch")
+
 
 @cache
 def _side_stream(gpu: int) -> int:
@@ -19,13 +21,12 @@ def send(packed: _native.Packed, gpu: int) -> _native.PendingUpload:
 
     The host can then run ahead without taking more memory.
     """
-    adapter = _frameworks.named("torch")
-    return _native.PendingUpload(packed, adapter, gpu, adapter.stream(gpu), _side_stream(gpu))
+    return _native.PendingUpload(packed, _ADAPTER, gpu, _ADAPTER.stream(gpu), _side_stream(gpu))
 
 
 def claim(arrival: _native.PendingUpload, gpu: int) -> Any:
     """The tensor, ready in the order of the current stream."""
-    stream = _frameworks.named("torch").stream(gpu)
+    stream = _ADAPTER.stream(gpu)
     arrival.claim(stream)
     if stream != arrival.home:
         arrival.array.record_stream(torch.cuda.current_stream(gpu))

@@ -1,252 +1,277 @@
-"""Runs one of PyTorch's operators on offloaded tensors, as its schema says.
+"""Runs one of PyTorch's operators on offloaded tensors.
 
 A view costs no copy, and refers to the same weight. An operator that reads gets the weight on the
-GPU. What an operator writes to a spilled weight goes back to the host, if all went well.
+GPU. What an operator writes to a spilled weight goes back to the host, if the operator succeeds.
+
+Each linear layer comes through here twice a pass, so views and reads are written for speed.
 """
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from functools import cache, lru_cache, partial
-from typing import Any, NamedTuple
+from functools import lru_cache, partial
+from typing import Any
 
 import torch
 
-from . import rows
+from . import rows, schema
 from .reference import Reference
 from .view import View
 
 aten = torch.ops.aten
 # Inside it, the program's dispatch modes do not see busway's own work.
-unobserved = torch._C._DisableTorchDispatch
+without_dispatch = torch._C._DisableTorchDispatch
 
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-# The normalising operators update these, though their schemas do not say so.
-_STATISTICS = ("running_mean", "running_var")
+_count_dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_alias_of = torch._C._is_alias_of
 
-
-class _Traits(NamedTuple):
-    is_view: bool
-    is_composite: bool
-    # The position and the name of each argument that it writes to.
-    written: list[tuple[int, str]]
-    refusal: str | None
+_Keywords = Mapping[str, Any]
+# An offloaded tensor, the plain one that the operator gets in its place, and the offset in bytes
+# of the plain one's storage within the weight's.
+_Operand = tuple[Any, Any, int]
 
 
-class _Operand(NamedTuple):
-    offloaded: Any
-    # What the operator was given, and where that storage starts in the weight's.
-    plain: Any
-    start: int
+class Operator:
+    """An operator and what its schema says, for `kind`, the class of the offloaded tensors."""
+
+    def __init__(self, kind: Any, overload: Any) -> None:
+        self._kind, self._overload = kind, overload
+        self._written = schema.written_arguments(overload)
+        self._may_send_rows = not schema.may_read_storage(overload)
+        self._view_without_options = lru_cache(maxsize=256)(self._infer_views)
+        self.run = self._choose_handler()
+
+    def _choose_handler(self) -> Callable[[Any, _Keywords], Any]:
+        special = {
+            # Each use of a weight records the stream for the copy that it gets.
+            aten.record_stream.default: lambda args, kwargs: None,
+            aten.set_.source_Tensor: self._set,
+            aten.embedding.default: self._read_rows,
+            aten.index.Tensor: self._read_rows,
+            aten._to_copy.default: self._read_copy,
+        }
+        if self._overload in special:
+            return special[self._overload]
+        if schema.is_composite_view(self._overload):
+            return lambda args, kwargs: decompose(self._overload, *args, **kwargs)
+        if schema.is_view(self._overload):
+            return self._make_view
+        if schema.unsupported_reason(self._overload):
+            return self._refuse
+        return self._write if self._written else self._read
+
+    def _refuse(self, args: Any, kwargs: _Keywords) -> Any:
+        weight = self._find([*args, *kwargs.values()])[0]._reference.weight
+        raise weight.refusal(schema.unsupported_reason(self._overload))
+
+    def _set(self, args: Any, kwargs: _Keywords) -> Any:
+        if type(args[0]) is self._kind:
+            return self._refuse(args, kwargs)
+        return self._overload(args[0], shared(args[1]._reference))
+
+    def _find(self, values: Any) -> list[Any]:
+        found: list[Any] = []
+        _replaced(self._kind, values, found.append)
+        return found
+
+    def _make_view(self, args: Any, kwargs: _Keywords) -> Any:
+        streamer, weight, view, is_row, snapshots = args[0]._reference
+        if len(args) > 1 or kwargs:
+            # `matmul(out=)` reshapes its output, and then asks whether the two share storage.
+            base, views = args[0], self._infer_views(view, weight.nbytes, *args[1:], **kwargs)
+            is_row = is_row or (self._overload is aten.select.int and args[1] == 0)
+        else:
+            # Every linear layer transposes its weight, and new storage is quicker to make.
+            base, views = None, self._view_without_options(view, weight.nbytes)
+        wrap = self._kind.wrap
+        if type(views) is View:
+            return wrap(Reference(streamer, weight, views, is_row, snapshots), base)
+        return [wrap(Reference(streamer, weight, one, is_row, snapshots), base) for one in views]
+
+    def _infer_views(self, view: View, nbytes: int, /, *options: Any, **named: Any) -> Any:
+        with without_dispatch():
+            flat = torch.empty(nbytes // view.dtype.itemsize, dtype=view.dtype, device="meta")
+            found = self._overload(view.on(flat), *options, **named)
+        return View.of(found) if isinstance(found, torch.Tensor) else list(map(View.of, found))
+
+    def _read(self, args: Any, kwargs: _Keywords, is_for_rows: bool = False) -> Any:
+        operands: list[_Operand] = []
+
+        def unwrap(tensor: Any) -> Any:
+            operands.append(operand := self._fetch(tensor, is_for_rows))
+            return operand[1]
+
+        result = self._call(args, kwargs, unwrap, operands)
+        streamers = {operand[0]._reference.streamer for operand in operands}
+        # This frees the operands' memory for the next weights.
+        operands.clear()
+        for streamer in streamers:
+            with streamer.lock, without_dispatch():
+                streamer.advance()
+        return result
+
+    def _fetch(self, tensor: Any, is_for_rows: bool) -> _Operand:
+        streamer, weight, view, is_row, _ = tensor._reference
+        is_row = is_row and self._may_send_rows
+        with streamer.lock, without_dispatch():
+            if is_row and (table := streamer.take_table(weight)) is not None:
+                return tensor, *rows.send_view(table, view, streamer.gpu)
+            return tensor, view.on(streamer.take(weight, is_for_rows or is_row)), 0
+
+    def _call(
+        self, args: Any, kwargs: _Keywords, unwrap: Callable[[Any], Any], operands: list[_Operand]
+    ) -> Any:
+        """`unwrap` gives the plain tensor for an offloaded one, and adds it to `operands`."""
+        result = self._call_unwrapped(args, kwargs, unwrap)
+        if type(result) is torch.Tensor:
+            if result.layout is not torch.strided or result.is_nested:
+                return self._sparse_or_nested(result, args, kwargs, operands)
+            return _rewrap(operands, result)
+        return _replaced(torch.Tensor, result, partial(_rewrap, operands))
+
+    def _call_unwrapped(self, args: Any, kwargs: _Keywords, unwrap: Callable[[Any], Any]) -> Any:
+        if kwargs:
+            kwargs = {key: _replaced(self._kind, one, unwrap) for key, one in kwargs.items()}
+        return self._overload._op(*_replaced(self._kind, args, unwrap), **kwargs)
+
+    def _sparse_or_nested(
+        self, result: Any, args: Any, kwargs: _Keywords, operands: list[_Operand]
+    ) -> Any:
+        """Such a tensor keeps the memory that it is made from, which must then be the weight's."""
+        parts = _parts(result)
+        aliased = {
+            id(offloaded)
+            for offloaded, plain, _ in operands
+            if any(_is_alias_of(part, plain) for part in parts)
+        }
+        if not aliased:
+            return result
+        plains = {id(offloaded): plain for offloaded, plain, _ in operands}
+
+        def share(tensor: Any) -> Any:
+            return shared(tensor._reference) if id(tensor) in aliased else plains[id(tensor)]
+
+        return self._call_unwrapped(args, kwargs, share)
+
+    def _write(self, args: Any, kwargs: _Keywords) -> Any:
+        outputs = [args[at] if at < len(args) else kwargs.get(name) for at, name in self._written]
+        owners = {one._reference.weight: one._reference.streamer for one in self._find(outputs)}
+        if not owners:
+            return self._read(args, kwargs)
+        if _count_dispatch_modes():
+            raise next(iter(owners)).refusal("it cannot be changed while it is being traced")
+        involved = {one._reference.streamer for one in self._find([*args, *kwargs.values()])}
+        with ExitStack() as stack:
+            for streamer in sorted(involved, key=id):
+                stack.enter_context(streamer.lock)
+            # An operator may resize its `out=`, which must be refused with the weight unchanged.
+            has_out = schema.has_out(self._overload)
+            copies = {one: owner.take_writable(one, has_out) for one, owner in owners.items()}
+            operands: list[_Operand] = []
+
+            def unwrap(tensor: Any) -> Any:
+                _, weight, view, _, _ = tensor._reference
+                if weight in copies:
+                    operands.append((tensor, view.on(copies[weight]), 0))
+                else:
+                    operands.append(self._fetch(tensor, False))
+                return operands[-1][1]
+
+            result = self._call(args, kwargs, unwrap, operands)
+            for offloaded, plain, _ in operands:
+                _, weight, view, _, _ = offloaded._reference
+                if weight in copies and View.of(plain) != view:
+                    raise weight.refusal(f"{self._overload} cannot change its shape")
+            operands.clear()
+            # Packing can run out of memory, so it is all done before any weight changes.
+            packed = {
+                weight: weight.host_form(copies[weight], owner.gpu)
+                for weight, owner in owners.items()
+                if weight.resident is None
+            }
+            for weight, owner in owners.items():
+                owner.store(weight, copies[weight], packed.get(weight))
+        return result
+
+    def _read_rows(self, args: Any, kwargs: _Keywords) -> Any:
+        send = type(args[0]) is self._kind and rows.sender(self._overload, args, kwargs)
+        # A tracer must see the lookup, since the indices may be its inputs.
+        if not send or _count_dispatch_modes():
+            return self._read(args, kwargs)
+        streamer, weight, view, _, _ = args[0]._reference
+        with streamer.lock:
+            if (table := streamer.take_table(weight)) is not None:
+                found = send(view.on(table), streamer.gpu)
+                streamer.advance()
+                return found
+        return self._read(args, kwargs, is_for_rows=True)
+
+    def _read_copy(self, args: Any, kwargs: _Keywords) -> Any:
+        """Saving a model copies each weight to the host, which needs no room on the GPU."""
+        streamer, weight, view, _, _ = args[0]._reference
+        device, dtype = kwargs.get("device"), kwargs.get("dtype", view.dtype)
+        is_to_host = device is not None and device.type == "cpu"
+        if not is_to_host or dtype != view.dtype or kwargs.get("non_blocking"):
+            return self._read(args, kwargs)
+        with streamer.lock, without_dispatch():
+            flat = weight.host if isinstance(weight.host, torch.Tensor) else weight.snapshot()
+            plain = view.on(flat)
+        return self._overload(plain, **kwargs)
 
 
-@cache
-def _traits(operator: Any) -> _Traits:
-    arguments = operator._schema.arguments
-    written = [
-        (place, one.name)
-        for place, one in enumerate(arguments)
-        if (one.alias_info and one.alias_info.is_write) or one.name in _STATISTICS
-    ]
-    refusal = None
-    if torch.Tag.inplace_view in operator.tags:
-        refusal = f"{operator} cannot change its shape or storage in place. Assign to its .data"
-    elif operator.namespace == "c10d":
-        refusal = f"{operator} cannot use it after returning. Give it a clone()"
-    has_one_tensor = sum("Tensor" in str(one.type) for one in arguments) == 1
-    is_view = operator.is_view and operator.namespace == "aten"
-    is_composite = is_view and operator.has_kernel_for_dispatch_key(_COMPOSITE)
-    return _Traits(is_composite or (is_view and has_one_tensor), is_composite, written, refusal)
+# The keys are ids, because an overload's own hash is a Python function. Each value keeps its key
+# alive.
+_operators: dict[int, Operator] = {}
 
 
-def decompose(operator: Any, *args: Any, **kwargs: Any) -> Any:
-    """Runs PyTorch's own definition of it in other operators."""
-    return operator._op_dk(_COMPOSITE, *args, **kwargs)
+def dispatch(kind: Any, overload: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    """The `__torch_dispatch__` of `kind`, the class of the offloaded tensors."""
+    operator = _operators.get(id(overload))
+    if operator is None:
+        operator = _operators[id(overload)] = Operator(kind, overload)
+    return operator.run(args, kwargs or {})
 
 
-def run(kind: Any, operator: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
-    """`kind` is the class of the offloaded tensors."""
-    traits = _traits(operator)
-    if traits.is_composite:
-        # In inference mode `reshape` and `to` arrive whole, and may or may not be views.
-        return decompose(operator, *args, **kwargs)
-    if traits.is_view:
-        return _make_view(kind, operator, args[0]._reference, args[1:], kwargs)
-    if operator is aten.record_stream.default:
-        # Each use of a weight does this for the copy that it gets.
-        return None
-    if operator is aten.set_.source_Tensor and type(args[0]) is not kind:
-        return operator(args[0], shared(args[1]._reference))
-    if traits.refusal:
-        raise _find(kind, [*args, *kwargs.values()])[0]._reference.weight.refusal(traits.refusal)
-    if traits.written:
-        targets = [args[at] if at < len(args) else kwargs.get(name) for at, name in traits.written]
-        if written := _find(kind, targets):
-            return _write(kind, operator, args, kwargs, written)
-    if operator in _HOST_READERS and type(args[0]) is kind:
-        return _HOST_READERS[operator](kind, operator, args, kwargs)
-    return _read(kind, operator, args, kwargs)
+def decompose(overload: Any, *args: Any, **kwargs: Any) -> Any:
+    """Runs PyTorch's own definition of an operator in terms of other operators."""
+    return overload._op_dk(schema.COMPOSITE, *args, **kwargs)
 
 
 def shared(reference: Reference) -> Any:
     """An ordinary tensor in the weight's own memory, which stays on the GPU while that is held."""
     streamer, weight, view = reference[:3]
-    with streamer.lock, unobserved(), torch.inference_mode(False):
+    with streamer.lock, without_dispatch(), torch.inference_mode(False):
         return view.on(streamer.share(weight))
 
 
-def _find(kind: Any, values: Any) -> list[Any]:
-    found: list[Any] = []
-    _replaced(kind, values, found.append)
-    return found
-
-
 def _replaced(kind: Any, value: Any, replace: Callable[[Any], Any]) -> Any:
-    if type(value) is kind:
+    container = type(value)
+    if container is kind:
         return replace(value)
-    if type(value) in (list, tuple):
-        return type(value)([_replaced(kind, item, replace) for item in value])
+    if container is tuple or container is list:
+        return container([_replaced(kind, item, replace) for item in value])
     return value
 
 
-def _make_view(
-    kind: Any, operator: Any, base: Reference, options: Any, named: Mapping[str, Any]
-) -> Any:
-    # Every linear layer transposes its weight, so that answer is kept.
-    infer = _infer_views if options or named else _infer_views_once
-    views = infer(operator, base.view, base.weight.nbytes, *options, **named)
-    is_row = base.is_row or (operator is aten.select.int and options[0] == 0)
-
-    def wrap(view: View) -> Any:
-        return kind.wrap(Reference(base.streamer, base.weight, view, is_row, base.snapshots))
-
-    return wrap(views) if type(views) is View else list(map(wrap, views))
-
-
-def _infer_views(operator: Any, view: View, nbytes: int, /, *options: Any, **named: Any) -> Any:
-    with unobserved():
-        flat = torch.empty(nbytes // view.dtype.itemsize, dtype=view.dtype, device="meta")
-        found = operator(view.on(flat), *options, **named)
-    return View.of(found) if isinstance(found, torch.Tensor) else list(map(View.of, found))
-
-
-_infer_views_once = lru_cache(maxsize=1024)(_infer_views)
-
-
-def _read(
-    kind: Any, operator: Any, args: Any, kwargs: Mapping[str, Any], is_for_rows: bool = False
-) -> Any:
-    streamers = set()
-
-    def fetch(tensor: Any) -> _Operand:
-        streamers.add(tensor._reference.streamer)
-        return _fetch(tensor, is_for_rows)
-
-    result = _call(kind, operator, args, kwargs, fetch)
-    # The operands are gone by now, so their memory can take the next weights.
-    for streamer in streamers:
-        with streamer.lock, unobserved():
-            streamer.advance()
-    return result
-
-
-def _fetch(tensor: Any, is_for_rows: bool) -> _Operand:
-    streamer, weight, view, is_row, _ = tensor._reference
-    with streamer.lock, unobserved():
-        if is_row and (table := streamer.take_table(weight)) is not None:
-            return _Operand(tensor, *rows.send_view(table, view, streamer.gpu))
-        return _Operand(tensor, view.on(streamer.take(weight, is_for_rows or is_row)), 0)
-
-
-def _call(
-    kind: Any, operator: Any, args: Any, kwargs: Mapping[str, Any], fetch: Callable[[Any], _Operand]
-) -> Any:
-    operands: list[_Operand] = []
-
-    def unwrap(tensor: Any) -> Any:
-        operands.append(operand := fetch(tensor))
-        return operand.plain
-
-    named = {key: _replaced(kind, value, unwrap) for key, value in kwargs.items()}
-    result = operator(*_replaced(kind, args, unwrap), **named)
-    return _replaced(torch.Tensor, result, partial(_rewrap, operands))
+def _parts(tensor: Any) -> list[Any]:
+    """The dense tensors that a sparse or a nested tensor is made of."""
+    if tensor.is_nested:
+        return [tensor]
+    if tensor.is_sparse:
+        return [tensor._values(), tensor._indices()]
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.values(), tensor.crow_indices(), tensor.col_indices()]
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return [tensor.values(), tensor.ccol_indices(), tensor.row_indices()]
+    return []
 
 
 def _rewrap(operands: list[_Operand], result: Any) -> Any:
     """Some operators, such as `dropout` and `unsafe_split`, give a view without saying so."""
-    for offloaded, plain, _ in operands:
+    found = result
+    for offloaded, plain, start in operands:
         if result is plain:
             return offloaded
-    for offloaded, plain, start in operands:
-        if torch._C._is_alias_of(result, plain):
-            return offloaded.wrap(offloaded._reference._replace(view=View.of(result).moved(start)))
-    return result
-
-
-def _write(
-    kind: Any, operator: Any, args: Any, kwargs: Mapping[str, Any], written: list[Any]
-) -> Any:
-    owners = {one._reference.weight: one._reference.streamer for one in written}
-    if torch._C._len_torch_dispatch_stack():
-        raise next(iter(owners)).refusal("it cannot be changed while it is being traced")
-    involved = {one._reference.streamer for one in _find(kind, [*args, *kwargs.values()])}
-    with ExitStack() as stack:
-        for streamer in sorted(involved, key=id):
-            stack.enter_context(streamer.lock)
-        # An operator may resize its `out=`, which must be refused with the weight unchanged.
-        has_out = any(one.is_out for one in operator._schema.arguments)
-        copies = {one: owner.take_writable(one, has_out) for one, owner in owners.items()}
-        targets: list[_Operand] = []
-
-        def fetch(tensor: Any) -> _Operand:
-            _, weight, view, _, _ = tensor._reference
-            if weight not in copies:
-                return _fetch(tensor, False)
-            targets.append(_Operand(tensor, view.on(copies[weight]), 0))
-            return targets[-1]
-
-        result = _call(kind, operator, args, kwargs, fetch)
-        for offloaded, plain, _ in targets:
-            if View.of(plain) != offloaded._reference.view:
-                raise offloaded._reference.weight.refusal(f"{operator} cannot change its shape")
-        # Packing can run out of memory, so it is all done before any weight changes.
-        packed = {
-            weight: weight.host_form(copies[weight], owner.gpu)
-            for weight, owner in owners.items()
-            if weight.resident is None
-        }
-        for weight, owner in owners.items():
-            owner.store(weight, copies[weight], packed.get(weight))
-    return result
-
-
-def _read_rows(kind: Any, operator: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
-    streamer, weight, view, _, _ = args[0]._reference
-    send = rows.sender(operator, args, kwargs)
-    # A tracer must see the lookup, since the indices may be its inputs.
-    if send is None or torch._C._len_torch_dispatch_stack():
-        return _read(kind, operator, args, kwargs)
-    with streamer.lock:
-        if (table := streamer.take_table(weight)) is not None:
-            found = send(view.on(table), streamer.gpu)
-            streamer.advance()
-            return found
-    return _read(kind, operator, args, kwargs, is_for_rows=True)
-
-
-def _read_copy(kind: Any, operator: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
-    """Saving a model copies each weight to the host, which needs no room on the GPU."""
-    streamer, weight, view, _, _ = args[0]._reference
-    device, dtype = kwargs.get("device"), kwargs.get("dtype", view.dtype)
-    if device is None or device.type != "cpu" or dtype != view.dtype or kwargs.get("non_blocking"):
-        return _read(kind, operator, args, kwargs)
-    with streamer.lock, unobserved():
-        flat = weight.host if isinstance(weight.host, torch.Tensor) else weight.snapshot()
-        plain = view.on(flat)
-    return operator(plain, **kwargs)
-
-
-_HOST_READERS = {
-    aten.embedding.default: _read_rows,
-    aten.index.Tensor: _read_rows,
-    aten._to_copy.default: _read_copy,
-}
+        if found is result and _is_alias_of(result, plain):
+            view = View.of(result).moved(start)
+            found = offloaded.wrap(offloaded._reference._replace(view=view), offloaded)
+    return found

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from .. import _frameworks, _native
 from .._to_device import to_device
 from .._to_host import to_host
-from .operators import unobserved
+from .operators import without_dispatch
 from .plan import MIB
 from .reference import Reference
 from .streamer import Streamer
@@ -38,7 +38,7 @@ def place(model: Any, budget: int, gpu: int | None) -> None:
         fixed, candidates = _sort(model)
         streamer = Streamer(gpu, to_device(torch.empty(0, device="cpu"), gpu).device)
         fixed_size = sum(room_for(tensor) for tensor, _ in fixed)
-        with unobserved():
+        with without_dispatch():
             streamer.start([one.weight for one in candidates], budget, fixed_size)
         # A subclass may have its own way to the GPU.
         is_plain = (Tensor, nn.Parameter).__contains__

@@ -5,7 +5,6 @@ those that would go around it.
 """
 
 import copy
-from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import torch
@@ -26,32 +25,41 @@ class OffloadedTensor(Tensor):  # type: ignore[misc]
     _reference: Reference
     # With one of its own, PyTorch's fused layers would take another path than for a plain tensor.
     __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_dispatch__: Any = classmethod(torch.compiler.disable(operators.dispatch))
 
     @staticmethod
-    def wrap(reference: Reference) -> "OffloadedTensor":
+    def wrap(reference: Reference, base: Any = None) -> "OffloadedTensor":
+        """With a `base`, it shares that tensor's storage, so PyTorch can tell that they alias."""
         if torch.is_inference_mode_enabled():
             # A view of a parameter is no inference tensor, wherever it is made.
             with torch.inference_mode(False):
-                return OffloadedTensor.wrap(reference)
-        view, resident = reference.view, reference.weight.resident
-        device = reference.streamer.device if resident is None else resident.device
-        made: OffloadedTensor = Tensor._make_wrapper_subclass(
-            OffloadedTensor, view.shape, view.strides, view.offset, dtype=view.dtype, device=device
-        )
-        # An extension that asks for its address gets an exception, and not a null.
-        torch._C._set_throw_on_mutable_data_ptr(made)
-        if _forbid_reading:
-            _forbid_reading(torch._C._storage_address(made), _NO_MEMORY)
+                return OffloadedTensor.wrap(reference, base)
+        streamer, weight, view, _, _ = reference
+        dtype, shape, strides, offset, is_conj, is_neg = view
+        made: OffloadedTensor
+        if base is not None and base.dtype is dtype and not (base.is_conj() or base.is_neg()):
+            with operators.without_dispatch():
+                alias = base.as_strided(shape, strides, offset)
+                made = Tensor._make_subclass(OffloadedTensor, alias)
+        else:
+            device = streamer.device if weight.resident is None else weight.resident.device
+            made = Tensor._make_wrapper_subclass(
+                OffloadedTensor,
+                shape,
+                strides,
+                offset,
+                dtype=dtype,
+                device=device,
+                storage_size=weight.nbytes,
+            )
+            # An extension that asks for its address gets an exception, and not a null.
+            torch._C._set_throw_on_mutable_data_ptr(made)
+            if _forbid_reading:
+                _forbid_reading(torch._C._storage_address(made), _NO_MEMORY)
         made._reference = reference
-        view.with_bits(made)
+        if is_conj or is_neg:
+            view.with_bits(made)
         return made
-
-    @classmethod
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def __torch_dispatch__(
-        cls, operator: Any, types: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None
-    ) -> Any:
-        return operators.run(cls, operator, args, kwargs or {})
 
     def attributes(self) -> dict[str, Any]:
         """Those that the program has set."""
@@ -85,7 +93,7 @@ class OffloadedTensor(Tensor):  # type: ignore[misc]
             return
         if isinstance(new, Tensor) and new.__torch_dispatch__ is not Tensor.__torch_dispatch__:
             raise weight.refusal(f"it cannot hold a {type(new).__name__}. Assign a new Parameter")
-        with streamer.lock, operators.unobserved():
+        with streamer.lock, operators.without_dispatch():
             # PyTorch makes its own checks here, before anything else has changed.
             _set_data(self, new)
             flat = flat_view(new.untyped_storage(), new.dtype)
@@ -118,7 +126,7 @@ class OffloadedTensor(Tensor):  # type: ignore[misc]
             raise self._reference.weight.refusal("as in PyTorch, only a leaf can be deep-copied")
         streamer, weight, view, is_row, snapshots = self._reference
         is_parameter = isinstance(self, nn.Parameter)
-        with streamer.lock, operators.unobserved():
+        with streamer.lock, operators.without_dispatch():
             copies = memo.get(id(streamer)) or memo.setdefault(id(streamer), streamer.for_copies())
             # PyTorch keeps tensors that share memory sharing it, but not parameters.
             clone = (not is_parameter and memo.get(id(weight))) or copies.clone(weight, streamer)
@@ -138,7 +146,7 @@ class OffloadedTensor(Tensor):  # type: ignore[misc]
         return twin
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        with operators.unobserved():
+        with operators.without_dispatch():
             return self.unwrapped(saving.snapshot(self._reference)).__reduce_ex__(protocol)
 
     def __repr__(self) -> str:
@@ -148,6 +156,27 @@ class OffloadedTensor(Tensor):  # type: ignore[misc]
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if self.dim() == 0 else object.__format__(self, spec)
+
+    def _as_scalar(self) -> Any:
+        """`torch.tensor([...])` converts its items with `__torch_dispatch__` turned off."""
+        if not torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Python):
+            return super()
+        return operators.dispatch(OffloadedTensor, operators.aten.clone.default, (), (self,))
+
+    def __bool__(self) -> Any:
+        return self._as_scalar().__bool__()
+
+    def __complex__(self) -> Any:
+        return self._as_scalar().__complex__()
+
+    def __float__(self) -> Any:
+        return self._as_scalar().__float__()
+
+    def __index__(self) -> Any:
+        return self._as_scalar().__index__()
+
+    def __int__(self) -> Any:
+        return self._as_scalar().__int__()
 
     def tolist(self) -> Any:
         return self.detach().to("cpu", copy=True).tolist()
@@ -199,6 +228,17 @@ def _check_data_assignment(target: Any, source: Any) -> Any:
     return operators.decompose(check, target, source)
 
 
+def _set_with_offset(target: Any, source: Any, *layout: Any) -> Any:
+    """`plain.set_(offloaded, offset, size)` takes the source's storage, without any dispatch."""
+    if isinstance(target, OffloadedTensor):
+        raise target._reference.weight.refusal("set_ cannot change its layout. Assign to its .data")
+    if isinstance(source, OffloadedTensor):
+        source = operators.shared(source._reference)
+    overload = torch.ops.aten.set_.source_Tensor_storage_offset
+    return operators.decompose(overload, target, source, *layout)
+
+
 # Only a call that has a tensor subclass or a dispatch mode passes through this key.
 _library = torch.library.Library("aten", "IMPL")
 _library.impl("_has_compatible_shallow_copy_type", _check_data_assignment, "PythonTLSSnapshot")
+_library.impl("set_.source_Tensor_storage_offset", _set_with_offset, "PythonTLSSnapshot")

@@ -18,7 +18,7 @@ class View(NamedTuple):
     def of(cls, tensor: Any) -> "View":
         return cls(
             tensor.dtype,
-            tensor.shape,
+            tuple(tensor.shape),
             tensor.stride(),
             tensor.storage_offset(),
             tensor.is_conj(),
@@ -29,7 +29,8 @@ class View(NamedTuple):
         """The tensor with this view of `flat`, which starts where its storage does."""
         if flat.dtype is not self.dtype:
             flat = flat_view(flat.untyped_storage(), self.dtype)
-        return self.with_bits(flat.as_strided(self.shape, self.strides, self.offset))
+        tensor = flat.as_strided(self.shape, self.strides, self.offset)
+        return self.with_bits(tensor) if self.is_conj or self.is_neg else tensor
 
     def with_bits(self, tensor: Any) -> Any:
         if self.is_conj:

@@ -1,7 +1,7 @@
 """Keeps the spilled weights that are due next on their way to the GPU."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -57,10 +57,12 @@ class Window:
 
     def advance(self) -> None:
         """Call it once the work on what was taken has been queued."""
-        wanted = list(self._wanted()) if self._recent else []
-        for weight in self._held.keys() - wanted:
-            del self._held[weight]
-        free = self._free()
+        wanted, free = self._wanted(), self.size
+        for weight in tuple(self._held):
+            if weight in wanted:
+                free -= weight.size
+            else:
+                del self._held[weight]
         for weight in wanted:
             if weight not in self._held and weight.is_packed():
                 if (free := free - weight.size) < 0:
@@ -93,9 +95,17 @@ class Window:
         self._is_repeating = False
         self._recent.append(weight)
 
-    def _wanted(self) -> Iterator[Weight]:
-        kept = [one for one in self._recent if one in self._reused and one in self._held]
-        yield from kept
-        room, weight = self.size - sum(one.size for one in kept), self._recent[-1]
-        while (due := self._expected.get(weight)) and (room := room - due.size) >= 0:
-            yield (weight := due)
+    def _wanted(self) -> list[Weight]:
+        """The weights that will be used again and those that are due next, as far as they fit."""
+        wanted, room = [], self.size
+        if not self._recent:
+            return []
+        for weight in self._recent if self._reused else ():
+            if weight in self._reused and weight in self._held:
+                wanted.append(weight)
+                room -= weight.size
+        due = self._expected.get(self._recent[-1])
+        while due and (room := room - due.size) >= 0:
+            wanted.append(due)
+            due = self._expected.get(due)
+        return wanted
