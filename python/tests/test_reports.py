@@ -2,8 +2,10 @@
 
 import inspect
 import json
+import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import busway
@@ -62,6 +64,19 @@ def test_a_saved_recording_outlives_an_exception_and_opens_in_the_command(tmp_pa
     assert list(tmp_path.iterdir()) == [file]
 
 
+def test_force_keeps_the_old_file_if_nothing_was_recorded(tmp_path):
+    file = tmp_path / "kept.busway"
+    with busway.record(file):
+        busway.to_device(SMALL)
+    old = file.read_bytes()
+    with busway.record(file, force=True):
+        pass
+    assert file.read_bytes() == old and list(tmp_path.iterdir()) == [file]
+    with busway.record(file, force=True) as recording:
+        busway.to_device([SMALL]), busway.to_device(SMALL)
+    assert file.read_bytes() != old and uploads(recording.json()) == 2
+
+
 @needs_test_driver
 def test_another_profiler_is_named():
     code = "try:\n busway.record().__enter__()\nexcept RuntimeError as error:\n print(error)"
@@ -79,6 +94,43 @@ print(small() - before, busway.stats())
     assert run_python(code, "busway", "run", "--quiet", "--").startswith("1 busway took over no")
     with pytest.raises(RuntimeError, match="busway run"):
         busway.stats()
+
+
+def test_the_library_and_the_run_share_one_thread_pool():
+    code = """
+import ctypes, pathlib
+from conftest import call, use_context
+
+def workers():
+    names = (task / "comm" for task in pathlib.Path("/proc/self/task").iterdir())
+    return sum(name.read_text() == "busway\\n" for name in names)
+
+def through_the_driver():
+    address, size, back = ctypes.c_size_t(), ctypes.c_size_t(data.nbytes), numpy.ones_like(data)
+    use_context(0)
+    call("cuMemAlloc_v2", ctypes.byref(address), size)
+    call("cuMemcpyHtoD_v2", address, ctypes.c_void_p(data.ctypes.data), size)
+    call("cuMemcpyDtoH_v2", ctypes.c_void_p(back.ctypes.data), address, size)
+    return [back]
+
+def through_the_library():
+    return [busway.to_host(busway.to_device(source)) for source in (data, busway.pack(data))]
+
+data = numpy.random.default_rng(0).integers(100, size=16 << 20, dtype="int32")
+for copy in {order}:
+    # Threads start in the background, so the first copy may end before they have their names.
+    for _ in range(3):
+        assert all(numpy.array_equal(back, data) for back in copy())
+    print(workers())
+"""
+    if len(os.sched_getaffinity(0)) < 2:
+        pytest.skip("one core gets no worker threads")
+    path = os.pathsep.join([str(Path(__file__).parent), *sys.path])
+    counts = []
+    for order in ("driver", "library"), ("library", "driver"):
+        program = code.format(order=", ".join(f"through_the_{way}" for way in order))
+        counts += run_python(program, "busway", "run", "--quiet", "--", PYTHONPATH=path).split()
+    assert len(set(counts)) == 1 and int(counts[0]) > 0, counts
 
 
 def test_the_command_is_native_and_of_this_version():
