@@ -45,16 +45,24 @@ class Times:
     speed_up: float
     spread: float
 
+    @classmethod
+    def of(cls, plain: Sequence[float], busway: Sequence[float]) -> "Times":
+        ratios = (theirs / ours for theirs, ours in zip(plain, busway, strict=True))
+        low, middle, high = statistics.quantiles(ratios)
+        spread = (high - low) / 2 / middle
+        return cls(statistics.median(plain), statistics.median(busway), middle, spread)
 
-def take_turns(plain: Callable[[], float], busway: Callable[[], float], samples: int) -> Times:
-    """Warms each up once, then alternates, swapping who goes first."""
-    plain(), busway()
+
+def take_turns(
+    plain: Callable[[], float], busway: Callable[[], float], samples: int, warm_up: bool = True
+) -> Times:
+    """Alternates between the two, swapping which goes first."""
+    if warm_up:
+        plain(), busway()
     pairs = [
         (plain(), busway()) if turn % 2 else (busway(), plain())[::-1] for turn in range(samples)
     ]
-    low, middle, high = statistics.quantiles(pair[0] / pair[1] for pair in pairs)
-    medians = [statistics.median(side) for side in zip(*pairs, strict=True)]
-    return Times(medians[0], medians[1], middle, (high - low) / 2 / middle)
+    return Times.of(*zip(*pairs, strict=True))
 
 
 class Processes:

@@ -6,11 +6,9 @@ It prints Markdown, and exits with 1 if a target is missed.
 
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterable
 from functools import partial
 from importlib.util import find_spec
@@ -20,31 +18,10 @@ import busway
 import numpy
 import torch
 from harness import BIN, Rows, run_suites
+from timing import PAUSE, Work, in_turns
 
 os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", XLA_FLAGS="--xla_gpu_autotune_level=0")
 FLOATS = 64 << 20
-# After a parallel operation, PyTorch's threads spin on every core for some milliseconds.
-PAUSE = 0.03
-Work = Callable[[], object]
-
-
-def seconds(work: Work, pause: float) -> float:
-    """Until the whole GPU is idle, and with the result freed."""
-    torch.cuda.synchronize()
-    time.sleep(pause)
-    started = time.perf_counter()
-    result = work()
-    getattr(result, "block_until_ready", torch.cuda.synchronize)()
-    del result
-    return time.perf_counter() - started
-
-
-def in_turns(works: dict[str, Work], turns: int = 7, pause: float = PAUSE) -> dict[str, float]:
-    """The median seconds of each, after one turn to warm up."""
-    rounds = [
-        {name: seconds(work, pause) for name, work in works.items()} for _ in range(turns + 1)
-    ]
-    return {name: statistics.median(each[name] for each in rounds[1:]) for name in works}
 
 
 def against(

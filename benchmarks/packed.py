@@ -18,7 +18,8 @@ from typing import Any
 import busway
 import torch
 from harness import Rows, run_suites, take_turns
-from library import Work, in_turns, rate_of, seconds
+from library import rate_of
+from timing import Work, in_turns, peak_vram, seconds
 
 SIZE = 256 << 20
 TOKENS = 16
@@ -130,15 +131,8 @@ def offload() -> Rows:
         found = model.generate(ids, output_logits=True, return_dict_in_generate=True, **options)
         return torch.stack(found.logits)
 
-    def peak(work: Work) -> int:
-        """What PyTorch holds of the GPU, gaps included."""
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
-        work()
-        return int(torch.cuda.max_memory_reserved())
-
     expected, idle = generate(resident), torch.cuda.memory_allocated()
-    without = peak(partial(generate, resident))
+    without = peak_vram(partial(generate, resident))
     sample = busway.pack(on_host[id(resident.lm_head.weight)])
     link = sample.nbytes / in_turns({"": partial(busway.to_device, sample)})[""]
     for less in (0.11, 0.5):
@@ -146,7 +140,7 @@ def offload() -> Rows:
         model = busway.offload(twin(), vram=budget)
         name = f"Llama 8B in {less:.0%} less memory, ready in {time.perf_counter() - started:.1f} s"
         is_same = torch.equal(generate(model), expected)
-        used = peak(partial(generate, model)) - without + busway._native.UNPACKING_BYTES
+        used = peak_vram(partial(generate, model)) - without + busway._native.UNPACKING_BYTES
         yield f"{name} | logits {'identical' if is_same else 'differ'} | identical", is_same
         yield f"its memory | {used / total:.1%} of resident | {1 - less:.0%}", used <= budget
         sides = [partial(seconds, partial(generate, one), 0) for one in (resident, model)]
