@@ -1,4 +1,4 @@
-"""Holds `busway bench all` against its targets.
+"""Compares `busway bench all` with its targets.
 
 Run it from the GPU bundle: `python3 benchmarks/experiments.py`.
 It prints Markdown, and exits with 1 if a target is missed.

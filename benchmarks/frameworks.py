@@ -33,7 +33,7 @@ def torch_cases() -> Cases:
     small = torch.ones(1024, device="cuda")
 
     def launches() -> None:
-        # Both processes on the same core: a virtual machine's differ by more than the margin.
+        # Both processes use one core, since a virtual machine's cores differ too much in speed.
         allowed = os.sched_getaffinity(0)
         os.sched_setaffinity(0, [max(allowed)])
         for _ in range(LAUNCHES):

@@ -117,7 +117,7 @@ def side_by_side(command: Sequence[str], count: int = 1) -> Iterator[Pair]:
 
 @contextmanager
 def in_one_process(command: Sequence[str], cores: Sequence[int]) -> Iterator[Pair]:
-    """One process under busway on these cores, whose `direct-` cases go past the hooks."""
+    """One process under busway on these cores, whose `direct-` cases bypass the hooks."""
     process = Processes(["taskset", "--cpu-list", ",".join(map(str, cores)), *BUSWAY, *command], 1)
     yield Pair(process, process, "direct-")
     process.finish()

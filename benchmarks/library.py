@@ -197,8 +197,8 @@ def pipeline() -> Rows:
         yield share_row(f"`Pipeline`, 128 times {name}", *map(float, times))
 
 
-def floor() -> float:
-    """Bytes a second: the lesser of the link's rate and that of all threads copying host memory."""
+def bandwidth_limit() -> float:
+    """Bytes a second: the lesser of the PCIe bandwidth and that of a parallel host copy."""
     options = ["--only", "up/pinned,host/copy", "--size", "1GiB", "--load-busy", "--format", "json"]
     results = json.loads(subprocess.check_output([BIN / "busway", "bench", *options]))["results"]
     return 1e9 * min(float(result["gb_per_s"]) for result in results)
@@ -215,7 +215,7 @@ def other_loaders(file: str) -> dict[str, Work]:
             with instanttensor.safe_open(file, framework="pt", device=0, backend=mode) as opened:
                 return dict(opened.tensors())
 
-        # Its other modes go past the page cache.
+        # Its other modes bypass the page cache.
         modes = [mode for mode in instanttensor.Backend if mode.name.endswith(("MMAP", "BUFFERED"))]
         loaders |= {f"InstantTensor {mode.name}": partial(instant, mode) for mode in modes}
     return loaders
@@ -231,7 +231,7 @@ def load() -> Rows:
         }
         save_file(busway.to_host(weights), file)
         assert all(torch.equal(found, weights[name]) for name, found in busway.load(file).items())
-        size, limit = os.path.getsize(file), floor()
+        size, limit = os.path.getsize(file), bandwidth_limit()
         times = in_turns({"": partial(busway.load, file), **other_loaders(file)}, 3)
     own, show = times.pop(""), rate_of(size)
     share = size / own / limit

@@ -1,4 +1,4 @@
-"""Holds `busway bench link` and `busway check` against NVIDIA's nvbandwidth, on GPU 0.
+"""Compares `busway bench link` and `busway check` with NVIDIA's nvbandwidth, on GPU 0.
 
 Run it from the GPU bundle, with nvbandwidth on PATH: `python3 benchmarks/link.py [--rounds N]`.
 It prints Markdown, and exits with 1 if a target is missed.
@@ -75,7 +75,7 @@ def theirs(cases: list[str]) -> tuple[float, float]:
 
 def agreement(rounds: int) -> Iterator[tuple[str, bool]]:
     for case in CASES:
-        # The tools take turns, since the host's memory drifts by more than the tolerance.
+        # The tools take turns, since the host's memory bandwidth drifts by more than the tolerance.
         pairs = [(theirs(case.theirs)[0], ours(case.ours)[0]) for _ in range(rounds)]
         peer, own = (statistics.median(side) for side in zip(*pairs, strict=True))
         difference = statistics.median(pair[1] / pair[0] for pair in pairs) - 1

@@ -5,7 +5,6 @@ names a safetensors file of a real model in bfloat16, or a slice of one. It prin
 exits with 1 if a target is missed.
 """
 
-import copy
 import gc
 import os
 import sys
@@ -19,6 +18,7 @@ import busway
 import torch
 from harness import Rows, run_suites, take_turns
 from library import rate_of
+from models import host_copy
 from timing import Work, in_turns, peak_vram, seconds
 
 SIZE = 256 << 20
@@ -38,7 +38,7 @@ def real_weights() -> Any:
     if "WEIGHTS" not in os.environ:
         sys.exit("Set WEIGHTS to a safetensors file of a real model in bfloat16.")
     flat = torch.cat([one.flatten() for one in load_file(os.environ["WEIGHTS"]).values()])
-    # Blocks are packed apart, so repeats gain nothing.
+    # Blocks are compressed independently, so repeats gain nothing.
     return flat.bfloat16().repeat(SIZE // flat.nbytes + 1)[: SIZE // 2].clone()
 
 
@@ -120,11 +120,6 @@ def offload() -> Rows:
     with torch.device("cuda"):
         resident = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     ids, total = torch.randint(1000, (1, 32), device="cuda"), resident.get_memory_footprint()
-    on_host = {id(one): busway.to_host(one.detach()) for one in resident.parameters()}
-
-    def twin() -> Any:
-        known = {key: torch.nn.Parameter(one) for key, one in on_host.items()}
-        return copy.deepcopy(resident, known | {id(one): one.cpu() for one in resident.buffers()})
 
     def generate(model: Any, tokens: int = TOKENS) -> Any:
         options = {"min_new_tokens": tokens, "max_new_tokens": tokens, "pad_token_id": 0}
@@ -133,11 +128,12 @@ def offload() -> Rows:
 
     expected, idle = generate(resident), torch.cuda.memory_allocated()
     without = peak_vram(partial(generate, resident))
-    sample = busway.pack(on_host[id(resident.lm_head.weight)])
-    link = sample.nbytes / in_turns({"": partial(busway.to_device, sample)})[""]
+    sample = busway.pack(resident.lm_head.weight)
+    bandwidth = sample.nbytes / in_turns({"": partial(busway.to_device, sample)})[""]
     for less in (0.11, 0.5):
-        budget, started = int((1 - less) * total), time.perf_counter()
-        model = busway.offload(twin(), vram=budget)
+        budget, model = int((1 - less) * total), host_copy(resident)
+        started = time.perf_counter()
+        busway.offload(model, vram=budget)
         name = f"Llama 8B in {less:.0%} less memory, ready in {time.perf_counter() - started:.1f} s"
         is_same = torch.equal(generate(model), expected)
         used = peak_vram(partial(generate, model)) - without + busway._native.UNPACKING_BYTES
@@ -149,14 +145,14 @@ def offload() -> Rows:
         if less < 0.5:
             share, limit, target = times.speed_up, TOKENS / times.plain, 0.95
         else:
-            limit, target = link / (less * total), 0.9
+            limit, target = bandwidth / (less * total), 0.9
             share = own / limit
         cells = f"{own:.1f} tokens/s, {share:.0%} ±{times.spread:.0%} of {limit:.1f}"
         yield f"its decode | {cells} | {target:.0%}", share >= target
         del model, sides
         assert torch.cuda.memory_allocated() <= idle + (1 << 20), "it leaked"
         if less < 0.5:
-            peer, room = twin(), {0: budget, "cpu": 2 * total}
+            peer, room = host_copy(resident), {0: budget, "cpu": 2 * total}
             places = accelerate.infer_auto_device_map(peer, room, ["LlamaDecoderLayer"])
             peer = accelerate.dispatch_model(peer, places)
             theirs = 4 / in_turns({"": partial(generate, peer, 4)}, 1, 0)[""]

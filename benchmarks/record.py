@@ -210,7 +210,7 @@ def counters(folder: Path) -> Rows:
 
 def examples(folder: Path) -> Rows:
     errors, times = [], {}
-    for source in sorted(set(EXAMPLES.glob("*.[pc][yu]")) - {EXAMPLES / "twins.py"}):
+    for source in sorted(set(EXAMPLES.glob("*.[pc][yu]")) - {EXAMPLES / "variants.py"}):
         command, finding = command_for(source, folder), source.stem.replace("_", "-")
         files = [folder / f"{source.stem}{form}.busway" for form in ("", "_fixed")]
         options = re.findall(r"Record it with `(--\w+)`", source.read_text())
@@ -218,7 +218,7 @@ def examples(folder: Path) -> Rows:
         recorded(files[1], *options, *command, "fixed")
         before, after = (float(text.split()[0]) for text in (printed, output_of(*command, "fixed")))
         reports = [report(file) for file in files]
-        slow, twin = (one["findings"] for one in reports)
+        slow, fixed = (one["findings"] for one in reports)
         # The options slow a program, and the report takes their cost out of its times.
         if options:
             parts = ("compute_ns", "transfer_ns", "communication_ns", "host_ns")
@@ -236,7 +236,7 @@ def examples(folder: Path) -> Rows:
             f"| {finding}, line {line}",
             first["id"] == finding
             and site.startswith(f"{source.name}:{line} ")
-            and all(other["id"] != finding for other in twin),
+            and all(other["id"] != finding for other in fixed),
         )
     (folder / "cases.json").write_text(json.dumps(times, indent=2) + "\n")
     median = statistics.median(errors)

@@ -22,7 +22,7 @@ def take_turns(work: Callable[[], object]) -> None:
 
 
 def launches() -> None:
-    """Bound by launching, with a copy after every hundredth."""
+    """A launch-bound loop, with a copy after every hundredth kernel."""
     values, small = torch.zeros(1024, device="cuda"), torch.zeros(1024)
 
     def work() -> None:

@@ -1,4 +1,4 @@
-"""Times unmodified programs with and without `busway run`, and holds each against its target.
+"""Times unmodified programs with and without `busway run`, and compares each with its target.
 
 Run it from the GPU bundle: `python3 benchmarks/run.py [SUITE...]`. It prints Markdown, and exits
 with 1 if a target is missed. The targets are for a PCIe 5.0 x16 link.
@@ -29,15 +29,15 @@ FRAMEWORKS = [sys.executable, str(HERE / "frameworks.py")]
 class Row:
     work: str
     times: Times
-    # The least speed-up, or with a floor the least share of it.
+    # The minimum speed-up or, given a limit, the minimum share of that bandwidth.
     target: float
     size: int | None = None
-    floor_gb_per_s: float | None = None
+    limit_gb_per_s: float | None = None
 
     @property
     def score(self) -> float:
-        if self.floor_gb_per_s and self.size:
-            return self.size / self.times.busway / 1e9 / self.floor_gb_per_s
+        if self.limit_gb_per_s and self.size:
+            return self.size / self.times.busway / 1e9 / self.limit_gb_per_s
         return self.times.speed_up
 
     def figure(self, seconds: float) -> str:
@@ -45,8 +45,8 @@ class Row:
 
     def __str__(self) -> str:
         result, target = f"{self.times.speed_up:.2f}×", f"{self.target:.3g}×"
-        if self.floor_gb_per_s:
-            result += f", {self.score:.0%} of {self.floor_gb_per_s:.1f} GB/s"
+        if self.limit_gb_per_s:
+            result += f", {self.score:.0%} of {self.limit_gb_per_s:.1f} GB/s"
             target = f"{self.target:.0%}"
         cells = [self.work, self.figure(self.times.plain), self.figure(self.times.busway), result]
         cells += [
@@ -68,7 +68,7 @@ def link(_: Path) -> Iterator[Row]:
 
         pair.compare("up", LARGE, 2)
         host = rate("host-copy")
-        floors = {"up": min(rate("pinned-up"), host), "down": min(rate("pinned-down"), host)}
+        limits = {"up": min(rate("pinned-up"), host), "down": min(rate("pinned-down"), host)}
         clearing = rate("clear-pages")
         print(
             f"all threads copy {host:.1f} GB/s, and clear new pages at {clearing:.1f}",
@@ -77,14 +77,14 @@ def link(_: Path) -> Iterator[Row]:
         for size in (LARGE, 1024 * MIB):
             for case, name in (("up", "upload"), ("down", "download, touched pages")):
                 yield Row(
-                    f"{name}, {size_name(size)}", pair.compare(case, size), 0.9, size, floors[case]
+                    f"{name}, {size_name(size)}", pair.compare(case, size), 0.9, size, limits[case]
                 )
         yield Row(
             "download, fresh pages, 256 MiB",
             pair.compare("fresh-down", LARGE),
             0.7,
             LARGE,
-            floors["down"],
+            limits["down"],
         )
         for size, target in ((16 * MIB, 4), (4 * MIB, 2.5)):
             yield Row(

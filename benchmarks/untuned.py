@@ -1,6 +1,6 @@
-"""Times uploads that nobody tuned to, through each interface, and puts the worst first.
+"""Times H2D copies of odd sizes and layouts through each interface, and puts the worst first.
 
-The sizes are drawn from `SEED`. Each is held against a pinned copy of its size, the physical limit.
+The sizes are drawn from `SEED`. Each is compared with the limit, a pinned copy of its size.
 Run it from the GPU bundle: `PYTHONPATH=python python3 benchmarks/untuned.py [SUITE...]`.
 It prints Markdown, and exits with 1 if a case is over 3% slower than PyTorch's plain copy.
 """
@@ -37,7 +37,7 @@ def serve(way: str) -> None:
     for line in sys.stdin:
         kind, size = line.split()
         source = sources[kind][: int(size) // sources[kind].element_size()]
-        # The GPU takes some time to turn to another process.
+        # The GPU takes some time to switch to another process.
         send(noise[:8]).cpu()
         started = time.perf_counter()
         send(source)

@@ -4,7 +4,7 @@ import os
 import sys
 
 import jax
-from twins import run
+from variants import run
 
 if sys.argv[1:] != ["fixed"]:
     os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"

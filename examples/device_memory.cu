@@ -1,7 +1,7 @@
-// CUDA C++: each of 32 queries scans the whole table, which so comes from device memory 32 times.
+// CUDA C++: each of 32 queries scans the whole table, which is therefore read from device memory 32 times.
 // Record it with `--counters`.
 
-#include "twins.cuh"
+#include "variants.cuh"
 
 const int QUERIES = 32, THREADS = 256, ROWS_A_THREAD = 16;
 const size_t COUNT = 64 << 20, BLOCKS = COUNT / THREADS / ROWS_A_THREAD;

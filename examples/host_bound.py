@@ -4,14 +4,14 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
-from twins import run
+from variants import run
 
 stored = torch.ones(64, 4096).pin_memory()
 weights = torch.rand(4096, 4096, device="cuda")
 
 
 def fetch(_step: int) -> torch.Tensor:
-    """Stands for a read from slow storage."""
+    """Simulates a read from slow storage."""
     time.sleep(0.008)
     return stored
 

@@ -1,7 +1,7 @@
-"""PyTorch: the same weights stream in at every step, at the link's full rate."""
+"""PyTorch: the same weights stream in at every step, at the full PCIe bandwidth."""
 
 import torch
-from twins import run
+from variants import run
 
 weights = torch.ones(8192, 8192).pin_memory()
 buffers = [weights.cuda() for _ in range(2)]

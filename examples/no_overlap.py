@@ -1,7 +1,7 @@
 """PyTorch: the GPU uploads a batch, then computes on it, and never does both at once."""
 
 import torch
-from twins import run
+from variants import run
 
 batch = torch.ones(2, 4096, 4096).pin_memory()
 buffers = [torch.empty_like(batch, device="cuda") for _ in range(2)]

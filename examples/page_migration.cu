@@ -1,6 +1,6 @@
 // CUDA C++: managed memory goes back and forth, one fault at a time.
 
-#include "twins.cuh"
+#include "variants.cuh"
 
 const size_t COUNT = 8 << 20, BYTES = COUNT * sizeof(float);
 float *values;

@@ -1,7 +1,7 @@
-"""PyTorch: each batch is uploaded from ordinary memory."""
+"""PyTorch: each batch is uploaded from pageable memory."""
 
 import torch
-from twins import run
+from variants import run
 
 batch = torch.ones(4096, 4096)
 pinned_batch = batch.pin_memory()

@@ -8,15 +8,15 @@ import tempfile
 
 import torch
 from torch import distributed
-from twins import run
+from variants import run
 
 
-def train(rank: int, meeting_place: str) -> None:
+def train(rank: int, rendezvous_file: str) -> None:
     if torch.cuda.device_count() == 1:
         # NCCL refuses two ranks on a GPU, unless they claim to be on different hosts.
         os.environ.update(NCCL_HOSTID=str(rank), NCCL_SOCKET_IFNAME="lo")
     torch.cuda.set_device(rank % torch.cuda.device_count())
-    distributed.init_process_group("nccl", f"file://{meeting_place}", rank=rank, world_size=2)
+    distributed.init_process_group("nccl", f"file://{rendezvous_file}", rank=rank, world_size=2)
     gradients, weights = torch.zeros(1 << 20, device="cuda"), torch.rand(8192, 8192, device="cuda")
 
     def slow(steps: int) -> None:

@@ -1,6 +1,6 @@
 // CUDA C++: a staging buffer is pinned and freed at every step.
 
-#include "twins.cuh"
+#include "variants.cuh"
 
 const size_t COUNT = 4 << 20, BYTES = COUNT * sizeof(float);
 float *on_gpu;

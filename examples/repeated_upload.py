@@ -1,7 +1,7 @@
 """PyTorch: a table that never changes is uploaded at every step. Record it with `--contents`."""
 
 import torch
-from twins import run
+from variants import run
 
 table = torch.rand(4096, 4096)
 batch = torch.rand(4096, 4096, device="cuda")

@@ -1,7 +1,7 @@
 """PyTorch: two stages hand a result over through the host. Record it with `--contents`."""
 
 import torch
-from twins import run
+from variants import run
 
 weights = torch.rand(4096, 4096, device="cuda")
 handed_over = torch.zeros(4096, 4096)

@@ -5,7 +5,7 @@
 #include <sys/prctl.h>
 #include <unistd.h>
 
-#include "twins.cuh"
+#include "variants.cuh"
 
 const size_t BYTES = 256 << 20;
 float *on_host, *on_gpu;
@@ -21,7 +21,7 @@ void upload(int steps) {
     }
 }
 
-// Returns once the neighbour is at work. It is someone else's program, so it is not recorded.
+// Returns once the other process is copying. It is someone else's program, so it is not recorded.
 void start_neighbour() {
     int started[2];
     char byte = 0;

@@ -2,7 +2,7 @@
 
 import cupy
 import numpy
-from twins import run
+from variants import run
 
 rows = numpy.ones((1024, 64), numpy.float32)
 batch = cupy.empty_like(rows)

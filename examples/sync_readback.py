@@ -1,7 +1,7 @@
 """PyTorch: the loss is read back after every step."""
 
 import torch
-from twins import run
+from variants import run
 
 batch = torch.rand(1024, 1024, device="cuda")
 weights = torch.rand(1024, 1024, device="cuda")

@@ -1,7 +1,7 @@
-// CUDA C++: a kernel is handed pinned host memory, and reads it across the link at every step.
+// CUDA C++: a kernel is handed pinned host memory, and reads it over PCIe at every step.
 // Record it with `--counters`.
 
-#include "twins.cuh"
+#include "variants.cuh"
 
 const size_t COUNT = 16 << 20, BYTES = COUNT * sizeof(float4);
 float4 *on_host, *on_gpu;

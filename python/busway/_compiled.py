@@ -1,4 +1,4 @@
-"""What `torch.compile` sees of a copy: PyTorch's own, which goes into its graph.
+"""Under `torch.compile`, busway's copies become PyTorch's own, which can go into a graph.
 
 Dynamo traces this file, so it uses nothing native or cached outside `_targets`.
 """

@@ -1,4 +1,4 @@
-"""`load`."""
+"""`load`: safetensors files to the GPU."""
 
 import os
 from typing import Any
@@ -24,7 +24,7 @@ def load(
     """
     checkpoint = _native.Checkpoint(os.path.expanduser(path))
     gpu, narrowing = _options.gpu_number(device), _options.narrowing(dtype)
-    target = _frameworks.likeliest() if framework is None else _frameworks.named(framework)
+    target = _frameworks.default() if framework is None else _frameworks.named(framework)
     gpu = target.current_gpu() if gpu is None else gpu
     arrays = checkpoint.load(target, gpu, target.stream(gpu), narrowing)
     return dict(zip(checkpoint.names(), arrays, strict=True))

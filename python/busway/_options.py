@@ -1,4 +1,4 @@
-"""Reads `device=` and `dtype=` as each framework spells them."""
+"""Parses the `device=` and `dtype=` arguments, in each framework's forms."""
 
 import re
 from functools import lru_cache
@@ -15,10 +15,10 @@ _SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32"
 
 
 def gpu_number(device: Any) -> int | None:
-    """`None` stands for the framework's current GPU."""
+    """A result of `None` means the framework's current GPU."""
     if device is None:
         return None
-    # CuPy's and PyTorch's devices are known by how they print.
+    # CuPy's and PyTorch's devices are parsed from their text.
     number = device if type(device) is int else getattr(device, "local_hardware_id", None)
     if number is None or number < 0 or getattr(device, "platform", "gpu") != "gpu":
         return _parse_device(str(device))
@@ -52,7 +52,7 @@ def _name(dtype: Any) -> str:
 
 
 def narrowed(array: Any, framework: Framework, wanted: _native.Narrowing) -> Any:
-    """Has the framework narrow its own array, and holds integers to our rule that they fit."""
+    """Has the framework narrow its own array, after checking that any integers fit."""
     name = framework.dtype_name(array)
     new = wanted.of(name)
     if new != name and "int" in new and not framework.is_symbolic() and 0 not in array.shape:

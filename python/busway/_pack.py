@@ -1,4 +1,4 @@
-"""`pack`."""
+"""`pack`: lossless compression into pinned memory."""
 
 from typing import Any
 
@@ -8,10 +8,10 @@ from ._to_host import to_host
 
 
 def pack(data: Any, device: Any = None, *, dtype: Any = None) -> Any:
-    """Packs an array, or nested lists and dicts of them, for data that crosses more than once.
+    """Compresses an array, or nested lists and dicts of them, to be uploaded more than once.
 
-    Each becomes a `Packed`: a lossless copy in pinned memory, which `to_device` unpacks on the GPU
-    as it arrives, and `to_host` on the CPU. Whatever is not an array stays as it is.
+    Each becomes a `Packed`: a lossless copy in pinned memory, which `to_device` decompresses on the
+    GPU as it arrives, and `to_host` on the CPU. Whatever is not an array stays as it is.
 
     Args:
         device: The GPU that the memory should be near. Any GPU can be sent the result.
@@ -22,7 +22,7 @@ def pack(data: Any, device: Any = None, *, dtype: Any = None) -> Any:
 
         return _compiled.run_eagerly(pack, data, device, dtype=dtype)
     gpu, narrowing = _options.gpu_number(device), _options.narrowing(dtype)
-    if not _tree.is_branch(type(data)) and not _frameworks.owner(type(data)):
+    if not _tree.is_container(type(data)) and not _frameworks.owner(type(data)):
         data = _frameworks.NUMPY.from_buffer(data)
     leaves: list[Any] = []
     build = _tree.flatten(data, leaves)
@@ -38,14 +38,16 @@ def pack(data: Any, device: Any = None, *, dtype: Any = None) -> Any:
 
 def _pack_one(leaf: Any, gpu: int | None, narrowing: _native.Narrowing) -> Any:
     owner = _frameworks.owner(type(leaf))
-    if owner is None or owner is _frameworks.PACKS:
+    if owner is None or owner is _frameworks.PACKED:
         return leaf
-    home = owner if owner.can_compute else _frameworks.DLPACK
-    gpu = home.current_gpu() if gpu is None else gpu
+    framework = owner if owner.can_compute else _frameworks.DLPACK
+    gpu = framework.current_gpu() if gpu is None else gpu
     array = owner.plain(leaf)
     if owner.gpu_of(array) is not None:
         array = to_host(array)
     (export,) = (_frameworks.owner(type(array)) or owner).export_from_host([array])
-    # NumPy's may go to any framework, so they lie as all can take them.
-    packed = _native.pack(export, home.name, owner.can_compute and home.keeps_order, gpu, narrowing)
+    # NumPy arrays may go to any framework, so they are stored row-major, which all accept.
+    packed = _native.pack(
+        export, framework.name, owner.can_compute and framework.keeps_order, gpu, narrowing
+    )
     return packed or _options.narrowed(owner.keep_unpacked(array), owner, narrowing)

@@ -1,4 +1,4 @@
-"""`prefetch`."""
+"""`prefetch`: overlaps H2D copies with compute."""
 
 import atexit
 import contextvars
@@ -12,10 +12,10 @@ from typing import Any
 
 from . import _frameworks, _native, _options
 from ._frameworks import FrameworkName
-from ._prefetch_upload import AheadUploader, Delivery
+from ._prefetch_upload import PrefetchedBatch, PrefetchUploader
 from ._to_device import Uploader, send_tree
 
-# How long a loop that is left waits for an iterable that is still making a batch.
+# How long leaving a loop waits for an iterable that is still making a batch.
 _STOP_TIMEOUT_SECONDS = 1.0
 
 _Send = Callable[..., Any]
@@ -32,7 +32,7 @@ def prefetch(
     """Gives each batch on the GPU, and fetches the next ones while it is being used.
 
     A thread advances `batches` and copies on a stream of its own. An exception from `batches` is
-    raised in its turn. The result can be iterated as often as `batches` can.
+    raised after the earlier batches. The result can be iterated as often as `batches` can.
 
     Args:
         depth: How many batches may be on the GPU ahead of the one in use.
@@ -68,47 +68,48 @@ def _run(batches: Iterable[Any], send: _Send, depth: int) -> Iterator[Any]:
         uploader = Uploader(is_for_batches=True)
         yield from (send(batch, uploader=uploader) for batch in batches)
         return
-    feeder = _Feeder(batches, send, depth)
+    thread = _PrefetchThread(batches, send, depth)
     try:
-        feeder.start()
-        while (delivery := feeder.ready.get()) is not None:
-            if isinstance(delivery, BaseException):
-                raise delivery
-            batch, lane = delivery.receive(), delivery.sent.lane if delivery.sent else None
-            del delivery
+        thread.start()
+        while (prefetched := thread.ready.get()) is not None:
+            if isinstance(prefetched, BaseException):
+                raise prefetched
+            batch = prefetched.wait()
+            upload_stream = prefetched.in_flight.upload_stream if prefetched.in_flight else None
+            del prefetched
             yield batch
             del batch
-            feeder.permits.put(lane.mark_use() if lane else None)
+            thread.permits.put(upload_stream.record_event() if upload_stream else None)
     finally:
         # An exception would otherwise hold itself, and a batch with it, through this frame.
-        delivery = None
-        feeder.stop()
+        prefetched = None
+        thread.stop()
 
 
-class _Feeder(threading.Thread):
+class _PrefetchThread(threading.Thread):
     """Fetches a batch for each permit.
 
-    Beyond the first few, a permit is the GPU's work on an earlier batch. Waiting for that bounds
-    memory, however far the program runs ahead of its GPU.
+    Beyond the first few, a permit is an event after the GPU's work on an earlier batch. Waiting for
+    it bounds memory, however far the program runs ahead of its GPU.
     """
 
     def __init__(self, batches: Iterable[Any], send: _Send, depth: int) -> None:
         super().__init__(name="busway-prefetch", daemon=True)
         self.batches, self.is_stopped = batches, False
         self.permits: SimpleQueue[_native.Event | None] = SimpleQueue()
-        self.ready: SimpleQueue[Delivery | BaseException | None] = SimpleQueue()
+        self.ready: SimpleQueue[PrefetchedBatch | BaseException | None] = SimpleQueue()
         self._advancing, self._is_replaced = threading.Lock(), False
         self._free_permits, self._send = depth + 1, send
-        # On the caller's thread, where a DataLoader can install its signal handler.
+        # This runs on the caller's thread, where a DataLoader can install its signal handler.
         self._iterator = self._take_iterator()
         self._variables = contextvars.copy_context()
         frameworks = [*_frameworks.imported(), _frameworks.DLPACK]
         self._states = [framework.thread_state() for framework in frameworks]
-        self._uploader = AheadUploader(self._iterator)
+        self._uploader = PrefetchUploader(self._iterator)
 
     def _take_iterator(self) -> Iterator[Any]:
         """A DataLoader with persistent workers rewinds its one iterator, and hands it out again."""
-        others = [other for other in list(_feeders) if other.batches is self.batches]
+        others = [other for other in list(_threads) if other.batches is self.batches]
         with ExitStack() as stack:
             for other in sorted(others, key=id):
                 stack.enter_context(other._advancing)
@@ -118,7 +119,7 @@ class _Feeder(threading.Thread):
         return iterator
 
     def start(self) -> None:
-        _feeders.add(self)
+        _threads.add(self)
         super().start()
 
     def stop(self) -> None:
@@ -134,18 +135,18 @@ class _Feeder(threading.Thread):
                 stack.callback(self._uploader.finish)
                 for state in self._states:
                     stack.enter_context(state)
-                while self._variables.run(self._deliver_one):
+                while self._variables.run(self._prefetch_one):
                     pass
             self.ready.put(None)
         except BaseException as error:
             self.ready.put(error)
         finally:
-            _feeders.discard(self)
+            _threads.discard(self)
             del self._iterator, self._uploader
             if self.is_stopped:
                 self.ready = SimpleQueue()
 
-    def _deliver_one(self) -> bool:
+    def _prefetch_one(self) -> bool:
         self._free_permits -= 1
         earlier_use = self.permits.get() if self._free_permits < 0 else None
         with self._advancing:
@@ -154,15 +155,15 @@ class _Feeder(threading.Thread):
             batch = self if self.is_stopped else next(self._iterator, self)
         if batch is self or self.is_stopped:
             return False
-        self.ready.put(self._uploader.deliver(partial(self._send, batch), earlier_use))
+        self.ready.put(self._uploader.upload_batch(partial(self._send, batch), earlier_use))
         return True
 
 
-_feeders: set[_Feeder] = set()
+_threads: set[_PrefetchThread] = set()
 
 
 @atexit.register
 def _stop_all() -> None:
-    """Before CUDA shuts down under a copy."""
-    for feeder in list(_feeders):
-        feeder.stop()
+    """Stops the threads, so that CUDA does not shut down during a copy."""
+    for thread in list(_threads):
+        thread.stop()

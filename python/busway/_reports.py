@@ -1,4 +1,4 @@
-"""`record` and `stats`."""
+"""`record` and `stats`: profiling from within Python."""
 
 import html
 import json
@@ -26,7 +26,7 @@ class _Result:
         raise NotImplementedError
 
     def html(self) -> str:
-        """One offline page."""
+        """The report as one self-contained HTML page."""
         return self._rendered[1]
 
     def json(self) -> dict[str, Any]:
@@ -37,13 +37,13 @@ class _Result:
         return self._rendered[0].rstrip()
 
     def _repr_html_(self) -> str | None:
-        # In a frame, so that its style and script stay out of the notebook's.
+        # An iframe keeps the page's style and script apart from the notebook's.
         page, style = html.escape(self.html()), f"width:100%;height:{self._HEIGHT}px;border:0"
         return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{page}"></iframe>'
 
 
 class Recording(_Result):
-    """What `record` gives. Its report is there once the `with` block has ended."""
+    """The result of `record`. Its report is available once the `with` block has ended."""
 
     def __init__(self, save: str | os.PathLike[str] | None, force: bool, contents: bool) -> None:
         if save is None:
@@ -106,7 +106,7 @@ def record(
 
 
 class Stats(_Result):
-    """What `stats` gives."""
+    """The result of `stats`."""
 
     _HEIGHT = 320
 

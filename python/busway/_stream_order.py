@@ -1,6 +1,6 @@
 """Finds the queued GPU work that may still be using host arrays.
 
-Only pinned memory can have any: a copy to or from pageable memory is done with it on return.
+Only pinned memory can have any: a copy to or from pageable memory has finished with it on return.
 """
 
 from typing import Any
@@ -13,8 +13,8 @@ _LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
 def pending_work(leaves: list[Any], gpu: int | None) -> list[_native.Event]:
     """If a leaf is pinned, an event on each framework's current stream.
 
-    A NumPy array does not say whose memory it shows, so every framework in use counts. `None`
-    stands for each one's current GPU.
+    A NumPy array does not say which framework owns its memory, so every framework in use counts. A
+    `gpu` of `None` means each framework's current GPU.
     """
     owners = map(_frameworks.owner, map(type, leaves))
     found = (owner.host_address(leaf) for owner, leaf in zip(owners, leaves, strict=True) if owner)
@@ -26,7 +26,7 @@ def pending_work(leaves: list[Any], gpu: int | None) -> list[_native.Event]:
         if framework.uses_streams():
             number = framework.current_gpu() if gpu is None else gpu
             stream = framework.stream(number) or 0
-            # The legacy stream follows every thread's own, and the work may be another thread's.
+            # The work may be another thread's, and the legacy stream waits for every thread's own.
             streams.add((number, stream if stream > _PER_THREAD_STREAM else _LEGACY_STREAM))
     if not streams:
         streams.add((_frameworks.DLPACK.current_gpu() if gpu is None else gpu, _LEGACY_STREAM))

@@ -1,4 +1,4 @@
-"""`to_device`."""
+"""`to_device`: host-to-device (H2D) copies."""
 
 from typing import Any
 
@@ -8,12 +8,12 @@ from ._imports import is_compiling
 
 Leaves = list[Any]
 
-# A batch of nothing but these is no mistake.
-_MAY_PASS = {bool, int, float, str, bytes, type(None)}
+# A batch may consist of these alone, with no array.
+_SCALAR_TYPES = {bool, int, float, str, bytes, type(None)}
 
 
 class Uploader:
-    """Uploads in the order of the current stream. `prefetch` has one that runs ahead of it."""
+    """Uploads in the order of the current stream. `prefetch` has a subclass that does not."""
 
     def __init__(self, is_for_batches: bool) -> None:
         # A batch may hold no array, and its producer may refill it while the result is in use.
@@ -43,7 +43,7 @@ def to_device(
 
     Args:
         device: Such as `1` or `"cuda:1"`. The default is the framework's current GPU.
-        dtype: Narrows arrays of its kind on the way: `"bfloat16"`, or `["bfloat16", "int32"]`.
+        dtype: Downcasts arrays of its kind first: `"bfloat16"`, or `["bfloat16", "int32"]`.
         framework: Whose arrays to make. The default is the data's own; for NumPy, `DeviceArray`.
     """
     if is_compiling():
@@ -52,7 +52,7 @@ def to_device(
         return _compiled.to_device(to_device, data, device, dtype, framework)
     source = _frameworks.owner(type(data))
     if source and source.can_compute and device is dtype is framework is None:
-        # The commonest call, in which each microsecond shows.
+        # This is the fast path for a single array, where each microsecond counts.
         current = source.current_gpu()
         exports, stream = source.export_from_host([data]), source.stream(current)
         (sent,), _ = _native.upload(exports, source, current, stream, _options.UNCHANGED)
@@ -60,11 +60,11 @@ def to_device(
 
     gpu, narrowing = _options.gpu_number(device), _options.narrowing(dtype)
     target = None if framework is None else _frameworks.named(framework)
-    is_lone = not _tree.is_branch(type(data))
-    if is_lone and source is None:
+    is_single = not _tree.is_container(type(data))
+    if is_single and source is None:
         data = _frameworks.NUMPY.from_buffer(data)
     sent = send_tree(data, target, gpu, narrowing)
-    if is_lone and sent is data and _frameworks.owner(type(data)) is _frameworks.NUMPY:
+    if is_single and sent is data and _frameworks.owner(type(data)) is _frameworks.NUMPY:
         raise TypeError(f"a GPU holds no {data.dtype}. Give it numbers")
     return sent
 
@@ -82,8 +82,8 @@ def send_tree(
     sources = list(set(map(_frameworks.owner, kinds)))
     if any(sources):
         leaves = _send(leaves, sources, target, gpu, narrowing, uploader)
-    elif odd := kinds - (_MAY_PASS if uploader.is_for_batches else set()):
-        names = " and ".join(sorted(kind.__name__ for kind in odd))
+    elif unexpected := kinds - (_SCALAR_TYPES if uploader.is_for_batches else set()):
+        names = " and ".join(sorted(kind.__name__ for kind in unexpected))
         raise TypeError(f"there is no array here, only {names}. Make one with numpy.asarray")
     return build(iter(leaves))
 
@@ -106,7 +106,7 @@ def _send(
     is_batch = uploader.is_for_batches
 
     def export(owner: Framework, arrays: Leaves) -> Leaves:
-        return owner.export_apart(arrays) if is_batch else owner.export_from_host(arrays)
+        return owner.export_detached(arrays) if is_batch else owner.export_from_host(arrays)
 
     if len(sources) == 1 and sources[0]:
         exports = export(sources[0], leaves)
@@ -114,8 +114,8 @@ def _send(
         exports = [
             (owner := _frameworks.owner(type(leaf))) and export(owner, [leaf])[0] for leaf in leaves
         ]
-    sent, has_gaps = uploader.upload(exports, target, gpu, narrowing)
-    if not has_gaps:
+    sent, has_skipped = uploader.upload(exports, target, gpu, narrowing)
+    if not has_skipped:
         return sent
     return [
         _leave_to_framework(leaf, target, gpu, narrowing, is_batch) if array is None else array
@@ -126,7 +126,7 @@ def _send(
 def _leave_to_framework(
     leaf: Any, target: Framework, gpu: int, narrowing: _native.Narrowing, may_be_refilled: bool
 ) -> Any:
-    """For what is on a GPU already, or sparse, or needs gradients, or is no array at all."""
+    """Handles a leaf that is on a GPU already, is sparse, needs gradients or is not an array."""
     owner = _frameworks.owner(type(leaf))
     if owner is None:
         return leaf

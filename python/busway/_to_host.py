@@ -1,4 +1,4 @@
-"""`to_host`."""
+"""`to_host`: device-to-host (D2H) copies."""
 
 from collections import defaultdict
 from typing import Any
@@ -25,8 +25,8 @@ def to_host(data: Any, *, dtype: Any = None, out: Any = None) -> Any:
     narrowing = _options.narrowing(dtype)
     owner = _frameworks.owner(type(data))
     if owner and dtype is out is None and (gpu := owner.gpu_of(data)) is not None:
-        # The commonest call, in which each microsecond shows.
-        exports, stream = owner.export_from_gpu([owner.packed(data)], gpu), owner.stream(gpu)
+        # This is the fast path for a single array, where each microsecond counts.
+        exports, stream = owner.export_from_gpu([owner.dense(data)], gpu), owner.stream(gpu)
         (fetched,) = _native.download(exports, owner.on_host, gpu, stream, narrowing, None)
         return owner.fetch(data) if fetched is None else fetched
 
@@ -40,7 +40,7 @@ def to_host(data: Any, *, dtype: Any = None, out: Any = None) -> Any:
         gpu = owner.gpu_of(leaf) if owner else None
         if owner and gpu is not None:
             groups[owner, gpu].append(index)
-        elif owner and owner in (_frameworks.MOVABLES, _frameworks.PACKS) and not outs:
+        elif owner and owner in (_frameworks.TENSOR_CONTAINERS, _frameworks.PACKED) and not outs:
             leaves[index] = owner.fetch(leaf)
         elif owner and outs:
             raise ValueError("with out=, every array in the data must be on a GPU")
@@ -66,10 +66,10 @@ def _fetch(
     outs: list[Any] | None,
 ) -> list[Any]:
     if owner.can_compute:
-        # On the GPU, so that fewer bytes cross.
+        # These run on the GPU, so that fewer bytes are copied.
         if narrowing is not _options.UNCHANGED:
             arrays = [_options.narrowed(array, owner, narrowing) for array in arrays]
-        arrays = list(map(owner.packed, arrays))
+        arrays = list(map(owner.dense, arrays))
     stream = owner.stream(gpu)
     if outs:
         if any(_frameworks.owner(type(out)) is not owner for out in outs):

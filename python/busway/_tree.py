@@ -1,4 +1,4 @@
-"""Takes nested lists, tuples, dicts and dataclasses apart, and puts them together again."""
+"""Flattens nested lists, tuples, dicts and dataclasses, and rebuilds them."""
 
 import copy
 import dataclasses
@@ -10,38 +10,38 @@ from itertools import islice
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
-DEEPEST = 100
+MAX_DEPTH = 100
 
 Build = Callable[[Iterator[Any]], Any]
 
 
-_Answer = TypeVar("_Answer")
+_Result = TypeVar("_Result")
 
 
-def cached_by_class(question: Callable[[type], _Answer]) -> Callable[[type], _Answer]:
-    return lru_cache(maxsize=1024)(question)
+def cached_by_class(function: Callable[[type], _Result]) -> Callable[[type], _Result]:
+    return lru_cache(maxsize=1024)(function)
 
 
-def moves_itself(kind: type) -> bool:
-    """As PackedSequence, TensorDict and PyG's Data do, which know best what should move."""
+def is_tensor_container(kind: type) -> bool:
+    """Whether it has its own `to`, `cuda` and `cpu`, like PackedSequence and TensorDict."""
     return all(hasattr(kind, name) for name in ("to", "cuda", "cpu"))
 
 
 @cached_by_class
-def is_branch(kind: type) -> bool:
-    is_container = issubclass(kind, (list, tuple, Mapping, SimpleNamespace))
-    return (is_container or dataclasses.is_dataclass(kind)) and not moves_itself(kind)
+def is_container(kind: type) -> bool:
+    is_builtin = issubclass(kind, (list, tuple, Mapping, SimpleNamespace))
+    return (is_builtin or dataclasses.is_dataclass(kind)) and not is_tensor_container(kind)
 
 
 def flatten(tree: object, leaves: list[Any], depth: int = 0) -> Build:
-    """Adds the tree's leaves to `leaves`. Gives what builds the same tree from other leaves."""
-    if not is_branch(type(tree)):
+    """Adds the tree's leaves to `leaves`. Returns a function that rebuilds it from new ones."""
+    if not is_container(type(tree)):
         leaves.append(tree)
         return next
-    if depth == DEEPEST:
-        raise ValueError(f"the data is nested over {DEEPEST} deep, or holds itself")
+    if depth == MAX_DEPTH:
+        raise ValueError(f"the data is nested over {MAX_DEPTH} deep, or holds itself")
     children, join = _split(tree)
-    if any(map(is_branch, set(map(type, children)))):
+    if any(map(is_container, set(map(type, children)))):
         builds = [flatten(child, leaves, depth + 1) for child in children]
         return lambda new: join([build(new) for build in builds])
     leaves += children
@@ -51,11 +51,11 @@ def flatten(tree: object, leaves: list[Any], depth: int = 0) -> Build:
 
 def align(other: Any, tree: Any) -> list[Any]:
     """The leaves of `other`, in the order of the matching leaves of `tree`."""
-    if not is_branch(type(tree)):
+    if not is_container(type(tree)):
         return [other]
     if isinstance(tree, Mapping) and isinstance(other, Mapping) and set(tree) == set(other):
         other = [other[key] for key in tree]
-    elif isinstance(tree, Mapping) or isinstance(other, Mapping) or not is_branch(type(other)):
+    elif isinstance(tree, Mapping) or isinstance(other, Mapping) or not is_container(type(other)):
         raise ValueError("out= must have the same nesting and keys as the data")
     ours, theirs = _split(tree)[0], _split(other)[0]
     if len(ours) != len(theirs):
@@ -63,45 +63,51 @@ def align(other: Any, tree: Any) -> list[Any]:
     return [leaf for pair in zip(theirs, ours, strict=True) for leaf in align(*pair)]
 
 
-def _split(branch: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
-    """Its children, and what makes its twin from others."""
-    kind = type(branch)
+def _split(container: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
+    """A container's children, and a function that rebuilds it with new ones."""
+    kind = type(container)
     if kind is list or kind is tuple:
-        return list(branch), kind
-    if isinstance(branch, list | tuple):
-        keys, children = [], list(branch)
-    elif isinstance(branch, Mapping):
-        keys, children = list(branch.keys()), list(branch.values())
+        return list(container), kind
+    if isinstance(container, list | tuple):
+        keys, children = [], list(container)
+    elif isinstance(container, Mapping):
+        keys, children = list(container.keys()), list(container.values())
     else:
-        is_open = isinstance(branch, SimpleNamespace)
-        names = vars(branch) if is_open else (field.name for field in dataclasses.fields(branch))
-        keys = [name for name in names if hasattr(branch, name)]
-        children = [getattr(branch, key) for key in keys]
+        is_namespace = isinstance(container, SimpleNamespace)
+        names = (
+            vars(container)
+            if is_namespace
+            else (field.name for field in dataclasses.fields(container))
+        )
+        keys = [name for name in names if hasattr(container, name)]
+        children = [getattr(container, key) for key in keys]
 
     def join(new: list[Any]) -> Any:
         is_unchanged = kind is not dict and all(map(operator.is_, new, children))
-        return branch if is_unchanged else _twin(branch, keys, new)
+        return container if is_unchanged else _rebuild(container, keys, new)
 
     return children, join
 
 
-def _twin(branch: Any, keys: list[Any], children: list[Any]) -> Any:
-    """Of the same class, if a copy of that is known to share nothing with the original."""
-    kind = type(branch)
-    if isinstance(branch, tuple):
-        # C's named tuples have `n_fields`.
-        twin = kind(children) if hasattr(kind, "n_fields") else tuple.__new__(kind, children)
-        getattr(twin, "__dict__", {}).update(getattr(branch, "__dict__", {}))
-        return twin
-    if kind is dict or (isinstance(branch, Mapping) and not isinstance(branch, dict | UserDict)):
+def _rebuild(container: Any, keys: list[Any], children: list[Any]) -> Any:
+    """A container with new children. It keeps its class if that can be copied safely."""
+    kind = type(container)
+    if isinstance(container, tuple):
+        # Named tuples that are defined in C have `n_fields`.
+        rebuilt = kind(children) if hasattr(kind, "n_fields") else tuple.__new__(kind, children)
+        getattr(rebuilt, "__dict__", {}).update(getattr(container, "__dict__", {}))
+        return rebuilt
+    if kind is dict or (
+        isinstance(container, Mapping) and not isinstance(container, dict | UserDict)
+    ):
         return dict(zip(keys, children, strict=True))
-    twin = copy.copy(branch)
-    if isinstance(twin, list):
-        twin[:] = children
-        return twin
-    if getattr(branch, "__dict__", None) is branch:
-        twin.__dict__ = twin
-    put = kind.__setitem__ if isinstance(branch, Mapping) else object.__setattr__
+    rebuilt = copy.copy(container)
+    if isinstance(rebuilt, list):
+        rebuilt[:] = children
+        return rebuilt
+    if getattr(container, "__dict__", None) is container:
+        rebuilt.__dict__ = rebuilt
+    put = kind.__setitem__ if isinstance(container, Mapping) else object.__setattr__
     for key, child in zip(keys, children, strict=True):
-        put(twin, key, child)
-    return twin
+        put(rebuilt, key, child)
+    return rebuilt

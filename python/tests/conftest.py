@@ -24,7 +24,7 @@ needs_test_driver = pytest.mark.skipif(ON_GPU, reason="needs the test driver's c
 
 
 @pytest.fixture(autouse=True)
-def ends_a_hang():
+def hang_timeout():
     faulthandler.dump_traceback_later(90, exit=True, file=sys.__stderr__)
     yield
     faulthandler.cancel_dump_traceback_later()
@@ -41,25 +41,25 @@ def torch_gpu(monkeypatch):
     pytest.importorskip("torch").manual_seed(1)
     if ON_GPU:
         return
-    from busway._frameworks import Lane, for_torch
+    from busway._frameworks import UploadStream, for_torch
 
     adapter = for_torch.Adapter
     monkeypatch.setattr(for_torch, "copy_to_gpu", _copy_on_cpu)
     monkeypatch.setattr(adapter, "empty", _in_managed_memory)
     monkeypatch.setattr(adapter, "current_gpu", lambda _: 0)
     monkeypatch.setattr(adapter, "stream", lambda *_: None)
-    monkeypatch.setattr(adapter, "lane", lambda self, gpu: Lane(self, gpu))
+    monkeypatch.setattr(adapter, "upload_stream", lambda self, gpu: UploadStream(self, gpu))
 
 
 @pytest.fixture
 def small_weights_spill(monkeypatch, torch_gpu):
     """Lets `offload` spill a square of 64 floats."""
-    from busway._offload import link, placing
+    from busway._offload import placement, upload
 
-    monkeypatch.setattr(placing, "LEAST", 4 * 64 * 64)
+    monkeypatch.setattr(placement, "MIN_SPILL_BYTES", 4 * 64 * 64)
     monkeypatch.setattr(busway._native, "UNPACKING_BYTES", 0)
     if not ON_GPU:
-        monkeypatch.setattr(link, "_side_stream", busway._native.own_stream)
+        monkeypatch.setattr(upload, "_side_stream", busway._native.own_stream)
 
 
 def _copy_on_cpu(tensor, gpu):

@@ -31,7 +31,7 @@ def test_every_type_of_a_split_gguf(tmp_path):
     assert model["parameters"] == sum(tensor.n_elements for tensor in tensors)
 
 
-def test_a_config_that_leaves_its_windows_unsaid(tmp_path):
+def test_a_config_that_omits_its_sliding_windows(tmp_path):
     names = [f"model.layers.{block}.self_attn.q_proj.weight" for block in range(6)]
     names += ["model.layers.6.mixer.A_log", "word_embeddings_layernorm.weight"]
     tensors = dict.fromkeys(names, numpy.zeros(8, "i1"))

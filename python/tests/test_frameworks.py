@@ -110,7 +110,7 @@ def test_prefetch_never_reuses_a_batch_that_cupy_still_needs(cupy):
         assert [int(one) for one in busway.to_host(sums)] == list(range(30))
 
 
-def test_strided_cupy_arrays_come_down(cupy):
+def test_strided_cupy_arrays_are_downloaded(cupy):
     cube = cupy.random.rand(30, 40, 50)
     for view in (cube.T, cube[::-1, 2:, ::3], cube[:, 4, 5]):
         numpy.testing.assert_array_equal(busway.to_host(view), view.get(), strict=True)
@@ -161,8 +161,8 @@ try:
 except RuntimeError as error:
     print(error)
 """
-    copies, refusal = run_python(code, TEARDOWN_CUPTI="0").splitlines()
-    assert copies == "1" and "torch.profiler" in refusal
+    copies, unsupported = run_python(code, TEARDOWN_CUPTI="0").splitlines()
+    assert copies == "1" and "torch.profiler" in unsupported
 
 
 def test_prefetch_keeps_torchs_modes_and_outlives_changes_to_its_batches(torch):

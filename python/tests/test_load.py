@@ -42,7 +42,7 @@ def test_one_file_or_an_index_may_be_named(folder):
     assert len(busway.load(folder / "model.safetensors.index.json", framework="busway")) == 25
 
 
-def test_a_missing_or_damaged_shard_is_named(folder):
+def test_a_missing_or_damaged_shard_is_named_in_the_error(folder):
     shard = folder / "part 1.safetensors"
     shard.write_bytes(shard.read_bytes()[:-1])
     with pytest.raises(ValueError, match="part 1.*Fetch it again"):

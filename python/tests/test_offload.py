@@ -1,4 +1,4 @@
-"""`offload`: where weights go, and when they cross."""
+"""`offload`: where weights go, and when they are uploaded."""
 
 import copy
 import gc
@@ -22,10 +22,10 @@ SQUARE = 4 * WIDTH * WIDTH
 def gpu(monkeypatch, small_weights_spill):
     """Counts the bytes that busway allocates, and the weights that are fetched late."""
     from busway._frameworks.for_torch import Adapter
-    from busway._offload import window
+    from busway._offload import prefetch_window
 
     seen = SimpleNamespace(now=0, peak=0, total=0, late=0)
-    empty, take = Adapter.empty, window.Window.take
+    empty, take = Adapter.empty, prefetch_window.PrefetchWindow.take
 
     def change(size):
         seen.now += size
@@ -44,7 +44,7 @@ def gpu(monkeypatch, small_weights_spill):
         return take(self, weight)
 
     monkeypatch.setattr(Adapter, "empty", counted)
-    monkeypatch.setattr(window.Window, "take", watched)
+    monkeypatch.setattr(prefetch_window.PrefetchWindow, "take", watched)
     torch.manual_seed(1)
     return seen
 
@@ -64,7 +64,7 @@ class Layers(nn.Module):
         return x
 
 
-def twins(model, vram):
+def offloaded_and_resident(model, vram):
     resident = copy.deepcopy(model).to(DEVICE).eval().requires_grad_(False)
     return resident, busway.offload(model.eval(), vram=vram)
 
@@ -79,8 +79,8 @@ def assert_same(resident, offloaded, *given):
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
 @pytest.mark.parametrize("room", [1, 2, 12, 23])
-def test_results_are_identical_within_the_budget_and_weights_come_early(gpu, mode, room):
-    resident, offloaded = twins(Layers(), room * SQUARE)
+def test_results_are_identical_within_the_budget_and_weights_are_prefetched(gpu, mode, room):
+    resident, offloaded = offloaded_and_resident(Layers(), room * SQUARE)
     with mode():
         for _ in range(12):
             gpu.late = 0
@@ -91,7 +91,7 @@ def test_results_are_identical_within_the_budget_and_weights_come_early(gpu, mod
 @needs_test_driver
 def test_another_thread_stages_what_cannot_be_pinned(monkeypatch):
     monkeypatch.setenv("TEST_DRIVER_PIN_LIMIT", "1")
-    resident, offloaded = twins(Layers(), 12 * SQUARE)
+    resident, offloaded = offloaded_and_resident(Layers(), 12 * SQUARE)
     for _ in range(12):
         assert_same(resident, offloaded, inputs())
     assert "busway-ahead\n" in [name.read_text() for name in Path("/proc/self/task").glob("*/comm")]
@@ -103,7 +103,7 @@ def test_a_model_that_fits_is_left_plain():
 
 
 def test_the_order_and_the_unused_weights_are_learnt(gpu):
-    resident, offloaded = twins(Layers(40), 24 * SQUARE)
+    resident, offloaded = offloaded_and_resident(Layers(40), 24 * SQUARE)
     order = torch.randperm(40)[:28].tolist()
     for _ in range(16):
         gpu.late = gpu.total = 0
@@ -112,8 +112,8 @@ def test_the_order_and_the_unused_weights_are_learnt(gpu):
     assert (gpu.late, gpu.total, gpu.peak) == (0, 7 * SQUARE, 24 * SQUARE)
 
 
-def test_a_changing_order_is_right_and_wastes_few_guesses(gpu):
-    resident, offloaded = twins(Layers(40), 4 * SQUARE)
+def test_a_changing_order_is_right_and_wastes_few_prefetches(gpu):
+    resident, offloaded = offloaded_and_resident(Layers(40), 4 * SQUARE)
     for turn in range(150):
         gpu.total *= turn != 100
         assert_same(resident, offloaded, inputs(), torch.randperm(40)[:4].tolist())
@@ -121,8 +121,8 @@ def test_a_changing_order_is_right_and_wastes_few_guesses(gpu):
 
 
 @pytest.mark.parametrize("way", ["views", "rows", "batches"])
-def test_fused_experts_cross_once_or_only_where_they_are_used(gpu, monkeypatch, way):
-    monkeypatch.setattr("busway._offload.rows._LONG", SQUARE)
+def test_fused_experts_are_uploaded_once_or_only_where_they_are_used(gpu, monkeypatch, way):
+    monkeypatch.setattr("busway._offload.rows._LONG_ROW_BYTES", SQUARE)
     chosen = torch.tensor([3, 0], device=DEVICE)
 
     def run(model, x):
@@ -135,7 +135,7 @@ def test_fused_experts_cross_once_or_only_where_they_are_used(gpu, monkeypatch, 
         return x
 
     model = nn.ParameterList(torch.randn(8, WIDTH, WIDTH) for _ in range(12))
-    resident, offloaded = twins(model, 24 * SQUARE)
+    resident, offloaded = offloaded_and_resident(model, 24 * SQUARE)
     for _ in range(12):
         x, gpu.total = inputs(), 0
         gpu.peak *= way == "views"
@@ -162,7 +162,7 @@ def test_embeddings_tied_or_not(gpu, head):
             x = self.attention(x, x, x)[0]
             return x @ self.table.weight.T if head == "read directly" else self.head(x)
 
-    resident, offloaded = twins(Model(), 9 * SQUARE)
+    resident, offloaded = offloaded_and_resident(Model(), 9 * SQUARE)
     for _ in range(10):
         assert_same(resident, offloaded, torch.randint(200, (1, 5), device=DEVICE))
     gpu.peak = 0
@@ -172,7 +172,9 @@ def test_embeddings_tied_or_not(gpu, head):
 
 
 def test_reading_an_embedding_leaves_it_where_it_is(gpu):
-    resident, offloaded = twins(nn.Sequential(nn.Embedding(640, WIDTH), Layers(4)), 4 * SQUARE)
+    resident, offloaded = offloaded_and_resident(
+        nn.Sequential(nn.Embedding(640, WIDTH), Layers(4)), 4 * SQUARE
+    )
     for turn in range(20):
         if turn == 15:
             assert_same(lambda: resident[0].weight[5], lambda: offloaded[0].weight[5])
@@ -182,8 +184,10 @@ def test_reading_an_embedding_leaves_it_where_it_is(gpu):
         assert gpu.total == 0
 
 
-def test_an_embedding_that_is_read_whole_and_cannot_fit_is_named():
-    resident, offloaded = twins(nn.Sequential(nn.Embedding(640, WIDTH), Layers(4)), 4 * SQUARE)
+def test_an_embedding_that_is_read_whole_and_cannot_fit_is_named_in_the_error():
+    resident, offloaded = offloaded_and_resident(
+        nn.Sequential(nn.Embedding(640, WIDTH), Layers(4)), 4 * SQUARE
+    )
     with pytest.warns(RuntimeWarning, match="smallest that works"):
         for _ in range(10):
             ids = torch.randint(640, (1, 5), device=DEVICE)
@@ -196,7 +200,7 @@ def test_a_subclass_stays_one_and_stays_on_the_gpu():
 
     model = Layers()
     model.layers[3].weight = Scaled(model.layers[3].weight.data)
-    resident, offloaded = twins(model, 4 * SQUARE)
+    resident, offloaded = offloaded_and_resident(model, 4 * SQUARE)
     assert_same(resident, offloaded, inputs())
     assert type(offloaded.layers[3].weight) is Scaled
 
@@ -216,7 +220,7 @@ def test_transformers_generates_the_same_logits_and_saves(gpu, family, tmp_path)
     options = {"min_new_tokens": 12, "max_new_tokens": 12, "do_sample": False, "pad_token_id": 0}
     options |= {"output_logits": True, "return_dict_in_generate": True}
     ids = torch.randint(3, 500, (1, 9), device=DEVICE)
-    logits = [one.generate(ids, **options).logits for one in twins(model, budget)]
+    logits = [one.generate(ids, **options).logits for one in offloaded_and_resident(model, budget)]
     # Beside it are the rows of one expert.
     assert torch.equal(*map(torch.stack, logits)) and gpu.peak <= budget + 3 * 2 * 128 * 256
     model.save_pretrained(tmp_path)
@@ -225,7 +229,7 @@ def test_transformers_generates_the_same_logits_and_saves(gpu, family, tmp_path)
 
 
 def test_threads_share_a_model():
-    resident, offloaded = twins(Layers(), 6 * SQUARE)
+    resident, offloaded = offloaded_and_resident(Layers(), 6 * SQUARE)
     with ThreadPoolExecutor(3) as pool:
         assert (
             len(list(pool.map(lambda _: assert_same(resident, offloaded, inputs()), range(18))))
@@ -233,7 +237,7 @@ def test_threads_share_a_model():
         )
 
 
-def test_its_memory_goes_with_the_model(gpu):
+def test_its_memory_is_freed_with_the_model(gpu):
     gc.disable()
     try:
         model = busway.offload(Layers(), 8 * SQUARE)

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import pytest
 from busway._native import UNPACKING_BYTES, parse_vram
-from busway._offload.plan import MIB, Item, plan
+from busway._offload.plan import MIB, WeightProfile, plan
 
 
 def needs(items, chosen):
@@ -24,7 +24,9 @@ def test_any_budget_is_kept_or_refused_with_the_smallest_that_works():
         sizes = [draw.randint(1, draw.choice([4, 300])) * MIB for _ in range(4)]
         count = draw.randint(0, 40)
         items = [
-            Item(draw.choice(sizes), draw.random() < 0.1, draw.randint(0, 9), draw.random() < 0.1)
+            WeightProfile(
+                draw.choice(sizes), draw.random() < 0.1, draw.randint(0, 9), draw.random() < 0.1
+            )
             for _ in range(count)
         ]
         fixed = draw.randint(0, 9) * MIB
@@ -41,8 +43,8 @@ def test_any_budget_is_kept_or_refused_with_the_smallest_that_works():
 
 @pytest.mark.parametrize("share", [0.89, 0.5])
 def test_a_llama_spills_its_embedding_and_its_largest_layers_evenly(share):
-    layers = [Item(size * MIB) for size in (32, 8, 8, 32, 112, 112, 112) * 32]
-    items = [Item(1002 * MIB, is_table=True), *layers, Item(1002 * MIB)]
+    layers = [WeightProfile(size * MIB) for size in (32, 8, 8, 32, 112, 112, 112) * 32]
+    items = [WeightProfile(1002 * MIB, is_table=True), *layers, WeightProfile(1002 * MIB)]
     budget = int(share * sum(item.size for item in items))
     chosen = plan(items, budget, 0)
     assert chosen.spilled[0] is items[0] and {one.size for one in chosen.spilled[1:]} == {112 * MIB}
@@ -52,6 +54,6 @@ def test_a_llama_spills_its_embedding_and_its_largest_layers_evenly(share):
     assert max(gaps) - min(gaps) <= 1
 
 
-def test_two_outsize_weights_do_not_make_everything_spill():
-    items = [Item(size * MIB) for size in [600, *[30] * 28, 600]]
+def test_two_very_large_weights_do_not_make_everything_spill():
+    items = [WeightProfile(size * MIB) for size in [600, *[30] * 28, 600]]
     assert sum(one.size for one in plan(items, 1836 * MIB, 0).spilled) <= 400 * MIB

@@ -51,7 +51,7 @@ def test_an_array_comes_back_as_its_own_frameworks():
     assert isinstance(busway.to_device(busway.pack(jax.device_put(WEIGHTS))), jax.Array)
 
 
-def test_mistakes_are_named():
+def test_mistakes_are_named_in_the_error():
     with pytest.raises(TypeError, match=r"Give dtype= to busway\.pack"):
         busway.to_device(busway.pack(WEIGHTS), dtype="float16")
     with pytest.raises(OverflowError):
@@ -62,7 +62,7 @@ def test_mistakes_are_named():
 
 
 @needs_test_driver
-def test_its_pinned_memory_goes_with_it():
+def test_its_pinned_memory_is_freed_with_it():
     pinned = driver("testDriverPinnedBytes")
     before, packed = pinned(), busway.pack(WEIGHTS)
     assert pinned() - before == packed.packed_nbytes
@@ -70,7 +70,7 @@ def test_its_pinned_memory_goes_with_it():
     assert pinned() == before
 
 
-def test_a_forked_child_is_told_and_survives():
+def test_a_forked_child_gets_an_error_and_survives():
     code = """
 import os
 packed = busway.pack(numpy.arange(1 << 20))

@@ -20,7 +20,7 @@ def numbered(count, size=300_000):
         yield {"x": buffer, "y": buffer[: number + 1], "number": number, "names": names}
 
 
-def is_feeding():
+def is_prefetching():
     return any(thread.name == "busway-prefetch" for thread in threading.enumerate())
 
 
@@ -60,7 +60,7 @@ def test_batches_are_made_under_the_callers_jax_options():
         assert list(busway.prefetch(batches)) == ["highest"]
 
 
-def test_a_batch_that_would_stay_on_the_host_is_named():
+def test_a_batch_that_would_stay_on_the_host_is_named_in_the_error():
     with pytest.raises(TypeError, match="only set"):
         list(busway.prefetch([{1, 2}]))
 
@@ -92,7 +92,7 @@ def test_a_batch_does_not_wait_for_the_next_to_exist():
 
 
 @pytest.mark.parametrize("error", [KeyError("lost"), KeyboardInterrupt()])
-def test_an_exception_comes_in_its_turn(error):
+def test_an_exception_comes_after_the_earlier_batches(error):
     def failing():
         yield from numbered(3)
         raise error
@@ -100,17 +100,17 @@ def test_an_exception_comes_in_its_turn(error):
     seen = []
     with pytest.raises(type(error)) as raised:
         seen.extend(batch["number"] for batch in busway.prefetch(failing()))
-    assert raised.value is error and seen == [0, 1, 2] and not is_feeding()
+    assert raised.value is error and seen == [0, 1, 2] and not is_prefetching()
 
 
-def test_leaving_a_loop_ends_its_thread_and_lets_the_source_go():
+def test_leaving_a_loop_ends_its_thread_and_releases_the_source():
     source = numbered(1000)
     is_held = weakref.ref(source)
     for _ in busway.prefetch(source):
         del source
         break
     gc.collect()
-    assert not is_feeding() and is_held() is None
+    assert not is_prefetching() and is_held() is None
 
 
 @needs_test_driver

@@ -78,7 +78,7 @@ def test_force_keeps_the_old_file_if_nothing_was_recorded(tmp_path):
 
 
 @needs_test_driver
-def test_another_profiler_is_named():
+def test_another_profiler_is_named_in_the_error():
     code = "try:\n busway.record().__enter__()\nexcept RuntimeError as error:\n print(error)"
     assert "Another profiler" in run_python(code, TEST_DRIVER_SUBSCRIBED="1")
 

@@ -27,7 +27,7 @@ def same(found, expected):
 
 
 @pytest.mark.parametrize("size", [0, 1, 1000, 300_001, 5_000_003])
-def test_any_size_goes_up_and_comes_down(framework, size):
+def test_any_size_is_uploaded_and_downloaded(framework, size):
     sent = RANDOM.random(size, numpy.float32)
     on_gpu = busway.to_device(sent, framework=framework)
     same(fetched(on_gpu), sent)
@@ -208,7 +208,7 @@ def test_out_is_filled(framework):
         (CUBE, {"dtype": ["float16", "bfloat16"]}, ValueError, "not both"),
     ],
 )
-def test_bad_input_is_named(data, options, error, cause):
+def test_bad_input_is_named_in_the_error(data, options, error, cause):
     with pytest.raises(error, match=cause):
         busway.to_device(data, **options)
 
@@ -289,7 +289,7 @@ print(all((one == other).all() for one, other in zip(sent, back)))
     assert run_python(code, TEST_DRIVER_INTEGRATED="1") == "True\n"
 
 
-def test_no_gpu_and_a_forked_child_are_named():
+def test_no_gpu_and_a_forked_child_are_named_in_the_error():
     attempt = """
 try:
     busway.to_device(numpy.ones(3))

@@ -77,12 +77,12 @@ def _contents(model):
 
 
 def _change_a_copy(model, layer):
-    twin = copy.deepcopy(model)
-    twin.table.weight.mul_(2)
-    for other in twin.layers:
+    duplicate = copy.deepcopy(model)
+    duplicate.table.weight.mul_(2)
+    for other in duplicate.layers:
         other.weight.add_(1)
     layer.weight.mul_(0.5)
-    return _contents(twin)
+    return _contents(duplicate)
 
 
 def _assign_and_change(model, layer):
@@ -91,7 +91,7 @@ def _assign_and_change(model, layer):
     new.mul_(2)
 
 
-def _lend_and_change(model, layer):
+def _share_and_change(model, layer):
     other = nn.Parameter(noise(layer.weight), requires_grad=False)
     other.data = layer.weight.data
     model(ids())
@@ -237,7 +237,7 @@ MODEL_OPERATIONS = {
     "reset": lambda model, layer: model.table.reset_parameters(),
     "add to data": _add_to_data,
     "assign data": _assign_and_change,
-    "lend data": _lend_and_change,
+    "share data": _share_and_change,
     "keep old data": _keep_the_old_data,
     "swap data": _swap_data,
     "transpose data": lambda model, layer: setattr(layer.weight, "data", layer.weight.data.T),

@@ -11,18 +11,27 @@ import numpy
 
 from .. import _native
 from .._imports import imported_module, is_torch_module
-from .._tree import cached_by_class, moves_itself
-from .base import Framework, Lane, Sent
+from .._tree import cached_by_class, is_tensor_container
+from .base import Framework, InFlightUpload, UploadStream
 from .for_dlpack import Dlpack
-from .for_movables import Movables
 from .for_numpy import Numpy
-from .for_packed import Packs
+from .for_packed import PackedArrays
+from .for_tensor_containers import TensorContainers
 
-__all__ = ["DLPACK", "MOVABLES", "NUMPY", "PACKS", "Framework", "FrameworkName", "Lane", "Sent"]
+__all__ = [
+    "DLPACK",
+    "TENSOR_CONTAINERS",
+    "NUMPY",
+    "PACKED",
+    "Framework",
+    "FrameworkName",
+    "UploadStream",
+    "InFlightUpload",
+]
 
 FrameworkName = Literal["torch", "jax", "cupy", "busway"]
 
-NUMPY, DLPACK, MOVABLES = Numpy(), Dlpack(), Movables()
+NUMPY, DLPACK, TENSOR_CONTAINERS = Numpy(), Dlpack(), TensorContainers()
 _MODULES = ("torch", "jax", "cupy")
 
 
@@ -36,14 +45,14 @@ def named(name: str) -> Framework:
     return adapter
 
 
-PACKS = Packs(named)
+PACKED = PackedArrays(named)
 
 
 def imported() -> list[Framework]:
     return [named(name) for name in _MODULES if imported_module(name)]
 
 
-def likeliest() -> Framework:
+def default() -> Framework:
     installed = (named(name) for name in _MODULES if find_spec(name))
     return next(iter(imported()), None) or next(installed, DLPACK)
 
@@ -54,12 +63,14 @@ def owner(kind: type) -> Framework | None:
     if issubclass(kind, numpy.ndarray | bytearray | memoryview | array.array | mmap.mmap):
         return NUMPY
     if kind is _native.Packed:
-        return PACKS
+        return PACKED
     if not hasattr(kind, "__dlpack_device__"):
-        # A module would move in place.
-        return MOVABLES if moves_itself(kind) and not is_torch_module(kind) else None
+        # An `nn.Module` has those methods too, but it would be moved in place.
+        return (
+            TENSOR_CONTAINERS if is_tensor_container(kind) and not is_torch_module(kind) else None
+        )
     if kind.__module__.startswith("jax."):
-        # Those of `jax` itself are tracers and keys, and its real arrays are jaxlib's.
+        # The classes in `jax` itself are tracers and keys. Real arrays come from jaxlib.
         return None
     if kind.__module__.startswith("jaxlib"):
         return named("jax")
@@ -70,10 +81,10 @@ def owner(kind: type) -> Framework | None:
 
 
 def target_for(sources: list[Framework | None], leaves: list[Any]) -> Framework:
-    """The framework of the data, whose NumPy arrays follow the others."""
-    owners = {named("torch") if source is MOVABLES else source for source in sources}
-    if PACKS in owners:
-        owners |= {PACKS.home_of(leaf) for leaf in leaves if type(leaf) is _native.Packed}
+    """The framework of the result. NumPy arrays take the framework of the other arrays."""
+    owners = {named("torch") if source is TENSOR_CONTAINERS else source for source in sources}
+    if PACKED in owners:
+        owners |= {PACKED.framework_of(leaf) for leaf in leaves if type(leaf) is _native.Packed}
     found = [source for source in owners if source and source.can_compute]
     if len(found) > 1:
         names = " and ".join(sorted(source.name for source in found))

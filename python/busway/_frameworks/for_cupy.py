@@ -1,4 +1,4 @@
-"""CuPy."""
+"""The adapter for CuPy."""
 
 import weakref
 from collections import deque
@@ -11,7 +11,7 @@ from typing import Any
 import cupy
 
 from .. import _native
-from .base import Framework, Lane, Made, Spec
+from .base import Framework, Made, Spec, UploadStream
 from .for_numpy import Numpy, dtype_named, empty_in
 
 # DLPack's number for a consumer that is on the producer's own stream.
@@ -54,8 +54,8 @@ class Adapter(Framework):
         chosen = [(gpu, stream) for gpu, stream in streams if stream.device_id == gpu]
         return _using([*chosen, streams[self.current_gpu()]], cupy.cuda.get_allocator())
 
-    def lane(self, gpu: int) -> Lane:
-        return _Lane(self, gpu)
+    def upload_stream(self, gpu: int) -> UploadStream:
+        return _UploadStream(self, gpu)
 
     def gpu_of(self, array: Any) -> int:
         return int(array.device.id)
@@ -64,7 +64,7 @@ class Adapter(Framework):
         with cupy.cuda.Device(gpu):
             return list(map(_capsule, arrays))
 
-    def packed(self, array: Any) -> Any:
+    def dense(self, array: Any) -> Any:
         with array.device:
             is_packed = array.flags.c_contiguous or _native.is_packed(_capsule(array))
             return array if is_packed else array.copy("K")
@@ -98,29 +98,30 @@ def _using(streams: list[tuple[int, Any]], allocator: Any) -> Iterator[None]:
 
 @cache
 def _side_stream(gpu: int) -> Any:
-    """One for good, since CuPy keeps freed memory for the stream that it came from."""
+    """There is only ever one, since CuPy's pool keeps freed memory per stream."""
     with cupy.cuda.Device(gpu):
         return cupy.cuda.Stream(non_blocking=True)
 
 
-class _Loan:
-    """Memory of the side stream's that another stream uses. CuPy has no `record_stream`."""
+class _CrossStreamAllocation:
+    """Memory from the side stream that another stream uses. CuPy has no `record_stream`."""
 
-    def __init__(self, memory: Any, lane: "_Lane") -> None:
-        self.memory, self.gpu, self.lane = memory, lane.gpu, weakref.ref(lane)
-        self.user: Any = None
+    def __init__(self, memory: Any, upload_stream: "_UploadStream") -> None:
+        self.memory, self.gpu = memory, upload_stream.gpu
+        self.upload_stream = weakref.ref(upload_stream)
+        self.consumer: Any = None
 
     def __del__(self) -> None:
-        if self.user is not None:
+        if self.consumer is not None:
             with self.memory.device:
-                returned = _Returned(self.memory, _side_stream(self.gpu), self.user.record())
-            # Given back now, it would hold the next copy up behind this batch's compute.
-            if lane := self.lane():
-                lane.returned.append(returned)
+                pending = _PendingFree(self.memory, _side_stream(self.gpu), self.consumer.record())
+            # If it were freed now, the next copy would wait for this batch's compute.
+            if upload_stream := self.upload_stream():
+                upload_stream.pending_frees.append(pending)
 
 
 @dataclass
-class _Returned:
+class _PendingFree:
     memory: Any
     side: Any
     last_use: Any
@@ -130,32 +131,32 @@ class _Returned:
             self.side.wait_event(self.last_use)
 
 
-class _Lane(Lane):
+class _UploadStream(UploadStream):
     def __init__(self, framework: Framework, gpu: int) -> None:
         super().__init__(framework, gpu)
         self.stream = _side_stream(gpu).ptr
-        self.returned: deque[_Returned] = deque()
+        self.pending_frees: deque[_PendingFree] = deque()
 
     def empty(self, gpu: int, specs: Sequence[Spec]) -> Made:
         allocate, side = cupy.cuda.get_allocator(), _side_stream(gpu)
-        while self.returned and self.returned[0].last_use.done:
-            self.returned.popleft()
+        while self.pending_frees and self.pending_frees[0].last_use.done:
+            self.pending_frees.popleft()
 
-        def lend(size: int) -> Any:
+        def allocate_tracked(size: int) -> Any:
             memory = allocate(size)
-            loan = _Memory(memory.ptr, size, None, gpu)
-            loan.loan = _Loan(memory, self)
-            return cupy.cuda.MemoryPointer(loan, 0)
+            unowned = _Memory(memory.ptr, size, None, gpu)
+            unowned.allocation = _CrossStreamAllocation(memory, self)
+            return cupy.cuda.MemoryPointer(unowned, 0)
 
-        with cupy.cuda.Device(gpu), side, cupy.cuda.using_allocator(lend):
+        with cupy.cuda.Device(gpu), side, cupy.cuda.using_allocator(allocate_tracked):
             return super().empty(gpu, specs)
 
-    def hand_over(self, arrays: list[Any]) -> None:
+    def record_stream(self, arrays: list[Any]) -> None:
         stream = cupy.cuda.get_current_stream(self.gpu)
         for array in arrays:
             if isinstance(array.data.mem, _Memory):
-                array.data.mem.loan.user = stream
+                array.data.mem.allocation.consumer = stream
 
 
 class _Memory(cupy.cuda.UnownedMemory):  # type: ignore[misc]
-    loan: _Loan
+    allocation: _CrossStreamAllocation

@@ -1,4 +1,4 @@
-"""`DeviceArray`, and the arrays of any other library that speaks DLPack."""
+"""The adapter for `DeviceArray`, and for any other library that supports DLPack."""
 
 import threading
 from collections.abc import Iterator

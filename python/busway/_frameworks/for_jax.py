@@ -1,4 +1,4 @@
-"""JAX. It shows no stream, so busway waits for its arrays and fills them on a stream of its own."""
+"""The adapter for JAX, which exposes no stream: busway waits for arrays, and uses its own."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -10,11 +10,11 @@ import jax
 import numpy
 
 from .. import _native
-from .base import Framework, Lane, Made, Spec
+from .base import Framework, Made, Spec, UploadStream
 from .for_numpy import Numpy, dtype_named
 
-# Costs, in the bytes that JAX uploads meanwhile.
-_CALL, _COMPILING = 256 << 10, 256 << 20
+# The cost of a call and of a compilation, as the bytes that JAX could upload in that time.
+_CALL_COST, _COMPILE_COST = 256 << 10, 256 << 20
 
 
 @cache
@@ -37,24 +37,24 @@ def _zeros_on(gpu: int) -> Any:
 
 
 @lru_cache(4096)
-def _spent_on(shape: tuple[int, ...], dtype: Any) -> list[int]:
+def _cost_so_far(shape: tuple[int, ...], dtype: Any) -> list[int]:
     return [0]
 
 
 def _allocate(gpu: int, shape: tuple[int, ...], dtype: Any) -> Any:
-    """Each shape of zeros is compiled. JAX uploads a blank instead, until that has cost as much."""
-    spent = _spent_on(shape, dtype)
-    spent[0] += _CALL + math.prod(shape) * dtype.itemsize
-    if spent[0] < _COMPILING:
+    """Uploads an empty array, until that has cost as much as compiling `zeros` for this shape."""
+    spent = _cost_so_far(shape, dtype)
+    spent[0] += _CALL_COST + math.prod(shape) * dtype.itemsize
+    if spent[0] < _COMPILE_COST:
         return jax.device_put(numpy.empty(shape, dtype), _device(gpu))
     return _zeros_on(gpu)(shape, dtype)
 
 
-def _order(gpu: int, specs: Sequence[Spec]) -> list[Any]:
+def _start_allocating(gpu: int, specs: Sequence[Spec]) -> list[Any]:
     return [_allocate(gpu, shape, dtype) for shape, _, dtype in specs]
 
 
-def _collect(arrays: list[Any]) -> Made:
+def _wait_for(arrays: list[Any]) -> Made:
     if any(isinstance(array, jax.core.Tracer) for array in arrays):
         raise TypeError("busway cannot copy inside a function that JAX traces. Call it outside")
     return arrays, [array.block_until_ready().unsafe_buffer_pointer() for array in arrays]
@@ -84,7 +84,7 @@ class Adapter(Framework):
         return dtype
 
     def empty(self, gpu: int, specs: Sequence[Spec]) -> Made:
-        return _collect(_order(gpu, specs))
+        return _wait_for(_start_allocating(gpu, specs))
 
     def current_gpu(self) -> int:
         chosen = jax.config.jax_default_device
@@ -94,8 +94,8 @@ class Adapter(Framework):
     def thread_state(self) -> AbstractContextManager[object]:
         return _using(jax.config.values)
 
-    def lane(self, gpu: int) -> Lane:
-        return _Lane(self, gpu)
+    def upload_stream(self, gpu: int) -> UploadStream:
+        return _UploadStream(self, gpu)
 
     def gpu_of(self, array: Any) -> int | None:
         device = next(iter(array.devices()))
@@ -127,12 +127,16 @@ class Adapter(Framework):
         return numpy.array(array)
 
 
-class _Lane(Lane):
-    """Allocates a batch ahead: JAX allocates in its compute's order, which a copy should pass."""
+class _UploadStream(UploadStream):
+    """Allocates a batch ahead, since JAX queues allocations behind its kernels."""
 
     _spare: tuple[Sequence[Spec], list[Any]] | None = None
 
     def empty(self, gpu: int, specs: Sequence[Spec]) -> Made:
-        arrays = self._spare[1] if self._spare and self._spare[0] == specs else _order(gpu, specs)
-        self._spare = specs, _order(gpu, specs)
-        return _collect(arrays)
+        arrays = (
+            self._spare[1]
+            if self._spare and self._spare[0] == specs
+            else _start_allocating(gpu, specs)
+        )
+        self._spare = specs, _start_allocating(gpu, specs)
+        return _wait_for(arrays)

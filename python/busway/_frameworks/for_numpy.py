@@ -1,4 +1,4 @@
-"""NumPy and the buffer protocol, on the host only."""
+"""The adapter for NumPy and the buffer protocol, on the host only."""
 
 from collections.abc import Sequence
 from functools import cache, lru_cache
@@ -26,13 +26,13 @@ def dtype_named(name: str) -> Any:
 
 
 def empty_in(module: Any, spec: Spec) -> Any:
-    """With NumPy's functions, or CuPy's."""
+    """Allocates an array with these strides. `module` is NumPy or CuPy."""
     shape, strides, dtype = spec
     order = sorted(range(len(shape)), key=strides.__getitem__, reverse=True)
     if order == sorted(order):
         return module.empty(shape, dtype)
-    lying = module.empty([shape[axis] for axis in order], dtype)
-    return lying.transpose([order.index(axis) for axis in range(len(shape))])
+    permuted = module.empty([shape[axis] for axis in order], dtype)
+    return permuted.transpose([order.index(axis) for axis in range(len(shape))])
 
 
 @lru_cache(maxsize=256)

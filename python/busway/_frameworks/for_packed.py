@@ -1,4 +1,4 @@
-"""What `busway.pack` made."""
+"""The adapter for `Packed`, the compressed arrays that `busway.pack` makes."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,13 +6,13 @@ from typing import Any
 from .base import Framework
 
 
-class Packs(Framework):
+class PackedArrays(Framework):
     name = "packed"
 
     def __init__(self, named: Callable[[str], Framework]) -> None:
         self._named = named
 
-    def home_of(self, array: Any) -> Framework:
+    def framework_of(self, array: Any) -> Framework:
         """The framework of the array that was packed."""
         return self._named(array.framework)
 
@@ -20,4 +20,4 @@ class Packs(Framework):
         return arrays
 
     def fetch(self, array: Any) -> Any:
-        return array._unpack(self.home_of(array).on_host)
+        return array._unpack(self.framework_of(array).on_host)

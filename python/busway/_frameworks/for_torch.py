@@ -1,4 +1,4 @@
-"""PyTorch."""
+"""The adapter for PyTorch."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -11,7 +11,7 @@ import torch
 
 from .. import _native
 from . import torch_state
-from .base import Framework, Lane, Made, Spec
+from .base import Framework, Made, Spec, UploadStream
 from .torch_state import is_intercepted
 
 _PLAIN = {torch.Tensor, torch.nn.Parameter}
@@ -26,7 +26,7 @@ def _empty(device: str, shape: tuple[int, ...], strides: tuple[int, ...], dtype:
     return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
-# What compiled models call. The public forms take 2.3 and 8.8 µs, where a whole copy should take 3.
+# Compiled models call these. The public forms take 2.3 and 8.8 µs, and a small copy should take 3.
 _guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
 _empty_on_current_gpu, _empty_on_host = (
     getattr(_guards, f"_empty_strided_{device}", partial(_empty, device))
@@ -40,7 +40,7 @@ _raw_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream
 
 
 def _are_plain(tensors: list[Any]) -> bool:
-    """Whether their bytes are all there is to them, as far as DLPack would not notice."""
+    """Whether they have no state that DLPack would silently drop, such as a conjugate bit."""
     if len(tensors) == 1:
         (one,) = tensors
         return type(one) in _PLAIN and not (
@@ -66,7 +66,7 @@ def _export(arrays: list[Any]) -> list[Any]:
 
 
 def export_bytes(tensor: Any) -> object:
-    """For a plain tensor of busway's own, which no mode needs to see."""
+    """Exports one of busway's own plain tensors, which no mode needs to see."""
     return tensor if _HAS_C_DLPACK else _capsule(tensor)
 
 
@@ -131,8 +131,8 @@ class Adapter(Framework):
     def is_symbolic(self) -> bool:
         return torch_state.is_symbolic()
 
-    def lane(self, gpu: int) -> Lane:
-        return _Lane(self, gpu)
+    def upload_stream(self, gpu: int) -> UploadStream:
+        return _UploadStream(self, gpu)
 
     def dtype_name(self, array: Any) -> str:
         return str(array.dtype).removeprefix("torch.")
@@ -144,14 +144,14 @@ class Adapter(Framework):
         if not array.is_cpu or (is_intercepted() and torch_state.is_symbolic()):
             return None
         try:
-            # A subclass or a mode has no part in this question.
+            # A subclass or a mode must not intercept this call.
             with torch._C.DisableTorchFunction():
                 return _data_ptr(array)
         except RuntimeError:
             # It has no memory of its own, as a sparse or a batched tensor has none.
             return None
 
-    def export_apart(self, arrays: list[Any]) -> list[Any]:
+    def export_detached(self, arrays: list[Any]) -> list[Any]:
         # `tensor.data = ...` frees a tensor's memory, unless another tensor shares it.
         return [one.detach() if isinstance(one, torch.Tensor) else one for one in _export(arrays)]
 
@@ -183,7 +183,7 @@ class Adapter(Framework):
         with torch.set_grad_enabled(torch.is_grad_enabled() and torch_state.is_symbolic()):
             return array.clone()
 
-    def packed(self, array: Any) -> Any:
+    def dense(self, array: Any) -> Any:
         if array.layout is not torch.strided or array.is_contiguous():
             return array
         return array if _native.is_packed(_export([array])[0]) else array.clone()
@@ -203,11 +203,11 @@ class Adapter(Framework):
 
 @cache
 def _side_stream(gpu: int) -> Any:
-    """One for good, since PyTorch keeps freed memory for the stream that it came from."""
+    """There is only ever one, since PyTorch caches freed memory per stream."""
     return torch.cuda.Stream(gpu, priority=-1)
 
 
-class _Lane(Lane):
+class _UploadStream(UploadStream):
     def __init__(self, framework: Framework, gpu: int) -> None:
         super().__init__(framework, gpu)
         self.stream = _side_stream(gpu).cuda_stream
@@ -222,7 +222,7 @@ class _Lane(Lane):
             finally:
                 torch.cuda.set_stream(usual)
 
-    def hand_over(self, arrays: list[Any]) -> None:
+    def record_stream(self, arrays: list[Any]) -> None:
         stream = torch.cuda.current_stream(self.gpu)
         for array in arrays:
             array.record_stream(stream)

@@ -29,7 +29,7 @@ def is_intercepted() -> bool:
 
 
 def is_symbolic() -> bool:
-    """Whether tensors stand for other values than their own, so that none may be read."""
+    """Whether tensors are being traced or transformed, so that their values may not be read."""
     modes = map(torch._C._get_dispatch_mode, torch._C._TorchDispatchModeKey.__members__.values())
     return bool(_is_jit_tracing() or _has_transforms() or any(modes))
 
@@ -72,7 +72,7 @@ def capture() -> AbstractContextManager[object]:
 
 
 def _current_streams() -> list[Any]:
-    """Each GPU's, unless it is the default one, and last of all the current GPU's."""
+    """Each GPU's current stream unless it is the default one, and then the current GPU's."""
     if not torch.cuda.is_initialized():
         return []
     streams = map(torch.cuda.current_stream, range(torch.cuda.device_count()))

@@ -1,4 +1,4 @@
-"""`offload`. The rest of this package imports PyTorch."""
+"""`offload`. Its implementation is imported on first use, since that imports PyTorch."""
 
 from typing import Any, TypeVar
 
@@ -11,7 +11,7 @@ _Model = TypeVar("_Model")
 def offload(model: _Model, vram: str | int, device: Any = None) -> _Model:
     """Puts a PyTorch model from host memory on the GPU for inference, within a budget.
 
-    Weights that do not fit stay on the host, packed, and arrive ahead of their use. The model is
+    Weights that do not fit stay on the host, compressed, and are prefetched. The model is
     changed in place and returned. After an error it is as it was.
 
     Args:
@@ -22,7 +22,7 @@ def offload(model: _Model, vram: str | int, device: Any = None) -> _Model:
     if not is_torch_module(type(model)):
         raise TypeError(f"a {type(model).__name__} is no torch.nn.Module. Give the model itself")
     budget = _native.parse_vram(vram) if isinstance(vram, str) else int(vram)
-    from .placing import place
+    from .placement import place
 
     place(model, budget, _options.gpu_number(device))
     return model

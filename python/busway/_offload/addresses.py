@@ -17,7 +17,7 @@ NO_MEMORY = (
 
 
 def address(reference: Reference, offset: int) -> "int | OffloadedAddress":
-    """Of a byte of the weight. A saver needs a number, so `state_dict` values have a snapshot's."""
+    """The address of a byte. Saving needs a real one, so `state_dict` values use a snapshot."""
     if reference.snapshots is None:
         return OffloadedAddress(reference.weight, offset)
     reference.snapshots[:] = [flat := saving.snapshot(reference)]
@@ -25,7 +25,7 @@ def address(reference: Reference, offset: int) -> "int | OffloadedAddress":
 
 
 class OffloadedAddress:
-    """It equals the address of the same byte, and is no number."""
+    """An address that can be compared with another, but not used as a number."""
 
     def __init__(self, weight: Weight, offset: int) -> None:
         self._weight, resident = weight, weight.resident
@@ -39,7 +39,7 @@ class OffloadedAddress:
         return hash(self._key)
 
     def _refuse(self, *_: object) -> NoReturn:
-        raise self._weight.refusal(NO_MEMORY)
+        raise self._weight.unsupported(NO_MEMORY)
 
     __index__ = __int__ = __add__ = __radd__ = __sub__ = __rsub__ = __mod__ = __and__ = _refuse
     # ctypes asks for this.
@@ -47,7 +47,7 @@ class OffloadedAddress:
 
 
 class OffloadedStorage:
-    """It has an address and a size, and nothing that could read or write."""
+    """A storage that has an address and a size, but cannot be read or written."""
 
     def __init__(self, reference: Reference, device: Any) -> None:
         self._reference, self.device = reference, device
@@ -61,6 +61,6 @@ class OffloadedStorage:
     size = __len__ = nbytes
 
     def _refuse(self, *_: object) -> NoReturn:
-        raise self._reference.weight.refusal(NO_MEMORY)
+        raise self._reference.weight.unsupported(NO_MEMORY)
 
     __getattr__ = __getitem__ = __setitem__ = _refuse

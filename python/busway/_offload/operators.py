@@ -61,7 +61,7 @@ class Operator:
 
     def _refuse(self, args: Any, kwargs: _Keywords) -> Any:
         weight = self._find([*args, *kwargs.values()])[0]._reference.weight
-        raise weight.refusal(schema.unsupported_reason(self._overload))
+        raise weight.unsupported(schema.unsupported_reason(self._overload))
 
     def _set(self, args: Any, kwargs: _Keywords) -> Any:
         if type(args[0]) is self._kind:
@@ -158,7 +158,7 @@ class Operator:
         if not owners:
             return self._read(args, kwargs)
         if _count_dispatch_modes():
-            raise next(iter(owners)).refusal("it cannot be changed while it is being traced")
+            raise next(iter(owners)).unsupported("it cannot be changed while it is being traced")
         involved = {one._reference.streamer for one in self._find([*args, *kwargs.values()])}
         with ExitStack() as stack:
             for streamer in sorted(involved, key=id):
@@ -180,11 +180,11 @@ class Operator:
             for offloaded, plain, _ in operands:
                 _, weight, view, _, _ = offloaded._reference
                 if weight in copies and View.of(plain) != view:
-                    raise weight.refusal(f"{self._overload} cannot change its shape")
+                    raise weight.unsupported(f"{self._overload} cannot change its shape")
             operands.clear()
             # Packing can run out of memory, so it is all done before any weight changes.
             packed = {
-                weight: weight.host_form(copies[weight], owner.gpu)
+                weight: weight.host_storage(copies[weight], owner.gpu)
                 for weight, owner in owners.items()
                 if weight.resident is None
             }

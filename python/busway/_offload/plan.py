@@ -1,4 +1,4 @@
-"""Chooses the weights that spill, and the room for those on their way."""
+"""Chooses the weights that spill to the host, and the size of the prefetch window."""
 
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
@@ -8,14 +8,14 @@ from itertools import accumulate
 from .. import _native
 
 MIB = 1 << 20
-# One weight is in use, one crosses, and one is due.
-DEPTH = 3
+# One weight is in use, one is being uploaded, and one is queued.
+PREFETCH_DEPTH = 3
 
 
 @dataclass(eq=False)
-class Item:
+class WeightProfile:
     size: int
-    # Mostly rows are read of it, as of an embedding or a stack of experts, so it is cheap to spill.
+    # A table, such as an embedding or a stack of experts, is read by rows and so is cheap to spill.
     is_table: bool = False
     uses: int = 0
     # For a table: whether the window must have room for all of it now and then.
@@ -25,12 +25,12 @@ class Item:
 @dataclass(frozen=True)
 class Plan:
     # In the order of use.
-    spilled: list[Item]
+    spilled: list[WeightProfile]
     # Bytes of spilled weights that may be on the GPU at a time.
     window: int
 
 
-def plan(items: Sequence[Item], budget: int, fixed: int) -> Plan:
+def plan(items: Sequence[WeightProfile], budget: int, fixed: int) -> Plan:
     """`items` are in the order of use, and `fixed` bytes must stay on the GPU."""
     streamed = [item for item in items if not item.is_table]
     tables = [item for item in items if item.is_table]
@@ -39,12 +39,12 @@ def plan(items: Sequence[Item], budget: int, fixed: int) -> Plan:
     excess = fixed + sum(item.size for item in items) - budget
     if excess <= 0:
         return Plan([], 0)
-    least = fixed + reserve + min(sum(sizes), _native.UNPACKING_BYTES + max(sizes, default=0))
-    least = min(least, budget + excess)
-    if budget < least:
+    minimum = fixed + reserve + min(sum(sizes), _native.UNPACKING_BYTES + max(sizes, default=0))
+    minimum = min(minimum, budget + excess)
+    if budget < minimum:
         raise ValueError(
             f"vram={budget / MIB:,.1f} MiB is too little for this model. "
-            f'The smallest that works is vram="{-(-least // MIB)}MiB"'
+            f'The smallest that works is vram="{-(-minimum // MIB)}MiB"'
         )
     excess, spilled, window = excess + reserve, set(), 0
     for table in sorted(tables, key=lambda item: (item.is_read_whole, -item.size)):
@@ -63,25 +63,25 @@ def plan(items: Sequence[Item], budget: int, fixed: int) -> Plan:
 
 
 def _window(sizes: list[int], room: int) -> tuple[int, int]:
-    """The largest size that spills, and the window. An outsize weight stays if it can."""
+    """The largest size that spills, and the window. An unusually large weight stays if it can."""
     sums = list(accumulate(sizes))
-    usual = sizes[bisect_left(sums, sums[-1] / 2)]
-    # What is left if all up to that size spill.
+    median = sizes[bisect_left(sums, sums[-1] / 2)]
+    # For each size, the room that is left if every weight up to that size spills.
     left = {size: room - (sums[-1] - below) for size, below in zip(sizes, sums, strict=True)}
-    # The window's bytes spill too, and should not be most of those that do.
-    modest = min(usual, (sums[-1] - room) // DEPTH)
+    # The window displaces weights too, and should not cause most of the spilling.
+    size_limit = min(median, (sums[-1] - room) // PREFETCH_DEPTH)
     largest = max(
-        left, key=lambda size: (min(left[size] / size, 2), size if size <= modest else -size)
+        left, key=lambda size: (min(left[size] / size, 2), size if size <= size_limit else -size)
     )
-    # A hundredth covers the pause between two passes.
-    wanted = max((DEPTH if largest <= modest else 2) * largest, sums[-1] // 100)
+    # A window of 1% of the weights covers the pause between two passes.
+    wanted = max((PREFETCH_DEPTH if largest <= size_limit else 2) * largest, sums[-1] // 100)
     return largest, min(wanted, left[largest])
 
 
-def _tiers(items: Sequence[Item], largest: int) -> list[list[Item]]:
-    """The unused, then the rarely used. Large before small, since each takes the host time."""
+def _tiers(items: Sequence[WeightProfile], largest: int) -> list[list[WeightProfile]]:
+    """Groups weights in the order of spilling: unused, then rarely used; large before small."""
     most = max(item.uses for item in items)
-    tiers: dict[tuple[bool, bool, bool], list[Item]] = {}
+    tiers: dict[tuple[bool, bool, bool], list[WeightProfile]] = {}
     for item in items:
         if item.size <= largest:
             rank = (item.uses > 0, 3 * item.uses >= most, 2 * item.size < largest)
@@ -89,8 +89,8 @@ def _tiers(items: Sequence[Item], largest: int) -> list[list[Item]]:
     return [tiers[rank] for rank in sorted(tiers)]
 
 
-def _spread(items: list[Item], wanted: int) -> Iterator[Item]:
-    """At least `wanted` bytes of them, at even distances."""
+def _spread(items: list[WeightProfile], wanted: int) -> Iterator[WeightProfile]:
+    """Picks at least `wanted` bytes of the items, at even intervals."""
     total, taken = sum(item.size for item in items), 0
     for item, passed in zip(items, accumulate(item.size for item in items), strict=True):
         if taken * total < passed * wanted:

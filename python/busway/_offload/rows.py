@@ -1,4 +1,4 @@
-"""Sends only the rows that are read of a table on the host."""
+"""Uploads only the rows that are read from a table, such as an embedding, on the host."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -10,14 +10,14 @@ from .._to_device import to_device
 from .._to_host import to_host
 from .view import View
 
-# Longer rows cross from where they lie. Shorter ones are gathered first.
-_LONG = 256 << 10
+# Longer rows are uploaded one by one. Shorter ones are gathered on the CPU first.
+_LONG_ROW_BYTES = 256 << 10
 # Libraries choose a kernel by the alignment of its operands, up to this.
 _ALIGNMENT = 256
 
 
 def sender(operator: Any, args: Any, kwargs: Mapping[str, Any]) -> Callable[[Any, int], Any] | None:
-    """For a lookup of rows, what gives its result from the table on the host and a GPU's number."""
+    """For a lookup of rows, a function from the host's table and a GPU number to the result."""
     table, index, *options = args
     if operator is torch.ops.aten.embedding.default:
         if type(index) is not torch.Tensor:
@@ -31,7 +31,7 @@ def sender(operator: Any, args: Any, kwargs: Mapping[str, Any]) -> Callable[[Any
 
 def _indexed(index: Any, table: Any, gpu: int) -> Any:
     index = to_host(index)
-    if index.dim() == 0 or table[0].nbytes < _LONG:
+    if index.dim() == 0 or table[0].nbytes < _LONG_ROW_BYTES:
         return to_device(torch.ops.aten.index(table, [index]), gpu)
     rows = to_device([table[row] for row in index.flatten().tolist()], gpu)
     return torch.stack(rows).unflatten(0, index.shape)

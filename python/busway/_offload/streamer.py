@@ -1,4 +1,4 @@
-"""Places a model's weights, watches how it uses them, and then places them once more."""
+"""Places a model's weights, profiles how it uses them, and then places them once more."""
 
 import threading
 import warnings
@@ -10,22 +10,22 @@ from typing import Any
 from .. import _native
 from .._to_device import to_device
 from .plan import Plan, plan
+from .prefetch_window import RECENT, PrefetchWindow
 from .weight import Weight
-from .window import RECENT, Window
 
-# How often the average weight is used before the second placing.
-PASSES = 8
+# How often the average weight is used before the second placement.
+PROFILED_PASSES = 8
 
 
 class Streamer:
-    """Hold `lock` for any call."""
+    """Decides where each weight of one model is. The caller must hold `lock`."""
 
     def __init__(self, gpu: int, device: Any, window_size: int = 0) -> None:
         self.gpu, self.device = gpu, device
         self.lock = threading.RLock()
         self._weights: list[Weight] = []
-        self._budget = self._fixed = self._uses_to_watch = 0
-        self.is_watching = False
+        self._budget = self._fixed = self._uses_to_profile = 0
+        self.is_profiling = False
         # It is called once the weights are in their final places.
         self.on_placed: Callable[[], None] = lambda: None
         # In the order of their first use.
@@ -33,19 +33,19 @@ class Streamer:
         self._recent: deque[Weight] = deque(maxlen=RECENT)
         # These belong on the host, and go there when no ordinary tensor shares their memory.
         self._to_spill: weakref.WeakSet[Weight] = weakref.WeakSet()
-        self._window = Window(gpu)
+        self._window = PrefetchWindow(gpu)
         self._window.start([], window_size)
 
     def start(self, weights: Sequence[Weight], budget: int, fixed: int) -> None:
-        """If any weight spills, it begins to watch."""
+        """Makes the first placement, and starts profiling if any weight spills."""
         self._weights, self._budget, self._fixed = list(weights), budget, fixed
-        self._uses_to_watch = PASSES * len(weights)
+        self._uses_to_profile = PROFILED_PASSES * len(weights)
         first = self._plan()
         self._place(first)
-        self.is_watching = bool(first.spilled)
+        self.is_profiling = bool(first.spilled)
 
     def for_copies(self) -> "Streamer":
-        """For clones of the weights, which keep their places and have their order learnt anew."""
+        """A streamer for a deep copy, whose weights keep their places. It relearns their order."""
         return Streamer(self.gpu, self.device, self._window.size)
 
     def clone(self, weight: Weight, owner: "Streamer") -> Weight:
@@ -56,8 +56,8 @@ class Streamer:
         return new
 
     def take(self, weight: Weight, is_for_rows: bool) -> Any:
-        """The whole of it, only to be read, and ready in the order of the current stream."""
-        self._note(weight, is_for_rows)
+        """The whole weight, read-only, and ready in the order of the current stream."""
+        self._record_use(weight, is_for_rows)
         if weight.resident is not None:
             return weight.resident
         return self._window.take(weight) if weight.is_packed() else self._upload(weight)
@@ -66,22 +66,22 @@ class Streamer:
         """A table that is on the host, for reading rows, or `None` for any other weight."""
         if weight.resident is not None or weight.is_packed():
             return None
-        self._note(weight, True)
+        self._record_use(weight, True)
         return weight.host
 
     def take_writable(self, weight: Weight, needs_copy: bool) -> Any:
-        """The whole of it on the GPU, to be changed and given to `store`. It is not a use."""
+        """The whole weight on the GPU, to be changed and given to `store`. It is not profiled."""
         if weight.resident is not None:
             return weight.resident.clone() if needs_copy else weight.resident
         self._window.discard(weight)
         return self._upload(weight)
 
-    def store(self, weight: Weight, flat: Any, host_form: Any) -> None:
+    def store(self, weight: Weight, flat: Any, host_storage: Any) -> None:
         self._window.discard(weight)
-        weight.store(flat, host_form)
+        weight.store(flat, host_storage)
 
     def share(self, weight: Weight) -> Any:
-        """Its own memory on the GPU, where it stays until no other tensor has that."""
+        """The weight's own GPU memory. It stays resident while another tensor shares that."""
         if weight.resident is None:
             self._window.discard(weight)
             weight.make_resident(self.gpu)
@@ -92,7 +92,7 @@ class Streamer:
 
     def replace(self, old: Weight, flat: Any) -> Weight:
         """A weight in the memory of `flat`, which takes the place of `old` in the plan."""
-        new = old.successor(flat)
+        new = old.replacement(flat)
         # Another library may write to memory that it has lent to PyTorch.
         may_spill = flat.device == self.device and flat.untyped_storage().resizable() and new.nbytes
         if may_spill and not self.is_final(old):
@@ -107,13 +107,13 @@ class Streamer:
         return new
 
     def is_final(self, weight: Weight) -> bool:
-        """Whether it is resident, and will never spill."""
-        may_spill = weight in self._to_spill or (self.is_watching and weight in self._weights)
+        """Whether the weight is resident, and will never spill."""
+        may_spill = weight in self._to_spill or (self.is_profiling and weight in self._weights)
         return weight.resident is not None and not may_spill
 
     def advance(self) -> None:
-        """Call it once the work on what was taken has been queued."""
-        if self.is_watching and self._uses_to_watch <= 0:
+        """Starts the next uploads. Call it once the work on the weights taken has been queued."""
+        if self.is_profiling and self._uses_to_profile <= 0:
             self._place_again()
         if self._to_spill:
             self._spill_released()
@@ -132,8 +132,8 @@ class Streamer:
             weight.spill(self.gpu)
             self._to_spill.discard(weight)
 
-    def _note(self, weight: Weight, is_for_rows: bool) -> None:
-        if not self.is_watching:
+    def _record_use(self, weight: Weight, is_for_rows: bool) -> None:
+        if not self.is_profiling:
             return
         weight.row_score += 1 if is_for_rows else -2
         weight.is_read_whole |= not is_for_rows
@@ -141,13 +141,13 @@ class Streamer:
             self._recent.append(weight)
             self._seen[weight] = None
             weight.uses += 1
-            self._uses_to_watch -= 1
+            self._uses_to_profile -= 1
 
     def _plan(self) -> Plan:
         return plan(list(self._seen | dict.fromkeys(self._weights)), self._budget, self._fixed)
 
     def _place_again(self) -> None:
-        self.is_watching = False
+        self.is_profiling = False
         # A view of a weight that has been replaced may have been used too.
         current = set(self._weights)
         self._seen = {weight: None for weight in self._seen if weight in current}
@@ -182,7 +182,7 @@ class Streamer:
         for weight in order:
             if weight.resident is not None or weight.is_table:
                 weight.spill(self.gpu)
-        # Before the rest is packed, so that the ring is pinned where pinning is capped.
+        # This precedes packing, so that staging buffers get pinned memory where that is capped.
         for weight in self._weights:
             if weight not in spilled:
                 weight.make_resident(self.gpu)

@@ -1,7 +1,7 @@
-"""What a module holds in place of a large parameter, and what any view of one is.
+"""The tensor subclass that replaces a large parameter, and any view of one.
 
 It has no memory. PyTorch's operators reach `__torch_dispatch__`, and the other methods here are
-those that would go around it.
+those that would bypass it.
 """
 
 import copy
@@ -62,11 +62,11 @@ class OffloadedTensor(Tensor):  # type: ignore[misc]
         return made
 
     def attributes(self) -> dict[str, Any]:
-        """Those that the program has set."""
+        """The attributes that the program has set."""
         return {key: value for key, value in vars(self).items() if key not in _OWN_ATTRIBUTES}
 
     def is_final(self) -> bool:
-        """Whether an ordinary tensor would do as well from now on."""
+        """Whether an ordinary tensor can replace it from now on."""
         has_autograd_state = self.requires_grad or self.grad is not None
         return not has_autograd_state and self._reference.streamer.is_final(self._reference.weight)
 
@@ -92,20 +92,22 @@ class OffloadedTensor(Tensor):  # type: ignore[misc]
             self._reference = new._reference._replace(snapshots=None)
             return
         if isinstance(new, Tensor) and new.__torch_dispatch__ is not Tensor.__torch_dispatch__:
-            raise weight.refusal(f"it cannot hold a {type(new).__name__}. Assign a new Parameter")
+            raise weight.unsupported(
+                f"it cannot hold a {type(new).__name__}. Assign a new Parameter"
+            )
         with streamer.lock, operators.without_dispatch():
             # PyTorch makes its own checks here, before anything else has changed.
             _set_data(self, new)
             flat = flat_view(new.untyped_storage(), new.dtype)
             is_parameter = isinstance(self, nn.Parameter)
-            weight = streamer.replace(weight, flat) if is_parameter else weight.successor(flat)
+            weight = streamer.replace(weight, flat) if is_parameter else weight.replacement(flat)
             self._reference = Reference(streamer, weight, View.of(new))
             _set_data(self, self.wrap(self._reference))
             if self.is_final():
                 swap(self, self.unwrapped(flat))
 
     def set_(self, *args: Any, **kwargs: Any) -> Any:
-        """`torch.nn.utils.parametrize` assigns by this. Any less simple form is refused."""
+        """`torch.nn.utils.parametrize` assigns through this. Any other form is refused."""
         source = args[0] if len(args) == 1 and isinstance(args[0], Tensor) else None
         if source is None or (source.dtype, source.device) != (self.dtype, self.device):
             return Tensor.set_(self, *args, **kwargs)
@@ -115,15 +117,17 @@ class OffloadedTensor(Tensor):  # type: ignore[misc]
         return self
 
     def share_with_plain_tensors(self) -> None:
-        """Gives it real memory, for the next step of `plain.data = self` to take."""
+        """Gives it real memory, which the next step of `plain.data = self` will share."""
         _set_data(self, operators.shared(self._reference))
 
     def __copy__(self) -> Any:
-        return self._twin(self._reference, self.attributes())
+        return self._copy_with(self._reference, self.attributes())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         if not self.is_leaf:
-            raise self._reference.weight.refusal("as in PyTorch, only a leaf can be deep-copied")
+            raise self._reference.weight.unsupported(
+                "as in PyTorch, only a leaf can be deep-copied"
+            )
         streamer, weight, view, is_row, snapshots = self._reference
         is_parameter = isinstance(self, nn.Parameter)
         with streamer.lock, operators.without_dispatch():
@@ -133,17 +137,19 @@ class OffloadedTensor(Tensor):  # type: ignore[misc]
         if not is_parameter:
             memo[id(weight)] = clone
         reference = Reference(copies, clone, view, is_row, None if snapshots is None else [])
-        twin = self._twin(reference, {} if is_parameter else copy.deepcopy(self.attributes(), memo))
+        duplicate = self._copy_with(
+            reference, {} if is_parameter else copy.deepcopy(self.attributes(), memo)
+        )
         if self.grad is not None and not is_parameter:
-            twin.grad = copy.deepcopy(self.grad, memo)
-        return twin.unwrapped(clone.resident) if twin.is_final() else twin
+            duplicate.grad = copy.deepcopy(self.grad, memo)
+        return duplicate.unwrapped(clone.resident) if duplicate.is_final() else duplicate
 
-    def _twin(self, reference: Reference, attributes: dict[str, Any]) -> Any:
-        twin = self.wrap(reference).requires_grad_(self.requires_grad)
-        vars(twin).update(attributes)
+    def _copy_with(self, reference: Reference, attributes: dict[str, Any]) -> Any:
+        duplicate = self.wrap(reference).requires_grad_(self.requires_grad)
+        vars(duplicate).update(attributes)
         if isinstance(self, nn.Parameter):
-            twin._is_param = True
-        return twin
+            duplicate._is_param = True
+        return duplicate
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         with operators.without_dispatch():
@@ -200,7 +206,7 @@ class OffloadedTensor(Tensor):  # type: ignore[misc]
         return True
 
     def _refuse_memory(self, *_args: object, **_options: object) -> NoReturn:
-        raise self._reference.weight.refusal(addresses.NO_MEMORY)
+        raise self._reference.weight.unsupported(addresses.NO_MEMORY)
 
     const_data_ptr = data_ptr
     storage = _typed_storage = __dlpack__ = _refuse_memory
@@ -231,7 +237,9 @@ def _check_data_assignment(target: Any, source: Any) -> Any:
 def _set_with_offset(target: Any, source: Any, *layout: Any) -> Any:
     """`plain.set_(offloaded, offset, size)` takes the source's storage, without any dispatch."""
     if isinstance(target, OffloadedTensor):
-        raise target._reference.weight.refusal("set_ cannot change its layout. Assign to its .data")
+        raise target._reference.weight.unsupported(
+            "set_ cannot change its layout. Assign to its .data"
+        )
     if isinstance(source, OffloadedTensor):
         source = operators.shared(source._reference)
     overload = torch.ops.aten.set_.source_Tensor_storage_offset

@@ -1,4 +1,4 @@
-"""Where a tensor's elements lie in its storage."""
+"""The layout of a tensor's elements within its storage."""
 
 from typing import Any, NamedTuple
 
@@ -50,6 +50,6 @@ class View(NamedTuple):
 
 
 def flat_view(storage: Any, dtype: Any) -> Any:
-    """All of the storage as one row. It can be written to in any mode."""
+    """All of the storage as a 1-D tensor. It can be written to in any mode."""
     with torch.inference_mode(False):
         return torch.empty(0, dtype=dtype, device=storage.device).set_(storage)

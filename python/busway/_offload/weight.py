@@ -11,42 +11,42 @@ from .. import _native, _options
 from .._frameworks.for_torch import export_bytes
 from .._to_device import to_device
 from .._to_host import to_host
-from .plan import MIB, Item
+from .plan import MIB, WeightProfile
 from .view import flat_view
 
 # A storage is held by a weight's tensor, and by the Python object through which it is asked.
 _OWN_REFERENCES = 2
 
 
-def room_for(tensor: Any) -> int:
-    """What PyTorch's allocator takes for it, with the gap that it leaves."""
+def allocated_size(tensor: Any) -> int:
+    """The bytes that PyTorch's allocator takes for a tensor, including fragmentation."""
     size = int(-(-tensor.numel() * tensor.element_size() // 512) * 512)
     if size <= MIB:
         return size
-    # Middling tensors share segments of 20 MiB, and larger ones get whole pages.
+    # Medium tensors share segments of 20 MiB, and larger ones get whole pages.
     return 20 * MIB // (20 * MIB // size) if size < 10 * MIB else -(-size // (2 * MIB)) * 2 * MIB
 
 
-class Weight(Item):
-    """Its elements are kept as one row, of which each `OffloadedTensor` has a view."""
+class Weight(WeightProfile):
+    """A weight's elements as a 1-D tensor, of which each `OffloadedTensor` is a view."""
 
     def __init__(self, name: str, flat: Any, is_table: bool) -> None:
-        super().__init__(room_for(flat), is_table)
+        super().__init__(allocated_size(flat), is_table)
         self.name, self.dtype, self.nbytes = name, flat.dtype, flat.nbytes
         # One of the two is set. On the host a table is a tensor, and any other weight is packed.
         # What is on the host is replaced and never written to, so deep copies can share it.
         self.host: Any = flat
         self.resident: Any = None
-        # Of all reads so far, a row's count one up and the whole's two down.
+        # Reading rows adds 1, and reading it whole subtracts 2. Above 0, it is treated as a table.
         self.row_score = 0
         # Until it is first placed, `host` is the program's own memory.
         self._is_borrowed = True
         self._snapshot: Callable[[], Any] = lambda: None
 
-    def successor(self, resident: Any) -> "Weight":
-        """A weight with other contents, which is used as this one has been."""
+    def replacement(self, resident: Any) -> "Weight":
+        """A weight with other contents, and this one's profile of use."""
         new = copy.copy(self)
-        new.size, new.dtype, new.nbytes = room_for(resident), resident.dtype, resident.nbytes
+        new.size, new.dtype, new.nbytes = allocated_size(resident), resident.dtype, resident.nbytes
         new._keep(None, resident)
         return new
 
@@ -69,33 +69,33 @@ class Weight(Item):
     def spill(self, gpu: int) -> None:
         is_packed = self.is_packed()
         if self.resident is not None:
-            self._keep(self.host_form(self.resident, gpu), None)
+            self._keep(self.host_storage(self.resident, gpu), None)
         elif self._is_borrowed or is_packed == self.is_table:
             # The GPU unpacks many times as fast as the CPU.
             flat = to_device(self.host, gpu) if is_packed else self.host
-            self._keep(self.host_form(flat, gpu), None)
+            self._keep(self.host_storage(flat, gpu), None)
 
     def make_resident(self, gpu: int) -> None:
         if self.resident is None:
             with torch.inference_mode(False):
                 self._keep(None, to_device(self.host, gpu).detach())
 
-    def host_form(self, flat: Any, gpu: int) -> Any:
+    def host_storage(self, flat: Any, gpu: int) -> Any:
         """A copy of `flat` as this weight keeps it on the host."""
         on_host = to_host(flat)
         if self.is_table:
             return flat.clone() if on_host is flat else on_host
         return _native.pack(export_bytes(on_host), "torch", True, gpu, _options.UNCHANGED)
 
-    def store(self, flat: Any, host_form: Any) -> None:
-        """Takes new values, with their `host_form` if it has spilled."""
+    def store(self, flat: Any, host_storage: Any) -> None:
+        """Takes new values, with their `host_storage` if it has spilled."""
         if self.resident is None:
-            self._keep(host_form, None)
+            self._keep(host_storage, None)
         elif flat is not self.resident:
             self.resident.copy_(flat)
 
     def snapshot(self) -> Any:
-        """Its values, only to be read. The memory is the same while it is kept, so ties show."""
+        """Its values, read-only. Live snapshots share memory, so savers can detect tied weights."""
         if self.resident is not None:
             return self.resident.detach()
         if (storage := self._snapshot()) is None:
@@ -108,5 +108,5 @@ class Weight(Item):
         self.host, self.resident = host, resident
         self._is_borrowed, self._snapshot = False, lambda: None
 
-    def refusal(self, reason: str) -> RuntimeError:
+    def unsupported(self, reason: str) -> RuntimeError:
         return RuntimeError(f"{self.name} is offloaded, so {reason}")

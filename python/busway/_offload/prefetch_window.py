@@ -1,4 +1,4 @@
-"""Keeps the spilled weights that are due next on their way to the GPU."""
+"""Predicts which spilled weights are used next, and uploads them ahead of their use."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -6,14 +6,14 @@ from itertools import pairwise
 from typing import Any
 
 from .._native import PendingUpload
-from . import link
+from . import upload
 from .weight import Weight
 
 # Fused experts use two or three weights in turn, once for each expert.
 RECENT = 3
 
 
-class Window:
+class PrefetchWindow:
     def __init__(self, gpu: int) -> None:
         self._gpu = gpu
         self._held: dict[Weight, PendingUpload] = {}
@@ -22,18 +22,18 @@ class Window:
     def start(self, order: Sequence[Weight], size: int) -> None:
         self._held.clear()
         self.size = size
-        # What came after each weight the last time, and the guesses that held then.
+        # The weight that last followed each one, and those predictions that were right last time.
         self._followed = dict(pairwise([*order, *order[:1]]))
         self._expected = dict(self._followed)
         self._recent, self._is_repeating = deque(order[-1:], RECENT), False
         self._reused: set[Weight] = set()
 
     def discard(self, weight: Weight) -> None:
-        """Drops its copy, which is out of date."""
+        """Drops the weight's GPU copy, which is out of date."""
         self._held.pop(weight, None)
 
     def forget(self, weight: Weight) -> None:
-        """For a weight that the model no longer has."""
+        """Removes a weight that the model no longer has."""
         self.discard(weight)
         self._reused.discard(weight)
         self._recent = deque((one for one in self._recent if one is not weight), RECENT)
@@ -47,16 +47,16 @@ class Window:
         if weight not in self._held:
             self.make_room(weight.size)
             self._send(weight)
-        return link.claim(self._held[weight], self._gpu)
+        return upload.claim(self._held[weight], self._gpu)
 
     def make_room(self, size: int) -> None:
-        # Guesses go first, and then the oldest.
+        # Predicted weights are evicted first, and then the oldest.
         for weight in sorted(self._held, key=self._recent.__contains__):
             if self._free() < size:
                 del self._held[weight]
 
     def advance(self) -> None:
-        """Call it once the work on what was taken has been queued."""
+        """Starts the next uploads. Call it once the work on the weights taken has been queued."""
         wanted, free = self._wanted(), self.size
         for weight in tuple(self._held):
             if weight in wanted:
@@ -70,7 +70,7 @@ class Window:
                 self._send(weight)
 
     def _send(self, weight: Weight) -> None:
-        self._held[weight] = link.send(weight.host, self._gpu)
+        self._held[weight] = upload.send(weight.host, self._gpu)
 
     def _free(self) -> int:
         return self.size - sum(weight.size for weight in self._held)
@@ -84,7 +84,7 @@ class Window:
             self._reused.add(weight)
             self._is_repeating = True
             return
-        # A wrong guess holds up the link, so where the order changes, nothing is guessed.
+        # A wrong prediction wastes PCIe bandwidth, so none is made where the order changes.
         if self._followed.get(last) is weight:
             self._expected[last] = weight
         else:
@@ -104,8 +104,8 @@ class Window:
             if weight in self._reused and weight in self._held:
                 wanted.append(weight)
                 room -= weight.size
-        due = self._expected.get(self._recent[-1])
-        while due and (room := room - due.size) >= 0:
-            wanted.append(due)
-            due = self._expected.get(due)
+        upcoming = self._expected.get(self._recent[-1])
+        while upcoming and (room := room - upcoming.size) >= 0:
+            wanted.append(upcoming)
+            upcoming = self._expected.get(upcoming)
         return wanted

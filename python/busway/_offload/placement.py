@@ -16,10 +16,10 @@ from .reference import Reference
 from .streamer import Streamer
 from .tensor import OffloadedTensor, swap
 from .view import View
-from .weight import Weight, room_for
+from .weight import Weight, allocated_size
 
-# A smaller weight takes the host longer to send than the link.
-LEAST = MIB
+# For a smaller weight, the host's overhead exceeds the time of the copy.
+MIN_SPILL_BYTES = MIB
 
 # A module, and its name for a tensor.
 _Owner = tuple[Any, str]
@@ -37,10 +37,10 @@ def place(model: Any, budget: int, gpu: int | None) -> None:
     with torch.inference_mode(False), torch.no_grad():
         fixed, candidates = _sort(model)
         streamer = Streamer(gpu, to_device(torch.empty(0, device="cpu"), gpu).device)
-        fixed_size = sum(room_for(tensor) for tensor, _ in fixed)
+        fixed_size = sum(allocated_size(tensor) for tensor, _ in fixed)
         with without_dispatch():
             streamer.start([one.weight for one in candidates], budget, fixed_size)
-        # A subclass may have its own way to the GPU.
+        # A subclass may have its own implementation of `to`.
         is_plain = (Tensor, nn.Parameter).__contains__
         moved = [one.detach() if is_plain(type(one)) else None for one, _ in fixed]
         moved = to_device(moved, gpu) if any(one is not None for one in moved) else moved
@@ -53,7 +53,7 @@ def place(model: Any, budget: int, gpu: int | None) -> None:
         # Nothing below can fail, so the model changes wholly or not at all.
         for (old, owners), new in zip(fixed, moved, strict=True):
             _replace(old, new, owners)
-        if streamer.is_watching:
+        if streamer.is_profiling:
             _install(model, candidates, streamer)
         else:
             for parameter, owners, weight, view in candidates:
@@ -91,7 +91,7 @@ def _install(model: Any, candidates: list[_Candidate], streamer: Streamer) -> No
         modules.update(dict.fromkeys(module for module, _ in owners))
     for module in modules:
         module._register_state_dict_hook(_allow_saving)
-    # Weak, so that the GPU's memory goes when the model does.
+    # The references are weak, so that the GPU memory is freed with the model.
     streamer.on_placed = partial(_unwrap_resident, weakref.WeakSet(modules))
 
 
@@ -105,7 +105,7 @@ def _allow_saving(module: Any, state: dict[str, Any], prefix: str, _: object) ->
 
 
 def _unwrap_resident(modules: "weakref.WeakSet[Any]") -> None:
-    """An ordinary parameter is faster, and can take the place of one that only modules hold."""
+    """Replaces resident wrappers that only modules hold with ordinary parameters, for speed."""
     places: dict[int, list[_Owner]] = {}
     for module in modules:
         for key in module._parameters:
@@ -124,7 +124,7 @@ def _unwrap_resident(modules: "weakref.WeakSet[Any]") -> None:
 def _replace(old: Any, new: Any, owners: list[_Owner]) -> None:
     parameter = None
     if isinstance(old, nn.Parameter) and type(new) is Tensor:
-        # In place, so that it keeps its class and attributes.
+        # It is changed in place, so that it keeps its class and attributes.
         old.requires_grad, old.grad, old.data = False, None, new
         parameter = old
     elif isinstance(old, nn.Parameter):
@@ -144,7 +144,7 @@ def _assign(parameter: Any, owners: list[_Owner]) -> None:
 
 
 def _tensors(model: Any) -> list[tuple[str, Any, list[_Owner]]]:
-    """Each once, with every module that holds it."""
+    """Each parameter and buffer once, with its name and every module that holds it."""
     found: dict[int, tuple[str, Any, list[_Owner]]] = {}
     for path, module in model.named_modules():
         for key, tensor in [*module._parameters.items(), *module._buffers.items()]:
@@ -164,4 +164,4 @@ def _may_spill(tensor: Any, owners: list[_Owner]) -> bool:
         or getattr(module, "max_norm", None)
         for module, key in owners
     )
-    return is_plain and is_only_read and room_for(tensor) >= LEAST
+    return is_plain and is_only_read and allocated_size(tensor) >= MIN_SPILL_BYTES

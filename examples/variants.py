@@ -1,4 +1,4 @@
-"""Times an example's slow form or, given the argument `fixed`, its twin."""
+"""Times an example's slow variant or, given the argument `fixed`, its fixed one."""
 
 import sys
 import time

@@ -1,4 +1,4 @@
-"""Brings a weight to the GPU beside the model's work."""
+"""Uploads a compressed weight on a side stream, so that the copy overlaps compute."""
 
 from functools import cache
 from typing import Any
@@ -17,17 +17,18 @@ def _side_stream(gpu: int) -> int:
 
 
 def send(packed: _native.Packed, gpu: int) -> _native.PendingUpload:
-    """Its memory is the current stream's, and is reused once the work that reads it is queued.
+    """Starts the upload, into memory that is allocated on the current stream.
 
-    The host can then run ahead without taking more memory.
+    That memory can be reused once the work that reads it is queued, so the host can run ahead of
+    the GPU without taking more.
     """
     return _native.PendingUpload(packed, _ADAPTER, gpu, _ADAPTER.stream(gpu), _side_stream(gpu))
 
 
-def claim(arrival: _native.PendingUpload, gpu: int) -> Any:
+def claim(upload: _native.PendingUpload, gpu: int) -> Any:
     """The tensor, ready in the order of the current stream."""
     stream = _ADAPTER.stream(gpu)
-    arrival.claim(stream)
-    if stream != arrival.home:
-        arrival.array.record_stream(torch.cuda.current_stream(gpu))
-    return arrival.array
+    upload.claim(stream)
+    if stream != upload.home:
+        upload.array.record_stream(torch.cuda.current_stream(gpu))
+    return upload.array

@@ -1,10 +1,10 @@
-// Times an example's slow form or, given the argument `fixed`, its twin.
+// Times an example's slow variant or, given the argument `fixed`, its fixed one.
 
 #include <chrono>
 #include <cstdio>
 #include <cstring>
 
-// Stands for real work on each value.
+// Simulates real work on each value.
 __global__ void compute(float *values, size_t count, int rounds) {
     size_t index = (size_t)blockIdx.x * blockDim.x + threadIdx.x;
     if (index >= count) return;
