@@ -1,9 +1,9 @@
 """The package's names on the platforms where busway cannot use a GPU. Each raises when called."""
 
-import sys
 from typing import Any, NoReturn
 
 from . import _native
+from ._imports import imported_module
 
 
 class CudaError(RuntimeError):
@@ -19,9 +19,9 @@ def _refuse(*_arguments: object, **_options: object) -> NoReturn:
 
 
 def __getattr__(name: str) -> Any:
-    package = sys.modules["busway"]
+    package = imported_module("busway")
     if name not in package.__all__:
         raise AttributeError(f"module 'busway' has no attribute {name!r}")
     # A class stays a class, so that `isinstance` and annotations work.
-    stand_in = type(name, (), {"__init__": _refuse}) if name[0].isupper() else _refuse
-    return vars(package).setdefault(name, globals().get(name, stand_in))
+    stub = type(name, (), {"__init__": _refuse}) if name[0].isupper() else _refuse
+    return vars(package).setdefault(name, globals().get(name, stub))
