@@ -9,7 +9,10 @@ from typing import Any
 
 
 def _has_torch_compiler() -> bool:
-    return hasattr(sys.modules.get("torch.compiler"), "is_dynamo_compiling")
+    # Most programs never import Dynamo, and for them this is one look-up.
+    return "torch._dynamo" in sys.modules and hasattr(
+        sys.modules.get("torch.compiler"), "is_dynamo_compiling"
+    )
 
 
 # This is what `torch.compiler.assume_constant_result` does: Dynamo calls it instead of tracing it.

@@ -4,7 +4,13 @@
 //! or belong to a runtime that knows its threads. So workers get no range that would fault. All of
 //! this is safe in a signal handler.
 
-use std::{ffi::c_int, mem, ops::Range, ptr};
+use std::{
+    ffi::c_int,
+    mem,
+    ops::Range,
+    ptr,
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+};
 
 use linux_raw_sys::general::{PAGE_IS_GUARD, PROCFS_IOCTL_MAGIC, page_region, pm_scan_arg};
 use rustix::{
@@ -14,8 +20,10 @@ use rustix::{
 };
 
 use crate::{
+    MIB,
     maps::{Area, Maps},
     pages::{self, PAGE},
+    workers::{ParallelFor, Workers},
 };
 
 /// Reading one byte of the maps' text for this many of a copy costs a quarter of what it can gain.
@@ -39,13 +47,14 @@ pub enum Refusal {
 /// Checks that workers may touch these ranges, which must not overlap, on the program's behalf.
 pub fn check_access<const N: usize>(
     mut ranges: [(Range<usize>, Access); N],
+    pool: &Workers,
 ) -> Result<(), Refusal> {
     // With no handler, a fault ends the process on any thread.
     if ![libc::SIGSEGV, libc::SIGBUS].into_iter().any(has_handler) {
         return Ok(());
     }
     ranges.sort_unstable_by_key(|(range, _)| range.start);
-    match all_accessible(&ranges) {
+    match all_accessible(&ranges, pool) {
         Ok(true) => Ok(()),
         Ok(false) => Err(Refusal::WouldFault),
         Err(Errno::NOBUFS) => Err(Refusal::TooCostly),
@@ -61,11 +70,11 @@ fn has_handler(signal: c_int) -> bool {
     ![libc::SIG_DFL, libc::SIG_IGN].contains(&action[0])
 }
 
-fn all_accessible(ranges: &[(Range<usize>, Access)]) -> io::Result<bool> {
+fn all_accessible(ranges: &[(Range<usize>, Access)], pool: &Workers) -> io::Result<bool> {
     let len = ranges.iter().map(|(range, _)| range.len()).max().unwrap_or(0);
     let maps = Maps::open(len / BYTES_COPIED_PER_BYTE_OF_MAPS);
     let can_query = maps.as_ref().is_ok_and(Maps::can_query);
-    if !can_query && ranges.iter().all(|(range, access)| is_one_open_area(range, *access)) {
+    if !can_query && ranges.iter().all(|(range, access)| is_one_open_area(range, *access, pool)) {
         return Ok(true);
     }
     let (mut maps, mut last) = (maps?, None::<Area>);
@@ -81,7 +90,7 @@ fn all_accessible(ranges: &[(Range<usize>, Access)]) -> io::Result<bool> {
             // Asking which pages of a file are resident is slow, and those past its end come last.
             let has_bad_page = || match area.is_file {
                 true => !can_access(part.end - 1, Access::Read) || has_guard_page(&part),
-                false => has_bad_page(&part),
+                false => has_bad_page(&part, pool),
             };
             if !is_allowed || has_bad_page() {
                 return Ok(false);
@@ -94,7 +103,7 @@ fn all_accessible(ranges: &[(Range<usize>, Access)]) -> io::Result<bool> {
 
 /// Settles the usual case without the text of the maps: the first and last pages can be accessed, and
 /// those between them are one area that can too. NumPy, for one, splits the first page off.
-fn is_one_open_area(range: &Range<usize>, access: Access) -> bool {
+fn is_one_open_area(range: &Range<usize>, access: Access, pool: &Workers) -> bool {
     let inner = pages::page_start(range.start) + PAGE..pages::page_start(range.end - 1);
     let edges = [range.start, inner.end - 1, range.end - 1];
     if inner.is_empty() || !edges.into_iter().all(|address| can_access(address, access)) {
@@ -103,15 +112,33 @@ fn is_one_open_area(range: &Range<usize>, access: Access) -> bool {
     // SAFETY: it cannot succeed, since the next page is mapped and no move is allowed. The error
     // tells whether the range is within one area.
     unsafe { libc::syscall(libc::SYS_mremap, inner.start, inner.len(), inner.len() + PAGE, 0) };
-    last_error() == Some(libc::ENOMEM) && !has_bad_page(&inner)
+    last_error() == Some(libc::ENOMEM) && !has_bad_page(&inner, pool)
 }
 
 /// For a range within one area. A protection key applies to all of an area, and `userfaultfd` to all
 /// of its missing pages, so one page stands for the rest. A guard page is never resident.
-fn has_bad_page(range: &Range<usize>) -> bool {
-    let missing = pages::last_missing(range.clone());
+fn has_bad_page(range: &Range<usize>, pool: &Workers) -> bool {
+    let missing = last_missing(range, pool);
     !can_access(missing.unwrap_or(range.end - 1), Access::Read)
         || (missing.is_some() && has_guard_page(range))
+}
+
+/// One thread would add a few percent to a long copy, so the workers share the search.
+fn last_missing(range: &Range<usize>, pool: &Workers) -> Option<usize> {
+    const PART: usize = 8 * MIB;
+    let tail = range.end.saturating_sub(PART).max(range.start);
+    // A fresh range is settled by its tail.
+    pages::last_missing(tail..range.end).or_else(|| {
+        let last = AtomicUsize::new(0);
+        pool.for_each((tail - range.start).div_ceil(PART), &|index| {
+            let start = range.start + index * PART;
+            last.fetch_max(
+                pages::last_missing(start..tail.min(start + PART)).unwrap_or(0),
+                Relaxed,
+            );
+        });
+        Some(last.into_inner()).filter(|&page| page != 0)
+    })
 }
 
 /// Has the kernel access the address, which gives an error where our access would give a signal.
@@ -164,7 +191,6 @@ mod tests {
     use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
 
     use super::*;
-    use crate::MIB;
 
     fn mapped(len: usize) -> Range<usize> {
         let access = ProtFlags::READ | ProtFlags::WRITE;
@@ -176,9 +202,11 @@ mod tests {
     #[test]
     fn without_the_maps_any_protected_page_is_found() {
         const LEN: usize = 8 * MIB;
+        let pool = Workers::spinning_for(std::time::Duration::ZERO);
         for offset in [0, PAGE, LEN / 2, LEN - 2 * PAGE, LEN - PAGE] {
             let range = mapped(LEN);
-            let is_open = |access| is_one_open_area(&(range.start + 9..range.end - 9), access);
+            let is_open =
+                |access| is_one_open_area(&(range.start + 9..range.end - 9), access, pool);
             // SAFETY: nothing uses the page.
             let protect =
                 |access| unsafe { mm::mprotect((range.start + offset) as _, PAGE, access) };

@@ -2,10 +2,7 @@
 
 use std::{cell::Cell, time::Instant};
 
-use busway::{
-    Admitted, Bypass, Direction, Transfer, Waiting,
-    host::faults::{Access, check_access},
-};
+use busway::{Admitted, Bypass, Direction, Transfer, Waiting};
 use busway_cuda::{DevicePtr, MemoryKind, PointerInfo, StreamRef, sys::CUresult};
 use busway_host::{fork, hook_guard};
 
@@ -54,9 +51,9 @@ impl Request {
             }
             None => Direction::Download,
         };
-        let (host, access, device) = match direction {
-            Direction::Upload => (self.from, Access::Read, self.to),
-            Direction::Download => (self.to, Access::Write, self.from),
+        let (host, device) = match direction {
+            Direction::Upload => (self.from, self.to),
+            Direction::Download => (self.to, self.from),
         };
         let Self { len, stream, waiting, .. } = self;
         let copy =
@@ -64,8 +61,7 @@ impl Request {
         if pinned::overlaps(&copy.host_range()) {
             return Err(Bypass::PartlyPinned);
         }
-        check_access([(copy.host_range(), access)])?;
-        Ok(copy)
+        Ok(copy.with_fault_check())
     }
 }
 

@@ -39,6 +39,7 @@ pub struct Transfer<'s> {
 pub struct Admitted<'s> {
     transfer: Transfer<'s>,
     context: Context,
+    pub(crate) checks_faults: bool,
 }
 
 impl<'s> Transfer<'s> {
@@ -62,7 +63,7 @@ impl<'s> Transfer<'s> {
         if self.stream.context()? != Some(context) || context.device()? != device {
             return Err(Bypass::OtherContext);
         }
-        Ok(Admitted { transfer: self, context })
+        Ok(Admitted { transfer: self, context, checks_faults: false })
     }
 
     /// Hands the copy to the driver's `Async` call.
@@ -149,6 +150,11 @@ impl<'s> Transfer<'s> {
 }
 
 impl Admitted<'_> {
+    /// Has it left to the driver if its host memory would fault, and the program handles faults.
+    pub fn with_fault_check(self) -> Self {
+        Self { checks_faults: true, ..self }
+    }
+
     pub fn context(&self) -> Context {
         self.context
     }

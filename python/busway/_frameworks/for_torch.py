@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import cache, partial
 from itertools import starmap
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -15,7 +14,6 @@ from .base import Framework, Made, Spec, UploadStream
 from .torch_state import is_intercepted
 
 _PLAIN = {torch.Tensor, torch.nn.Parameter}
-_requires_grad = attrgetter("requires_grad")
 _is_neg, _is_conj, _data_ptr = torch.Tensor.is_neg, torch.Tensor.is_conj, torch.Tensor.data_ptr
 # PyTorch 2.13 has no named tensors.
 _has_names = getattr(torch.Tensor, "has_names", None)
@@ -52,7 +50,7 @@ def _are_plain(tensors: list[Any]) -> bool:
     return _PLAIN.issuperset(map(type, tensors)) and not (
         any(map(_is_neg, tensors))
         or any(map(_is_conj, tensors))
-        or (any(map(_requires_grad, tensors)) and torch.is_grad_enabled())
+        or (torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors))
         or (_has_names and any(map(_has_names, tensors)))
     )
 

@@ -132,7 +132,7 @@ unsafe extern "C" fn large_copy(to: *mut u8, from: *const u8, len: usize, next: 
     unsafe {
         let is_done = take_over(workers.flatten(), |workers, tally| {
             let sides = [(span(to, len), Access::Write), (span(from, len), Access::Read)];
-            let copy = || check_access(sides).is_ok() && workers.try_copy(to, from, len);
+            let copy = || check_access(sides, workers).is_ok() && workers.try_copy(to, from, len);
             tally.host_copies.count_if(len, copy)
                 && (!tally.verifies() || verify::host_copy(to, from, len))
         });
@@ -148,7 +148,7 @@ unsafe extern "C" fn large_fill(to: *mut u8, byte: c_int, len: usize, next: Mems
     // SAFETY: these are the program's arguments to `next`.
     unsafe {
         let is_done = take_over(workers.flatten(), |workers, tally| {
-            let is_writable = || check_access([(span(to, len), Access::Write)]).is_ok();
+            let is_writable = || check_access([(span(to, len), Access::Write)], workers).is_ok();
             tally
                 .host_fills
                 .count_if(len, || is_writable() && workers.try_fill_fresh(to, byte as u8, len))

@@ -10,7 +10,9 @@ use std::{
 
 use busway_cuda::{Context, Device, Event, RelaxedCapture};
 use busway_host::{
-    KIB, pages,
+    KIB,
+    faults::{Access, check_access},
+    pages,
     workers::{JobQueue, Workers},
 };
 
@@ -80,6 +82,12 @@ impl Stager {
         let is_busy = !marker.is_complete()?;
         if is_busy && !may_wait {
             return Err(Bypass::StreamBusy);
+        }
+        // Coming after the wake-up, this check takes place while the workers are still waking.
+        if copy.checks_faults {
+            let access =
+                if copy.direction == Direction::Upload { Access::Read } else { Access::Write };
+            check_access([(copy.host_range(), access)], workers)?;
         }
         if is_fresh {
             // SAFETY: the caller vouches for the range.
