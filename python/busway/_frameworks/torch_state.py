@@ -18,7 +18,7 @@ _AUTOCAST_DEVICES = ("cpu", "cuda")
 
 def is_intercepted() -> bool:
     """Whether a tracer, a transform or a mode must see a copy, so that PyTorch has to make it."""
-    return (  # type: ignore[no-any-return]
+    return (
         _count_dispatch_modes() > 0
         or _is_jit_tracing()
         or _has_transforms()
