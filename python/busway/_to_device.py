@@ -65,7 +65,7 @@ def to_device(
         data = _frameworks.NUMPY.from_buffer(data)
     sent = send_tree(data, target, gpu, narrowing)
     if is_single and sent is data and _frameworks.owner(type(data)) is _frameworks.NUMPY:
-        raise TypeError(f"a GPU holds no {data.dtype}. Give it numbers")
+        raise TypeError(f"the dtype {data.dtype} is not supported on a GPU. Give it numbers")
     return sent
 
 

@@ -94,7 +94,9 @@ def test_another_thread_stages_what_cannot_be_pinned(monkeypatch):
     resident, offloaded = offloaded_and_resident(Layers(), 12 * SQUARE)
     for _ in range(12):
         assert_same(resident, offloaded, inputs())
-    assert "busway-ahead\n" in [name.read_text() for name in Path("/proc/self/task").glob("*/comm")]
+    assert "busway-upload\n" in [
+        name.read_text() for name in Path("/proc/self/task").glob("*/comm")
+    ]
 
 
 def test_a_model_that_fits_is_left_plain():

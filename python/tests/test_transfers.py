@@ -193,8 +193,8 @@ def test_out_is_filled(framework):
     ("data", "options", "error", "cause"),
     [
         (3, {}, TypeError, "no array"),
-        (numpy.array(["a"]), {}, TypeError, "holds no"),
-        ([numpy.zeros(2, "i1,i2")], {}, TypeError, "holds no"),
+        (numpy.array(["a"]), {}, TypeError, "not supported on a GPU"),
+        ([numpy.zeros(2, "i1,i2")], {}, TypeError, "not supported on a GPU"),
         ([1.0, 2.0], {}, TypeError, "only float"),
         (numpy.ma.masked_array([1]), {}, TypeError, "mask"),
         (CUBE, {"device": 99}, ValueError, "no GPU 99"),

@@ -2,6 +2,8 @@
 
 use std::{marker::PhantomData, ops::Deref, ptr};
 
+use busway_host::fork;
+
 use crate::{
     Device, Error, Result, call, query,
     sys::{CUcontext, CUctx_flags},
@@ -95,6 +97,7 @@ pub struct PrimaryContext {
 
 impl PrimaryContext {
     pub fn retain(device: Device) -> Result<Self> {
+        fork::watch();
         // SAFETY: the only pointer is to a local.
         let raw = unsafe { query!(|out| cuDevicePrimaryCtxRetain(out, device.0)) }?;
         Ok(Self { context: Context(raw), device })
@@ -131,7 +134,9 @@ impl Deref for PrimaryContext {
 
 impl Drop for PrimaryContext {
     fn drop(&mut self) {
-        // SAFETY: balances `retain`.
-        let _ = unsafe { call!(cuDevicePrimaryCtxRelease_v2(self.device.0)) };
+        if !fork::is_child() {
+            // SAFETY: this balances `retain`.
+            let _ = unsafe { call!(cuDevicePrimaryCtxRelease_v2(self.device.0)) };
+        }
     }
 }

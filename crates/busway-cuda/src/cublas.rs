@@ -59,7 +59,7 @@ fn check(function: &str, status: c_int) -> Result<()> {
 /// # Safety
 /// `F` must be the function's type.
 unsafe fn function<F: Copy>(library: &Library, name: &str) -> Result<F> {
-    // SAFETY: the caller vouches for the type, and the library is never unloaded.
+    // SAFETY: the caller guarantees the type, and the library is never unloaded.
     let found = unsafe { library.get::<F>(name.as_bytes()) };
     found.map(|found| *found).map_err(|error| Error::Cublas(error.to_string()))
 }

@@ -8,7 +8,7 @@ use std::{
     env,
     ffi::{OsStr, OsString},
     os::unix::ffi::OsStrExt,
-    path::{Path, PathBuf},
+    path::{Component, Path, PathBuf},
 };
 
 use glob::Pattern;
@@ -19,8 +19,7 @@ use crate::inputs::Inputs;
 const PUNCTUATION: &[u8] = b"=,:;|&<>()[]{}@'\"`\n";
 /// How deeply shell commands may nest, as in `sudo sh -c "bash -c '...'"`.
 const MAX_NESTING: usize = 4;
-/// Each pair of braces multiplies the work.
-const MAX_ALTERNATIVES: usize = 16;
+const WILDCARDS: [char; 4] = ['*', '?', '[', '{'];
 /// Each folder multiplies the work, and the one after `cd` or `-C` comes early.
 const MAX_WORKING_FOLDERS: usize = 8;
 
@@ -29,6 +28,10 @@ impl Inputs {
     pub fn of_command(command: &[OsString]) -> Self {
         let mut words = Vec::new();
         command.iter().for_each(|word| add_parts(word.as_bytes(), MAX_NESTING, &mut words));
+        add_shell_wildcards(
+            &Vec::from_iter(command.iter().map(|word| word.as_bytes())),
+            &mut words,
+        );
         let mut seen = BTreeSet::new();
         words.retain(|word| seen.insert(word.clone()));
 
@@ -73,31 +76,27 @@ fn add_parts(word: &[u8], nesting: usize, parts: &mut Vec<PathBuf>) {
     }
     let Some(nesting) = nesting.checked_sub(1) else { return };
     let words = shlex::bytes::split(word).unwrap_or_default();
-    // A multiplication has a second factor, and a command that is given every file often has none.
-    let ends_command = |next: Option<&Vec<u8>>| {
-        next.is_none_or(|next| next.first().is_some_and(|first| b"|&;<>".contains(first)))
-    };
-    let is_every_file = |(place, word): (usize, &Vec<u8>)| {
-        word.starts_with(b"*;") || (word == b"*" && ends_command(words.get(place + 1)))
-    };
-    if words.len() > 1 && words.iter().enumerate().any(is_every_file) {
-        parts.push("./*".into());
-    }
-    let alternatives = if words.len() == 1 { brace_alternatives(word) } else { Vec::new() };
-    let by_shell = words.into_iter().chain(expanded(word)).chain(alternatives);
+    add_shell_wildcards(&words, parts);
+    let by_shell = words.into_iter().chain(expanded(word));
     by_shell.filter(|inner| inner != word).for_each(|inner| add_parts(&inner, nesting, parts));
 }
 
-/// Expands the word's first `{a,b}`, as bash would. A range such as `{1..8}` becomes a wildcard.
-fn brace_alternatives(word: &[u8]) -> Vec<Vec<u8>> {
-    let parts = str::from_utf8(word).ok().and_then(|word| {
-        let (start, after) = word.split_once('}')?;
-        start.rsplit_once('{').map(|(before, inside)| (before, inside, after))
-    });
-    let Some((before, inside, after)) = parts else { return Vec::new() };
-    let inside = if inside.contains("..") { "*" } else { inside };
-    let choices = inside.split(',').take(MAX_ALTERNATIVES);
-    choices.map(|choice| format!("{before}{choice}{after}").into_bytes()).collect()
+/// Adds the wildcards of each script that these words give to a shell's `-c`. Elsewhere only a word
+/// with a dot or a slash is taken for a wildcard, since code in other languages has stars too.
+fn add_shell_wildcards(words: &[impl AsRef<[u8]>], parts: &mut Vec<PathBuf>) {
+    let from_shell: Vec<_> =
+        words.iter().map(AsRef::as_ref).skip_while(|word| !word.ends_with(b"sh")).collect();
+    let is_script_flag = |word: &[u8]| word.starts_with(b"-") && word.ends_with(b"c");
+    for script in from_shell.windows(2).filter(|pair| is_script_flag(pair[0])).map(|pair| pair[1]) {
+        for command in script.split(|byte| b"|&;<>\n".contains(byte)) {
+            let command = String::from_utf8_lossy(command);
+            // A star in arithmetic or in quotes is not a wildcard.
+            if !command.contains("((") && !command.contains(['"', '\'']) {
+                let wildcards = command.split_whitespace().filter(|word| word.contains(WILDCARDS));
+                parts.extend(wildcards.map(|word| Path::new(".").join(word)));
+            }
+        }
+    }
 }
 
 /// Expands `~` and variables, as a shell in the child would.
@@ -114,10 +113,32 @@ fn expanded(word: &[u8]) -> Option<Vec<u8>> {
 /// Returns the word at `path` as an absolute pattern. It is matched rather than expanded, which
 /// could take minutes on a data set.
 fn wildcard(word: &Path, path: &Path) -> Option<Pattern> {
-    // A lone star is more often a multiplication, so `add_parts` says where it is a wildcard.
-    word.to_str().filter(|word| word.contains(['*', '?', '[']) && *word != "*")?;
-    let here = Pattern::escape(env::current_dir().ok()?.to_str()?);
-    Pattern::new(PathBuf::from_iter(Path::new(&here).join(path).components()).to_str()?).ok()
+    // JSON has brackets and braces too.
+    word.to_str().filter(|word| {
+        word.contains(WILDCARDS) && word.contains(['.', '/']) && !word.contains('"')
+    })?;
+    // Outputs are compared by their real paths, so the folders before the first wildcard must be too.
+    let is_literal = |part: &Component<'_>| !part.as_os_str().to_string_lossy().contains(WILDCARDS);
+    let folder: PathBuf = path.components().take_while(is_literal).collect();
+    let real = Path::new(".").join(&folder).canonicalize().ok()?;
+    let mut pattern = PathBuf::from(Pattern::escape(real.to_str()?));
+    for part in path.components().skip_while(is_literal) {
+        pattern.push(as_glob(part.as_os_str().to_str()?));
+    }
+    Pattern::new(pattern.to_str()?).ok()
+}
+
+/// Turns bash's `{a,b}` into a star, which matches at least as much, and joins neighbouring stars.
+fn as_glob(part: &str) -> String {
+    if part == "**" {
+        return part.to_owned();
+    }
+    let braces =
+        part.split_once('{').and_then(|(before, rest)| Some((before, rest.rsplit_once('}')?.1)));
+    let part = braces.map_or(part.to_owned(), |(before, after)| format!("{before}*{after}"));
+    let mut characters: Vec<_> = part.chars().collect();
+    characters.dedup_by(|next, last| [*next, *last] == ['*'; 2]);
+    characters.into_iter().collect()
 }
 
 /// What Python could run or import for a name such as `package.module`.

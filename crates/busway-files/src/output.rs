@@ -52,7 +52,7 @@ pub fn check(outputs: &[OutputPath<'_>], inputs: &Inputs) -> anyhow::Result<()> 
         }
         if let Some(folder) = inputs.folder_with_foreign_text(path).filter(|_| !output.force) {
             bail!(
-                "{path:?} is in the input folder {folder:?}, and busway did not write it. Give {flag} \
+                "{path:?} is in the input folder {folder:?}, and is not marked as busway's result. Give {flag} \
                  another name, or add --force"
             );
         }

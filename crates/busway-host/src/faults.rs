@@ -26,7 +26,7 @@ use crate::{
     workers::{ParallelFor, Workers},
 };
 
-/// Reading one byte of the maps' text for this many of a copy costs a quarter of what it can gain.
+/// At most one byte of `/proc/self/maps` is read for this many bytes copied, which costs a quarter of the gain.
 const BYTES_COPIED_PER_BYTE_OF_MAPS: usize = 256;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -74,7 +74,9 @@ fn all_accessible(ranges: &[(Range<usize>, Access)], pool: &Workers) -> io::Resu
     let len = ranges.iter().map(|(range, _)| range.len()).max().unwrap_or(0);
     let maps = Maps::open(len / BYTES_COPIED_PER_BYTE_OF_MAPS);
     let can_query = maps.as_ref().is_ok_and(Maps::can_query);
-    if !can_query && ranges.iter().all(|(range, access)| is_one_open_area(range, *access, pool)) {
+    if !can_query
+        && ranges.iter().all(|(range, access)| is_one_accessible_area(range, *access, pool))
+    {
         return Ok(true);
     }
     let (mut maps, mut last) = (maps?, None::<Area>);
@@ -101,9 +103,9 @@ fn all_accessible(ranges: &[(Range<usize>, Access)], pool: &Workers) -> io::Resu
     Ok(true)
 }
 
-/// Settles the usual case without the text of the maps: the first and last pages can be accessed, and
+/// A fast path that avoids parsing `/proc/self/maps`: the first and last pages can be accessed, and
 /// those between them are one area that can too. NumPy, for one, splits the first page off.
-fn is_one_open_area(range: &Range<usize>, access: Access, pool: &Workers) -> bool {
+fn is_one_accessible_area(range: &Range<usize>, access: Access, pool: &Workers) -> bool {
     let inner = pages::page_start(range.start) + PAGE..pages::page_start(range.end - 1);
     let edges = [range.start, inner.end - 1, range.end - 1];
     if inner.is_empty() || !edges.into_iter().all(|address| can_access(address, access)) {
@@ -127,7 +129,7 @@ fn has_bad_page(range: &Range<usize>, pool: &Workers) -> bool {
 fn last_missing(range: &Range<usize>, pool: &Workers) -> Option<usize> {
     const PART: usize = 8 * MIB;
     let tail = range.end.saturating_sub(PART).max(range.start);
-    // A fresh range is settled by its tail.
+    // The tail comes first, since an untouched range has a missing page there.
     pages::last_missing(tail..range.end).or_else(|| {
         let last = AtomicUsize::new(0);
         pool.for_each((tail - range.start).div_ceil(PART), &|index| {
@@ -141,7 +143,7 @@ fn last_missing(range: &Range<usize>, pool: &Workers) -> Option<usize> {
     })
 }
 
-/// Has the kernel access the address, which gives an error where our access would give a signal.
+/// Probes the address with a futex call, which returns `EFAULT` and raises no signal.
 fn can_access(address: usize, access: Access) -> bool {
     let (operation, argument) = match access {
         Access::Read => (libc::FUTEX_CMP_REQUEUE, 0),
@@ -205,17 +207,17 @@ mod tests {
         let pool = Workers::spinning_for(std::time::Duration::ZERO);
         for offset in [0, PAGE, LEN / 2, LEN - 2 * PAGE, LEN - PAGE] {
             let range = mapped(LEN);
-            let is_open =
-                |access| is_one_open_area(&(range.start + 9..range.end - 9), access, pool);
+            let is_accessible =
+                |access| is_one_accessible_area(&(range.start + 9..range.end - 9), access, pool);
             // SAFETY: nothing uses the page.
             let protect =
                 |access| unsafe { mm::mprotect((range.start + offset) as _, PAGE, access) };
-            assert!(is_open(Access::Write) && is_open(Access::Read));
+            assert!(is_accessible(Access::Write) && is_accessible(Access::Read));
             assert!(pages::is_fresh(range.clone()), "the check touched the interior");
             protect(MprotectFlags::READ).unwrap();
-            assert!(!is_open(Access::Write), "{offset}");
+            assert!(!is_accessible(Access::Write), "{offset}");
             protect(MprotectFlags::empty()).unwrap();
-            assert!(!is_open(Access::Read), "{offset}");
+            assert!(!is_accessible(Access::Read), "{offset}");
         }
     }
 }

@@ -66,7 +66,7 @@ impl Mapping {
 impl Drop for Mapping {
     fn drop(&mut self) {
         if !self.0.is_empty() {
-            // SAFETY: the range is ours, and whoever pinned it has let go.
+            // SAFETY: the range is ours, and it is no longer registered with CUDA.
             let _ = unsafe { mm::munmap(self.0.start as *mut c_void, self.0.len()) };
         }
     }

@@ -2,8 +2,9 @@
 
 use std::arch::{asm, x86_64::*};
 
+use crate::pages::PAGE;
+
 const LINE: usize = 64;
-const PAGE: usize = 4096;
 /// How many pages are read at once. The hardware prefetcher stops at each page's end, so four streams
 /// give a quarter more throughput than one.
 const STREAMS: usize = 4;
@@ -22,7 +23,7 @@ pub enum Stores {
 /// # Safety
 /// As for `ptr::copy_nonoverlapping`.
 pub unsafe fn copy(to: *mut u8, from: *const u8, len: usize, stores: Stores) {
-    // SAFETY: the caller vouches for the ranges, and each loop runs only where it is supported.
+    // SAFETY: the caller guarantees the ranges, and each loop runs only where it is supported.
     unsafe {
         if is_x86_feature_detected!("avx512f") {
             copy_avx512(to, from, len, stores);
@@ -50,7 +51,7 @@ pub fn demote(start: *const u8, len: usize) {
 
 /// It avoids `memcpy`, which may be the hook that called us.
 unsafe fn move_string(to: *mut u8, from: *const u8, len: usize) {
-    // SAFETY: the caller vouches for the ranges; the ABI keeps the direction flag clear.
+    // SAFETY: the caller guarantees the ranges; the ABI keeps the direction flag clear.
     unsafe {
         asm!("rep movsb", inout("rdi") to => _, inout("rsi") from => _, inout("rcx") len => _,
              options(nostack, preserves_flags));

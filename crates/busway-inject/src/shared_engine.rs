@@ -4,32 +4,32 @@ use std::{ffi::c_void, ptr};
 
 use busway::{
     Bypass, Workers,
-    shared::{Interface, RawBatch, RawCopy, RawLoop},
+    shared::{Interface, RawBatch, RawCopy, RawLoop, StagedCopy},
 };
 use busway_cuda::{Context, Device};
 use busway_host::hook_guard;
 
-use crate::{engines, takeover};
+use crate::{engines, stats, takeover};
 
 #[cfg_attr(busway_preload, unsafe(export_name = "busway_engine_v1"))]
 static INTERFACE: Interface = Interface { stage, stage_batch, pool, for_each };
 
 unsafe extern "C" fn stage(copy: &RawCopy) -> bool {
-    let stage = || {
-        let copy = copy.transfer().admit()?;
-        // SAFETY: the module vouches for the ranges.
-        unsafe { engines::for_context(copy.context())?.stage(&copy) }.map(drop)
-    };
-    takeover::attempt(stage).is_ok()
+    // SAFETY: the module guarantees the ranges.
+    takeover::attempt(|| unsafe { takeover::stage(&copy.transfer().admit()?) }).is_ok()
 }
 
 unsafe extern "C" fn stage_batch(batch: &RawBatch) -> bool {
     let stage = || {
         let context = Context::current()?.ok_or(Bypass::OtherContext)?;
-        // SAFETY: the module vouches for the batch.
+        // SAFETY: the module guarantees the batch.
         unsafe { engines::for_context(context)?.stage_for_module(batch) }
     };
-    takeover::attempt(stage).is_ok()
+    takeover::IS_IN_BATCH.set(true);
+    let counter = stats::current().staged(batch.direction());
+    let is_staged = counter.count_if(batch.len(), || takeover::attempt(stage).is_ok());
+    takeover::IS_IN_BATCH.set(false);
+    is_staged
 }
 
 extern "C" fn pool(gpu: usize) -> *const c_void {

@@ -1,4 +1,4 @@
-//! Reads a tally, outside the preloaded library.
+//! Summarises the stats, outside the preloaded library.
 
 use std::{cmp::Reverse, sync::atomic::Ordering::Relaxed};
 
@@ -8,9 +8,9 @@ use busway_data::{
     run_summary::{Copies, LeftAlone, RunSummary, TakenOver, Verification},
 };
 
-use crate::tally::{Counter, Tally};
+use crate::stats::{Counter, RunStats};
 
-impl Tally {
+impl RunStats {
     pub fn summary(&self) -> RunSummary {
         let copies = |counter: &Counter| Copies {
             count: Count(counter.count.load(Relaxed)),

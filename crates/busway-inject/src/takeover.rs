@@ -6,11 +6,13 @@ use busway::{Admitted, Bypass, Direction, Transfer, Waiting};
 use busway_cuda::{DevicePtr, MemoryKind, PointerInfo, StreamRef, sys::CUresult};
 use busway_host::{fork, hook_guard};
 
-use crate::{blocking, engines, pinned, tally, verify};
+use crate::{blocking, engines, pinned, stats, verify};
 
 thread_local! {
-    /// Rises as this thread starts or ends a copy, and so is odd during one.
+    /// It is incremented at the start and the end of each staged copy, and so is odd during one.
     static TAKEOVERS: Cell<u32> = const { Cell::new(0) };
+    /// Whether this thread is staging a batch for the Python module, whose DMAs come through the hooks.
+    pub static IS_IN_BATCH: Cell<bool> = const { Cell::new(false) };
     static STARTED: Cell<Option<Instant>> = const { Cell::new(None) };
 }
 
@@ -84,7 +86,7 @@ pub fn attempt(work: impl FnOnce() -> Result<(), Bypass>) -> Result<(), Bypass> 
         return Err(Bypass::ForkedChild);
     }
     let counted = || {
-        tally::join_once();
+        stats::attach_once();
         work()
     };
     hook_guard(counted).unwrap_or(Err(Bypass::Failure))
@@ -99,7 +101,9 @@ pub fn finish(
     driver: impl FnOnce() -> CUresult,
 ) -> CUresult {
     let Err(reason) = outcome else { return CUresult::CUDA_SUCCESS };
-    tally::current().bypassed(reason).add(len);
+    if !IS_IN_BATCH.get() {
+        stats::current().bypassed(reason).add(len);
+    }
     if reason == Bypass::StreamStalled { blocking::observe(stream, driver) } else { driver() }
 }
 
@@ -113,14 +117,11 @@ pub unsafe fn stage(copy: &Admitted<'_>) -> Result<(), Bypass> {
     let time = unsafe { engine.stage(copy) };
     TAKEOVERS.set(TAKEOVERS.get().wrapping_add(1));
     let time = time?;
-    let tally = tally::current();
+    let stats = stats::current();
     // SAFETY: as above.
-    if tally.verifies() && !unsafe { verify::device_copy(copy) } {
+    if stats.verifies() && !unsafe { verify::device_copy(copy) } {
         return Err(Bypass::Failure);
     }
-    match copy.direction {
-        Direction::Upload => tally.uploads.add_timed(copy.len, time),
-        Direction::Download => tally.downloads.add_timed(copy.len, time),
-    }
+    stats.staged(copy.direction).add_timed(copy.len, time);
     Ok(())
 }

@@ -5,7 +5,7 @@ use std::slice;
 use busway::Transfer;
 use busway_cuda::{RelaxedCapture, call};
 
-use crate::tally;
+use crate::stats;
 
 const WINDOW: usize = 8 << 20;
 
@@ -20,7 +20,7 @@ pub unsafe fn device_copy(transfer: &Transfer<'_>) -> bool {
         for offset in (0..transfer.len).step_by(WINDOW) {
             let window = &mut window[..WINDOW.min(transfer.len - offset)];
             let (device, stream) = (transfer.device + offset as u64, transfer.stream.as_raw());
-            // SAFETY: a download to pageable memory is complete on return; the caller vouches for the rest.
+            // SAFETY: a download to pageable memory is complete on return; the caller guarantees the rest.
             let is_equal = unsafe {
                 call!(cuMemcpyDtoHAsync_v2(
                     window.as_mut_ptr().cast(),
@@ -59,7 +59,7 @@ pub unsafe fn host_fill(to: *const u8, byte: u8, len: usize) -> bool {
 }
 
 fn count(is_equal: bool, len: usize) -> bool {
-    let tally = tally::current();
-    if is_equal { &tally.verified } else { &tally.mismatched }.add(len);
+    let stats = stats::current();
+    if is_equal { &stats.verified } else { &stats.mismatched }.add(len);
     is_equal
 }

@@ -20,7 +20,7 @@ impl MemoryReader {
     pub fn read_into(self, address: usize, into: &mut [u8]) -> Option<()> {
         let len = into.len();
         let range = |start: *mut u8| libc::iovec { iov_base: start.cast(), iov_len: len };
-        // SAFETY: `into` holds `len` bytes. The caller of `direct` vouches for the source, or else
+        // SAFETY: `into` holds `len` bytes. The caller of `direct` guarantees the source, or else
         // the kernel checks it.
         unsafe {
             if self.is_direct {
@@ -35,7 +35,7 @@ impl MemoryReader {
     /// Passes the range to `read` without copying it. Returns `None` unless this is a direct
     /// reader.
     pub fn in_place<T>(self, address: usize, len: usize, read: impl Fn(&[u8]) -> T) -> Option<T> {
-        // SAFETY: the caller of `direct` vouches for the range.
+        // SAFETY: the caller of `direct` guarantees the range.
         (self.is_direct && address >= 4096)
             .then(|| read(unsafe { slice::from_raw_parts(address as *const u8, len) }))
     }

@@ -165,9 +165,10 @@ impl Shard {
         }
         let with_layout = |tensor: TensorInfo| match tensor.layout() {
             Ok(layout) => Ok((tensor, layout)),
-            Err(reason) => {
-                Err(corrupt(&path, format!("{:?} cannot be held: {reason}", tensor.name)))
-            }
+            Err(reason) => Err(corrupt(
+                &path,
+                format!("the tensor {:?} is not supported: {reason}", tensor.name),
+            )),
         };
         let tensors = tensors.into_iter().map(with_layout).collect::<Result<_>>()?;
         Ok(Self { path, file, tensors })

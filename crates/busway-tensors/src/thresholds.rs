@@ -1,5 +1,5 @@
-//! The sizes at which busway's copy engine takes over. They are here so that the engine, and the
-//! portable analysis that predicts its gain, read the same values.
+//! The sizes at which busway's copy engine takes over. They are in this crate because both the engine
+//! and the portable cost model can depend on it.
 
 /// No shorter copy is staged.
 pub const MIN_COPY_LEN: usize = 1 << 20;

@@ -39,7 +39,7 @@ impl RawDeviceMemory {
     }
 }
 
-// SAFETY: whoever made it vouched for the range.
+// SAFETY: whoever made it guaranteed the range.
 unsafe impl DeviceMemory for RawDeviceMemory {
     fn address(&self) -> DevicePtr {
         self.address

@@ -44,7 +44,7 @@ pub struct Engine {
     pub(crate) retained: Option<Arc<PrimaryContext>>,
 }
 
-/// Who owns the rings and the workers.
+/// Whether the engine stages copies itself, or passes them to the preloaded library.
 enum Backend {
     Own(Box<Stager>),
     Preloaded(Preloaded),
@@ -58,7 +58,8 @@ impl Engine {
     }
 
     /// As [`new`](Self::new). Under `busway run`, it uses the preloaded library's rings and threads,
-    /// so that the process has one set of each.
+    /// so that the process has one set of each. It is for busway's Python module.
+    #[doc(hidden)]
     pub fn of_process(context: Context) -> Result<Self> {
         let retained = Arc::new(PrimaryContext::matching(context)?);
         Self::with(context, Some(retained), Preloaded::find())

@@ -18,7 +18,7 @@ pub enum Error {
     Conversion { from: Dtype, to: Dtype },
     #[error("a value does not fit {0}. Keep a wider type")]
     Overflow(Dtype),
-    #[error("the host has no {0} bytes of memory to spare. Copy in smaller parts")]
+    #[error("cannot allocate {0} bytes of host memory. Copy in smaller parts")]
     HostMemory(usize),
     #[error("the memory is not on this engine's GPU. Make an engine for each GPU")]
     WrongDevice,

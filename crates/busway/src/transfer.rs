@@ -72,7 +72,7 @@ impl<'s> Transfer<'s> {
     /// Both ranges must stay valid, and the destination unshared, until the stream has run it.
     pub(crate) unsafe fn enqueue(&self) -> busway_cuda::Result<()> {
         let (host, stream) = (self.host.cast(), self.stream.as_raw());
-        // SAFETY: the caller vouches for the ranges.
+        // SAFETY: the caller guarantees the ranges.
         unsafe {
             match self.direction {
                 Direction::Upload => {
@@ -85,7 +85,7 @@ impl<'s> Transfer<'s> {
         }
     }
 
-    /// How long it may wait for earlier work on its stream, if not for ever.
+    /// How long it may wait for earlier work on its stream. `None` means no limit.
     pub(crate) fn wait_limit(&self) -> Option<Duration> {
         let is_buffered = self.direction == Direction::Upload && self.len < MIN_BUSY_STREAM_LEN;
         match self.waiting {
@@ -150,7 +150,8 @@ impl<'s> Transfer<'s> {
 }
 
 impl Admitted<'_> {
-    /// Has it left to the driver if its host memory would fault, and the program handles faults.
+    /// Makes `stage` refuse the copy if its host memory would fault, and the program has a SIGSEGV or
+    /// SIGBUS handler.
     pub fn with_fault_check(self) -> Self {
         Self { checks_faults: true, ..self }
     }

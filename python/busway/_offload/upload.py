@@ -29,6 +29,6 @@ def claim(upload: _native.PendingUpload, gpu: int) -> Any:
     """The tensor, ready in the order of the current stream."""
     stream = _ADAPTER.stream(gpu)
     upload.claim(stream)
-    if stream != upload.home:
+    if stream != upload.owner:
         upload.array.record_stream(torch.cuda.current_stream(gpu))
     return upload.array

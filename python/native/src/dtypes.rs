@@ -9,7 +9,10 @@ use crate::errors::exception;
 pub fn named(name: &str) -> PyResult<Dtype> {
     Dtype::from_name(name).ok_or_else(|| {
         let names: Vec<_> = Dtype::ALL.iter().map(|dtype| dtype.name()).collect();
-        PyTypeError::new_err(format!("a GPU holds no {name:?}. It holds {}", names.join(", ")))
+        PyTypeError::new_err(format!(
+            "the dtype {name:?} is not supported on a GPU. These are: {}",
+            names.join(", ")
+        ))
     })
 }
 

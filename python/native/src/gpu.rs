@@ -65,7 +65,7 @@ impl Gpu {
     /// Keeps the GIL: this does not wait, and getting the GIL back can take longer than a copy.
     pub fn record_event(&self, stream: usize) -> cuda::Result<cuda::Event> {
         let _current = self.context.enter()?;
-        // SAFETY: the adapter vouches for the stream, and the context never ends.
+        // SAFETY: the adapter guarantees the stream, and the context never ends.
         let (event, stream) =
             unsafe { (cuda::Event::new(true)?, StreamRef::from_raw(stream as _)) };
         event.record(stream).map(|()| event)
@@ -134,7 +134,7 @@ impl Event {
     fn new(py: Python<'_>, gpu: usize, stream: usize) -> PyResult<Self> {
         let gpu = Gpu::get(py, gpu)?;
         let _current = gpu.context.enter().map_err(exception)?;
-        // SAFETY: the adapter vouches for the stream.
+        // SAFETY: the adapter guarantees the stream.
         if unsafe { StreamRef::from_raw(stream as _) }.is_capturing().map_err(exception)? {
             // A wait for the event would invalidate the capture.
             return Err(exception(busway::Error::Capturing));

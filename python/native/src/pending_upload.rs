@@ -25,28 +25,28 @@ use crate::{
 /// The event that follows the upload, or the error. It is set once the upload is queued.
 type Completion = OnceLock<Result<Event, String>>;
 
-/// An array that is being uploaded. Its memory belongs to the `home` stream, which must wait for
+/// An array that is being uploaded. Its memory belongs to the `owner` stream, which must wait for
 /// the upload before that memory can be reused.
 #[pyclass(frozen, module = "busway._native")]
 pub struct PendingUpload {
     #[pyo3(get)]
     array: Py<PyAny>,
     #[pyo3(get)]
-    home: Option<usize>,
+    owner: Option<usize>,
     gpu: &'static Gpu,
     completion: Arc<Completion>,
-    has_home_waited: OnceLock<()>,
+    has_owner_waited: OnceLock<()>,
 }
 
 #[pymethods]
 impl PendingUpload {
-    /// The upload runs on the `side` stream, after the work that is now queued on `home`.
+    /// The upload runs on the `side` stream, after the work that is now queued on `owner`.
     #[new]
     fn new(
         packed: &Packed,
         target: &Bound<'_, PyAny>,
         number: usize,
-        home: Option<usize>,
+        owner: Option<usize>,
         side: usize,
     ) -> PyResult<Self> {
         let gpu = Gpu::get(target.py(), number)?;
@@ -55,10 +55,10 @@ impl PendingUpload {
         let upload_thread =
             (!packed.bytes().is_pinned()).then(|| upload_thread(&gpu.upload_thread)).transpose()?;
         let (array, address) = packed.allocate(&Target::new(target)?, number)?;
-        let memory_free = gpu.record_event(home.unwrap_or(side)).map_err(exception)?;
+        let memory_free = gpu.record_event(owner.unwrap_or(side)).map_err(exception)?;
         let (bytes, completion) = (packed.bytes().clone(), Arc::<Completion>::default());
         // SAFETY: the array is held until a stream that owns it has waited for the completion. The adapter
-        // vouches for the streams, and the context never ends.
+        // guarantees the streams, and the context never ends.
         let send = move || unsafe {
             let (_current, _relaxed) = (gpu.context.enter()?, RelaxedCapture::enter()?);
             let (stream, done) = (StreamRef::from_raw(side as _), Event::new(true)?);
@@ -74,12 +74,18 @@ impl PendingUpload {
             Some(upload_thread) => drop(upload_thread.send(Box::new(task))),
             None => target.py().detach(task),
         }
-        Ok(Self { array: array.unbind(), home, gpu, completion, has_home_waited: OnceLock::new() })
+        Ok(Self {
+            array: array.unbind(),
+            owner,
+            gpu,
+            completion,
+            has_owner_waited: OnceLock::new(),
+        })
     }
 
     /// Makes the stream wait for the upload. Without a stream, this thread waits.
     fn claim(&self, py: Python<'_>, stream: Option<usize>) -> PyResult<()> {
-        if stream == self.home && self.has_home_waited.get().is_some() {
+        if stream == self.owner && self.has_owner_waited.get().is_some() {
             return Ok(());
         }
         gpu::count(py)?;
@@ -88,13 +94,13 @@ impl PendingUpload {
         let done = completion.as_ref().map_err(|error| CudaError::new_err(error.clone()))?;
         let _current = self.gpu.context.enter().map_err(exception)?;
         match stream {
-            // SAFETY: the adapter vouches for the stream.
+            // SAFETY: the adapter guarantees the stream.
             Some(stream) => unsafe { StreamRef::from_raw(stream as _) }.wait_for(done),
             None => py.detach(|| done.synchronize()),
         }
         .map_err(exception)?;
-        if stream == self.home {
-            let _ = self.has_home_waited.set(());
+        if stream == self.owner {
+            let _ = self.has_owner_waited.set(());
         }
         Ok(())
     }
@@ -102,7 +108,7 @@ impl PendingUpload {
 
 impl Drop for PendingUpload {
     fn drop(&mut self) {
-        Python::try_attach(|py| self.claim(py, self.home).ok());
+        Python::try_attach(|py| self.claim(py, self.owner).ok());
     }
 }
 
@@ -127,6 +133,6 @@ fn upload_thread(started: &OnceLock<Sender<Task>>) -> PyResult<&Sender<Task>> {
     }
     let ((upload_thread, tasks), _blocked) = (channel::<Task>(), BlockedSignals::on_this_thread());
     let run = move || tasks.into_iter().for_each(|task| task());
-    thread::Builder::new().name("busway-ahead".to_owned()).spawn(run)?;
+    thread::Builder::new().name("busway-upload".to_owned()).spawn(run)?;
     Ok(started.get_or_init(|| upload_thread))
 }

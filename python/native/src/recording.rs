@@ -110,8 +110,8 @@ fn explain(path: &Path) -> anyhow::Result<Rendered> {
 /// Returns `None` unless `busway run`'s library is loaded in this process.
 #[pyfunction]
 pub fn run_summary() -> PyResult<Option<Rendered>> {
-    let Some(tally) = busway_inject::tally::of_preloaded() else { return Ok(None) };
-    let summary = tally.summary();
+    let Some(stats) = busway_inject::stats::of_preloaded() else { return Ok(None) };
+    let summary = stats.summary();
     let json =
         serde_json::to_string(&versioned(&summary)).map_err(|error| os_error(error.into()))?;
     let document = summary.document();

@@ -110,7 +110,7 @@ pub fn download<'py>(
     };
     let places = sources.iter().flatten().zip(addresses.into_iter().zip(&layouts));
     // SAFETY: the exports and the arrays keep their memory alive until we return, and the adapter
-    // vouches for the stream.
+    // guarantees the stream.
     unsafe {
         let batch = places.map(|(from, (to, layout))| {
             Download::from_raw(to as _, layout, from.address, &from.layout)

@@ -102,7 +102,7 @@ fn unpack(context: usize, chunk: Chunk, blocks: c_uint) {
     assert_accessible(context, chunk.packed, 4 * u64::from(blocks));
     assert_accessible(context, chunk.to, chunk.len.into());
     let [packed, to] = [chunk.packed, chunk.to].map(|address| address & !DEVICE_BIT);
-    // SAFETY: the kernel's launcher vouches for the chunk.
+    // SAFETY: the kernel's launcher guarantees the chunk.
     unsafe { run_unpack(&Chunk { packed, to, ..chunk }, blocks) }
 }
 

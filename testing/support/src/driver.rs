@@ -44,7 +44,7 @@ pub fn load_driver() {
 /// # Safety
 /// `F` must be the function's type.
 pub unsafe fn driver_function<F>(name: &CStr) -> F {
-    // SAFETY: both names are C strings; the caller vouches for the type.
+    // SAFETY: both names are C strings; the caller guarantees the type.
     unsafe {
         let found =
             libc::dlsym(libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_NOW), name.as_ptr());

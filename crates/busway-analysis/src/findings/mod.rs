@@ -17,7 +17,7 @@ pub use design_limits::{DesignLimit, SlotLimit};
 pub use errors::{ErrorFinding, PastError};
 pub use figure::FigureFinding;
 pub use platform::{PinningCap, PlatformFinding};
-pub use rate::{RateFinding, SlowLinkCause, UnderRun};
+pub use rate::{RateFinding, RunEffect, SlowLinkCause};
 pub use topology::{NodeRate, SharedPort, TopologyFinding};
 pub use training::TrainingFinding;
 pub use visibility::{Hidden, VisibilityFinding};

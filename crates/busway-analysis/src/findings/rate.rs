@@ -32,7 +32,7 @@ pub enum RateFinding {
         direction: Direction,
         pageable: Rate,
         pinned: Rate,
-        under_run: UnderRun,
+        under_run: RunEffect,
     },
 }
 
@@ -49,7 +49,7 @@ pub enum SlowLinkCause {
 
 /// What `busway run` does for slow pageable copies.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum UnderRun {
+pub enum RunEffect {
     Reaches(Rate),
     NoGain,
     NotMeasured,
@@ -132,9 +132,9 @@ fn slow_pageable(context: &Context<'_>) -> Option<RateFinding> {
     directions.into_iter().find_map(|(direction, pageable, pinned, engine)| {
         let (pageable, pinned) = (context.rate(pageable)?, context.rate(pinned)?);
         let under_run = match context.rate(engine) {
-            Some(engine) if engine.0 < CLEAR_GAIN * pageable.0 => UnderRun::NoGain,
-            Some(engine) => UnderRun::Reaches(engine),
-            None => UnderRun::NotMeasured,
+            Some(engine) if engine.0 < CLEAR_GAIN * pageable.0 => RunEffect::NoGain,
+            Some(engine) => RunEffect::Reaches(engine),
+            None => RunEffect::NotMeasured,
         };
         (pageable.0 < SLOW_PAGEABLE_SHARE * pinned.0).then_some(RateFinding::SlowPageable {
             direction,

@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::Context;
-use busway_inject::tally::{self, SharedTally, Tally};
+use busway_inject::stats::{self, RunStats, SharedStats};
 use busway_render::{Render, to_text};
 use clap::Args;
 
@@ -42,9 +42,9 @@ impl Run {
         let mut command = Command::new(&self.command[0]);
         command.args(&self.command[1..]);
 
-        let tally = self.preload_into(&mut command);
+        let stats = self.preload_into(&mut command);
         let no_gpu = missing_gpu();
-        if let Err(error) = &tally {
+        if let Err(error) = &stats {
             notice(format_args!("{error:#}. Running the command without busway."));
         } else if let Some(error) = no_gpu.as_ref().filter(|_| self.prints_text()) {
             notice(format_args!("no GPU to speed up: {error}. Running the command anyway."));
@@ -56,14 +56,14 @@ impl Run {
         };
         // `-o` may name stdout.
         let status = forwarder.wait(child, self.output.file().is_some())?;
-        let has_differences = tally.is_ok_and(|tally| self.report(tally.get(), no_gpu));
+        let has_differences = stats.is_ok_and(|stats| self.report(stats.get(), no_gpu));
         forwarder.repeat_interrupt(status);
         Ok(if status == 0 && has_differences { exit::GATE_FAILED } else { status }.into())
     }
 
     /// Writes the summary where one is wanted, and says whether verification found a difference.
-    fn report(&self, tally: &Tally, no_gpu: Option<busway_cuda::Error>) -> bool {
-        let mut summary = tally.summary();
+    fn report(&self, stats: &RunStats, no_gpu: Option<busway_cuda::Error>) -> bool {
+        let mut summary = stats.summary();
         let has_differences = summary.verification.is_some_and(|check| check.different.0 > 0);
         let was_reported = no_gpu.is_some() && summary.cuda_processes.0 == 0 && self.prints_text();
         summary.cuda_error = summary.cuda_error.or(no_gpu.map(|error| error.to_string()));
@@ -83,12 +83,12 @@ impl Run {
         !self.quiet && self.output.can_print_notices()
     }
 
-    fn preload_into(&self, command: &mut Command) -> anyhow::Result<SharedTally> {
+    fn preload_into(&self, command: &mut Command) -> anyhow::Result<SharedStats> {
         let preload = Preload::cached()?;
-        let tally =
-            SharedTally::create(self.verify).context("cannot share counters with the command")?;
+        let stats =
+            SharedStats::create(self.verify).context("cannot share counters with the command")?;
         preload.load_into(command);
-        command.env(tally::VARIABLE, tally.address());
-        Ok(tally)
+        command.env(stats::VARIABLE, stats.address());
+        Ok(stats)
     }
 }

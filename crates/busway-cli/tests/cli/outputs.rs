@@ -131,6 +131,7 @@ fn no_output_replaces_an_input_even_with_force() {
 #[test]
 fn no_output_replaces_what_the_childs_command_line_names() {
     let project = Project::new();
+    project.run("ln -s pkg linked");
     for (file, command) in [
         ("train.py", "echo ./train.py"),
         ("train.py", "echo --script=train.py"),
@@ -145,6 +146,8 @@ fn no_output_replaces_what_the_childs_command_line_names() {
         ("train.py", "sh -c 'cat tr{a..e}in.py'"),
         ("train.py", "sh -c 'cat * | wc'"),
         ("train.py", "sh -c 'cat tra*'"),
+        ("train.py", "sh -c 'cat pkg/../**.py'"),
+        ("pkg/cli.py", "echo 'linked/*.py'"),
         ("train.py", "echo -m train"),
         ("train.py", "cat < train.py"),
         ("pkg/cli.py", "echo -m pkg.cli"),
@@ -160,6 +163,19 @@ fn no_output_replaces_what_the_childs_command_line_names() {
                 "would overwrite",
             );
         }
+    }
+}
+
+#[test]
+fn code_and_json_in_the_command_line_are_not_wildcards() {
+    let project = Project::new();
+    let section =
+        format!("{{{}}}", Vec::from_iter((0..16).map(|key| format!("\"k{key}\":0.5"))).join(","));
+    let json = format!("[{}]", [section.as_str(); 50].join(","));
+    for argument in ["from math import *", "x = a[0] * {1,2}", &json] {
+        project
+            .run(&format!("echo notes > log.txt; busway run -o log.txt -- true -c '{argument}'"));
+        assert_ne!(project.read("log.txt"), "notes\n");
     }
 }
 

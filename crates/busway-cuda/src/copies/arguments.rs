@@ -93,7 +93,7 @@ impl BatchCopy {
     #[inline]
     pub unsafe fn arrays(&self) -> Option<(&[DevicePtr], &[DevicePtr], &[usize])> {
         let Self { to, from, lens, count, .. } = *self;
-        // SAFETY: the caller vouches for the lengths.
+        // SAFETY: the caller guarantees the lengths.
         unsafe { Some((array(to, count)?, array(from, count)?, array(lens, count)?)) }
     }
 
@@ -103,7 +103,7 @@ impl BatchCopy {
     /// Each of the two must be null or hold `attribute_count` items.
     pub unsafe fn attribute_arrays(&self) -> Option<(&[CUmemcpyAttributes], &[usize])> {
         let count = self.attribute_count;
-        // SAFETY: the caller vouches for the lengths.
+        // SAFETY: the caller guarantees the lengths.
         unsafe { Some((array(self.attributes, count)?, array(self.attribute_starts, count)?)) }
     }
 }
@@ -112,6 +112,6 @@ impl BatchCopy {
 /// `start` must be null or point to `len` items that outlive the result.
 #[inline]
 unsafe fn array<'a, T>(start: *const T, len: usize) -> Option<&'a [T]> {
-    // SAFETY: the pointer is not null, so the caller vouches for it.
+    // SAFETY: the pointer is not null, so the caller guarantees it.
     (len > 0 && !start.is_null()).then(|| unsafe { slice::from_raw_parts(start, len) })
 }

@@ -1,4 +1,4 @@
-//! What the rule needs from Linux and macOS.
+//! File identity, streams, permissions and extended attributes on Linux and macOS.
 
 use std::{
     fs::{File, Permissions},

@@ -1,4 +1,4 @@
-//! What the rule needs from Windows.
+//! File identity, streams, permissions and extended attributes on Windows.
 
 use std::{
     fs::File,

@@ -89,7 +89,7 @@ impl Workers {
         }
         let Some(jobs) = JobQueue::acquire(self) else { return false };
         let (piece, stores) = if is_fresh {
-            // SAFETY: the caller vouches for the destination.
+            // SAFETY: the caller guarantees the destination.
             if let Some(mapping) = unsafe { pages::malloc_mapping(range.clone()) } {
                 pages::advise_huge(mapping);
             }
@@ -117,7 +117,7 @@ impl Workers {
     /// As for `ptr::write_bytes`.
     pub unsafe fn try_fill_fresh(&self, to: *mut u8, byte: u8, len: usize) -> bool {
         let range = to as usize..to as usize + len;
-        // SAFETY: the caller vouches for the destination.
+        // SAFETY: the caller guarantees the destination.
         let Some(mapping) = (unsafe { pages::malloc_mapping(range.clone()) }) else { return false };
         if !pages::is_fresh(range.clone()) {
             return false;

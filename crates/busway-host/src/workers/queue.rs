@@ -36,7 +36,7 @@ pub struct Finished<T> {
     pub has_panicked: bool,
 }
 
-// SAFETY: a slot's item is written only while its ticket is unpublished, and the producer vouches
+// SAFETY: a slot's item is written only while its ticket is unpublished, and the producer guarantees
 // that any thread may use it.
 unsafe impl<T, const WINDOW: u64> Sync for Queue<T, WINDOW> {}
 // SAFETY: as above.

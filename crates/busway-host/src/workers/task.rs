@@ -24,7 +24,7 @@ pub enum Task {
 
 impl Task {
     pub fn of(job: &dyn Job, offset: usize, staged: *mut u8, len: usize, stores: Stores) -> Self {
-        // SAFETY: only the lifetime changes, which whoever runs the task vouches for.
+        // SAFETY: only the lifetime changes, which whoever runs the task guarantees.
         let job = unsafe { std::mem::transmute::<&dyn Job, *const dyn Job>(job) };
         Self::Job { job, offset, staged, len, stores }
     }

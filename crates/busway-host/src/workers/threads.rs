@@ -22,7 +22,7 @@ pub fn spawn(count: usize, cpus: Cpus, work: impl Fn() + Copy + Send + 'static) 
 /// The cores that workers run on, and how many threads copy, the caller included.
 pub fn placement(allowed: Cpus, near: Option<Cpus>, fair_share: usize) -> (Cpus, usize) {
     let wanted = allowed.count().min(fair_share).clamp(1, MAX_THREADS);
-    // A near core copies about twice as fast as a far one.
+    // A core on the GPU's NUMA node copies about twice as fast as a remote core.
     let cpus =
         near.map(|near| allowed.intersection(&near)).filter(|near| 2 * near.count() >= wanted);
     cpus.map_or((allowed, wanted), |cpus| (cpus, wanted.min(cpus.count())))

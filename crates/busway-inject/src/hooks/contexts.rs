@@ -8,18 +8,18 @@ use busway_cuda::{
 };
 use busway_host::{fork, hook_guard};
 
-use crate::{engines, pinned, tally};
+use crate::{engines, pinned, stats};
 
 fn started(result: CUresult) -> CUresult {
     hook_guard(|| {
-        tally::join();
+        stats::attach();
         match result {
             CUresult::CUDA_SUCCESS => {
-                tally::count_this_process();
+                stats::count_this_process();
                 // This takes the loader's lock, for which a copy must not have to wait.
                 driver::loaded();
             }
-            error => tally::current().init_error.store(error.0, Relaxed),
+            error => stats::current().init_error.store(error.0, Relaxed),
         }
     });
     result

@@ -5,7 +5,7 @@ use std::{
     mem,
 };
 
-use super::table::Hook;
+use super::{hook::Hook, table};
 use crate::loader::NextFunction;
 
 static DLADDR: NextFunction = NextFunction::named(c"dladdr");
@@ -18,7 +18,7 @@ pub fn find_next_functions() {
 }
 
 fn without_hook(address: usize) -> usize {
-    Hook::at(address).map_or(address, Hook::real)
+    table::at(address).map_or(address, Hook::real)
 }
 
 #[cfg_attr(busway_preload, unsafe(no_mangle))]

@@ -8,7 +8,7 @@ use std::{
 use busway_cuda::driver;
 use busway_host::hook_guard;
 
-use super::table::{self, Hook};
+use super::{hook::Hook, table};
 use crate::loader::{Dlsym, Module, next_dlsym};
 
 /// The real `dlsym` searches from its caller, whom it knows by the return address. So we pick a
@@ -41,7 +41,7 @@ unsafe extern "C" fn choose(handle: *mut c_void, name: *const c_char, caller: us
     };
     // `RTLD_NEXT` comes from another interposer, which expects the function that follows it.
     let may_replace = handle != libc::RTLD_NEXT && !driver::is_looking_up();
-    let Some(hook) = Hook::named(name).filter(|_| may_replace) else { return next_dlsym() };
+    let Some(hook) = table::named(name).filter(|_| may_replace) else { return next_dlsym() };
     if handle != libc::RTLD_DEFAULT {
         return search_and_replace;
     }
@@ -62,7 +62,7 @@ unsafe extern "C" fn search_and_replace(handle: *mut c_void, name: *const c_char
     // SAFETY: these are the program's arguments.
     let found = unsafe { next_dlsym()(handle, name) };
     let has_driver = !found.is_null() && hook_guard(table::attach_to_driver) == Some(true);
-    let hook = Hook::replacing(found as usize).filter(|_| has_driver);
+    let hook = table::replacing(found as usize).filter(|_| has_driver);
     hook.map_or(found, |hook| hook.address() as *mut c_void)
 }
 
@@ -72,6 +72,6 @@ unsafe extern "C" fn give_hook(_: *mut c_void, name: *const c_char) -> *mut c_vo
         libc::dlerror();
         CStr::from_ptr(name).to_bytes()
     };
-    let hook = Hook::named(name).and_then(|named| Hook::replacing(named.real()));
+    let hook = table::named(name).and_then(|named| table::replacing(named.real()));
     hook.map_or(0, Hook::address) as *mut c_void
 }

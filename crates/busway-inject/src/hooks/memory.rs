@@ -22,7 +22,7 @@ use busway_tensors::thresholds::MIN_MEMCPY_LEN;
 
 use crate::{
     loader, pinned,
-    tally::{self, Tally},
+    stats::{self, RunStats},
     verify,
 };
 
@@ -114,10 +114,10 @@ unsafe extern "C" fn early_fill() {
 
 /// Runs `work` if there are workers for it, and says whether it was done. Signals wait meanwhile: a
 /// handler that left by `siglongjmp` would leave the workers writing.
-fn take_over(workers: Option<&Workers>, work: impl FnOnce(&Workers, &Tally) -> bool) -> bool {
+fn take_over(workers: Option<&Workers>, work: impl FnOnce(&Workers, &RunStats) -> bool) -> bool {
     workers.filter(|_| !fork::is_child()).is_some_and(|workers| {
         let _blocked = BlockedSignals::on_this_thread();
-        hook_guard(|| work(workers, tally::current())) == Some(true)
+        hook_guard(|| work(workers, stats::current())) == Some(true)
     })
 }
 
@@ -130,11 +130,11 @@ unsafe extern "C" fn large_copy(to: *mut u8, from: *const u8, len: usize, next: 
     let workers = is_candidate.then(|| pinned::workers_for_copy([span(to, len), span(from, len)]));
     // SAFETY: these are the program's arguments to `next`, and `try_copy` gets no overlapping ones.
     unsafe {
-        let is_done = take_over(workers.flatten(), |workers, tally| {
+        let is_done = take_over(workers.flatten(), |workers, stats| {
             let sides = [(span(to, len), Access::Write), (span(from, len), Access::Read)];
             let copy = || check_access(sides, workers).is_ok() && workers.try_copy(to, from, len);
-            tally.host_copies.count_if(len, copy)
-                && (!tally.verifies() || verify::host_copy(to, from, len))
+            stats.host_copies.count_if(len, copy)
+                && (!stats.verifies() || verify::host_copy(to, from, len))
         });
         if is_done { to } else { next(to, from, len) }
     }
@@ -147,12 +147,12 @@ unsafe extern "C" fn large_fill(to: *mut u8, byte: c_int, len: usize, next: Mems
     let workers = is_candidate.then(|| pinned::workers_for_staging(len));
     // SAFETY: these are the program's arguments to `next`.
     unsafe {
-        let is_done = take_over(workers.flatten(), |workers, tally| {
+        let is_done = take_over(workers.flatten(), |workers, stats| {
             let is_writable = || check_access([(span(to, len), Access::Write)], workers).is_ok();
-            tally
+            stats
                 .host_fills
                 .count_if(len, || is_writable() && workers.try_fill_fresh(to, byte as u8, len))
-                && (!tally.verifies() || verify::host_fill(to, byte as u8, len))
+                && (!stats.verifies() || verify::host_fill(to, byte as u8, len))
         });
         if is_done { to } else { next(to, byte, len) }
     }

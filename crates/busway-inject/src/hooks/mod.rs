@@ -9,13 +9,13 @@ macro_rules! driver_hooks {
     ($(fn $name:ident $arguments:tt [$forward:ident] $body:block)*) => {
         $(driver_hooks!(@one $name $arguments $forward $body);)*
 
-        pub static HOOKS: &[&crate::hooks::table::Hook] = &[$(&$name::HOOK),*];
+        pub static HOOKS: &[&crate::hooks::hook::Hook] = &[$(&$name::HOOK),*];
     };
     (@one $name:ident ($($argument:ident: $type:ty),* $(,)?) $forward:ident $body:block) => {
         #[allow(non_snake_case, clippy::too_many_arguments)]
         mod $name {
             use super::*;
-            use crate::hooks::table::Hook;
+            use crate::hooks::hook::Hook;
 
             type Function = unsafe extern "C" fn($($type),*) -> CUresult;
 
@@ -49,6 +49,7 @@ mod contexts;
 mod copies;
 pub mod dladdr;
 mod dlsym;
+mod hook;
 pub mod memory;
 mod pinning;
 mod proc_address;

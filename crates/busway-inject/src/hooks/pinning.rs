@@ -11,7 +11,7 @@ use busway_host::{fork, hook_guard};
 use busway_tensors::thresholds::MIN_MEMCPY_LEN;
 
 use super::memory;
-use crate::{pinned, tally};
+use crate::{pinned, stats};
 
 /// Workers start here because `memcpy` may neither make threads nor call CUDA.
 fn track(
@@ -22,7 +22,7 @@ fn track(
 ) -> CUresult {
     if result == CUresult::CUDA_SUCCESS && len > 0 && !fork::is_child() {
         hook_guard(|| {
-            tally::join_once();
+            stats::attach_once();
             let workers =
                 (is_plain_memory && len >= MIN_MEMCPY_LEN).then(workers_for_this_gpu).flatten();
             let start = start() as usize;

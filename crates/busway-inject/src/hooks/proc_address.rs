@@ -8,8 +8,8 @@ use std::{
 use busway_cuda::sys::{CUdriverProcAddressQueryResult, CUresult};
 use busway_host::hook_guard;
 
-use super::table::Hook;
-use crate::tally;
+use super::table;
+use crate::stats;
 
 /// Before CUDA 3.2 sizes had 32 bits, and busway does not hook those functions.
 const OLDEST_HOOKED_VERSION: c_int = 3020;
@@ -26,11 +26,11 @@ fn replace_answer(
             && let Some(answer) = answer.as_mut()
             && !answer.is_null()
         {
-            if let Some(hook) = Hook::replacing(*answer as usize) {
+            if let Some(hook) = table::replacing(*answer as usize) {
                 *answer = hook.address() as *mut c_void;
             } else if version >= OLDEST_HOOKED_VERSION && is_main_copy(CStr::from_ptr(name)) {
-                hook_guard(tally::join);
-                tally::current().unknown_entry_points.fetch_add(1, Relaxed);
+                hook_guard(stats::attach);
+                stats::current().unknown_entry_points.fetch_add(1, Relaxed);
             }
         }
     }

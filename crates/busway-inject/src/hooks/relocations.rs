@@ -11,7 +11,7 @@ use std::{
 
 use elf::abi::{R_X86_64_64, R_X86_64_GLOB_DAT, R_X86_64_JUMP_SLOT};
 
-use super::table::{self, Hook};
+use super::{hook::Hook, table};
 use crate::loader::{self, Module, Symbols};
 
 /// Every shared library's `_init` calls this profiling stub if it is defined, after relocation and
@@ -23,10 +23,21 @@ unsafe extern "C" fn __gmon_start__() {
     naked_asm!("mov rdi, [rsp]", "jmp {patch}", patch = sym patch_module_at)
 }
 
-/// An executable may define `__gmon_start__` itself, or have been linked not to look for it.
-pub fn patch_executable() {
-    if let Some(address) = loader::find_module(|executable| executable.first_address()) {
-        // SAFETY: the loader relocates the executable before it runs any constructor.
+/// Patches what is loaded at start-up, since a module may define `__gmon_start__` itself, as with `-pg`,
+/// or may have been linked not to look for it.
+pub fn patch_at_load() {
+    // Once the C library has started, another thread may be relocating a library.
+    // SAFETY: only the pointer is read.
+    let is_first_constructor = unsafe { (&raw const libc::environ).read() }.is_null();
+    let count = if is_first_constructor && table::attach_to_driver() { usize::MAX } else { 1 };
+    let nth_module = |index: usize| {
+        let mut indexes = 0..;
+        loader::find_module(|module| {
+            (indexes.next() == Some(index)).then(|| module.first_address())
+        })?
+    };
+    for address in (0..count).map_while(nth_module) {
+        // SAFETY: the loader relocates these modules before it runs any constructor, and never unloads them.
         unsafe { patch_module_at(address) };
     }
 }
@@ -43,12 +54,12 @@ unsafe extern "C" fn patch_module_at(address: usize) {
 
 unsafe fn patch(module: &Module<'_>) -> Option<()> {
     let symbols = module.symbols()?;
-    table::note_definitions(module, &symbols);
+    table::all().for_each(|hook| hook.note_definition(module, &symbols));
     let mut has_hook_address = false;
-    for Import { named, slot, is_call, is_unbound } in imports(module, &symbols, Hook::named) {
+    for Import { named, slot, is_call, is_unbound } in imports(module, &symbols, table::named) {
         let replacement = match is_unbound {
             true => named.is_found_from(module).then(|| named.lazy_entry()),
-            false => Hook::replacing(slot.load(Relaxed)).map(Hook::address),
+            false => table::replacing(slot.load(Relaxed)).map(Hook::address),
         };
         if let Some(hook) = replacement {
             // SAFETY: the module is relocated, and the hook has its target's signature.
@@ -56,7 +67,7 @@ unsafe fn patch(module: &Module<'_>) -> Option<()> {
             has_hook_address |= !is_call;
         }
     }
-    // Under `RTLD_DEEPBIND` these are bound past us, and would not know the addresses in its slots.
+    // With `RTLD_DEEPBIND`, `dlsym` and `dladdr` bind to glibc's, which do not know our hooks.
     let lookup = |name: &[u8]| {
         let name =
             [c"dlsym", c"dladdr", c"dladdr1"].into_iter().find(|known| known.to_bytes() == name);

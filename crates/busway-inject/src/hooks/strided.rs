@@ -7,7 +7,7 @@ use busway_cuda::{
 };
 
 use super::copies::copy_hooks;
-use crate::tally;
+use crate::stats;
 
 #[inline]
 fn intercept(copy: StridedCopy, driver: impl FnOnce() -> CUresult) -> CUresult {
@@ -25,7 +25,7 @@ fn intercept(copy: StridedCopy, driver: impl FnOnce() -> CUresult) -> CUresult {
             }
         };
         let len = extent.map_or(0, |extent| extent.into_iter().fold(1, usize::saturating_mul));
-        tally::current().bypassed(Bypass::Strided).add(len);
+        stats::current().bypassed(Bypass::Strided).add(len);
     }
     result
 }

@@ -1,30 +1,13 @@
-//! Every hook, beside the driver function that it replaces.
+//! Every hook, found by name or by address.
 
-use std::{
-    ffi::CStr,
-    sync::atomic::{AtomicUsize, Ordering::*},
-};
+use std::sync::atomic::{AtomicU64, Ordering::*};
 
 use busway_cuda::driver::LIBRARY;
-use busway_host::hook_guard;
-use elf::abi::STT_FUNC;
 
-use super::{batches, contexts, copies, pinning, proc_address, strided};
-use crate::loader::{self, Module, Symbols};
+use super::{batches, contexts, copies, hook::Hook, pinning, proc_address, strided};
+use crate::loader::{self, Module};
 
-pub struct Hook {
-    name: &'static CStr,
-    /// Gives the hook, and its entry for slots that the loader has yet to bind.
-    addresses: fn() -> [usize; 2],
-    /// The driver's function, or zero while the driver is not loaded or lacks it.
-    real: AtomicUsize,
-    /// A definition in a library that was loaded after a lazy slot was patched, or zero.
-    later_definition: AtomicUsize,
-    /// Where the lazy slots lead, from their first call on.
-    lazy_target: AtomicUsize,
-}
-
-fn all() -> impl Iterator<Item = &'static Hook> {
+pub fn all() -> impl Iterator<Item = &'static Hook> {
     [
         batches::HOOKS,
         contexts::HOOKS,
@@ -41,94 +24,34 @@ fn all() -> impl Iterator<Item = &'static Hook> {
 /// Points every hook at the driver's function, and says whether a driver is loaded. Call it before
 /// handing out a hook: the program may have unloaded one driver and loaded another.
 pub fn attach_to_driver() -> bool {
-    let attach = |driver: &Module<'_>| {
-        let symbols = driver.symbols()?;
-        for hook in all() {
-            hook.real.store(hook.function_in(driver, &symbols).unwrap_or(0), Release);
+    /// The last search's count of loads and unloads, above a bit for its answer.
+    static LAST_SEARCH: AtomicU64 = AtomicU64::new(0);
+    let mut changes = 0;
+    let visit = |module: &Module<'_>| {
+        changes = module.list_changes;
+        match LAST_SEARCH.load(Acquire) {
+            last if last >> 1 == changes => Some(last & 1 == 1),
+            _ => module.is_named(LIBRARY).then(|| {
+                let attach = |symbols| all().for_each(|hook| hook.attach(module, &symbols));
+                module.symbols().map(attach).is_some()
+            }),
         }
-        Some(())
     };
-    loader::find_module(|module| module.is_named(LIBRARY).then(|| attach(module)))
-        .flatten()
-        .is_some()
+    let is_loaded = loader::find_module(visit) == Some(true);
+    LAST_SEARCH.store(changes << 1 | u64::from(is_loaded), Release);
+    is_loaded
 }
 
-/// Notes which of the driver's functions a newly loaded module defines too.
-pub fn note_definitions(module: &Module<'_>, symbols: &Symbols<'_>) {
-    for hook in all() {
-        if let Some(function) =
-            hook.function_in(module, symbols).filter(|&found| found != hook.real())
-        {
-            hook.later_definition.store(function, Relaxed);
-        }
-    }
+pub fn named(name: &[u8]) -> Option<&'static Hook> {
+    name.starts_with(b"cu").then(|| all().find(|hook| hook.name() == name))?
 }
 
-impl Hook {
-    fn function_in(&self, module: &Module<'_>, symbols: &Symbols<'_>) -> Option<usize> {
-        let symbol = symbols.definition(self.name.to_bytes())?;
-        (symbol.st_symtype() == STT_FUNC)
-            .then(|| module.base.wrapping_add(symbol.st_value as usize))
-    }
+/// The hook for one of the driver's exports. A match on the address, unlike one on the name,
+/// guarantees the signature, and leaves other libraries' definitions alone.
+pub fn replacing(function: usize) -> Option<&'static Hook> {
+    all().find(|hook| function != 0 && hook.real() == function)
+}
 
-    /// `name` ends in a NUL.
-    pub const fn new(name: &'static str, addresses: fn() -> [usize; 2]) -> Self {
-        let Ok(name) = CStr::from_bytes_with_nul(name.as_bytes()) else { panic!("no C string") };
-        let [real, later_definition, lazy_target] = [const { AtomicUsize::new(0) }; 3];
-        Self { name, addresses, real, later_definition, lazy_target }
-    }
-
-    pub fn named(name: &[u8]) -> Option<&'static Self> {
-        name.starts_with(b"cu").then(|| all().find(|hook| hook.name.to_bytes() == name))?
-    }
-
-    /// The hook for one of the driver's exports. A match on the address, unlike one on the name,
-    /// guarantees the signature, and leaves other libraries' definitions alone.
-    pub fn replacing(function: usize) -> Option<&'static Self> {
-        all().find(|hook| function != 0 && hook.real() == function)
-    }
-
-    pub fn at(address: usize) -> Option<&'static Self> {
-        all().find(|hook| hook.address() == address)
-    }
-
-    pub fn address(&self) -> usize {
-        (self.addresses)()[0]
-    }
-
-    pub fn lazy_entry(&self) -> usize {
-        (self.addresses)()[1]
-    }
-
-    /// The hook, unless a library that defines this name has since been loaded with `RTLD_GLOBAL`.
-    /// The loader decides that at the first call too.
-    #[inline]
-    pub fn lazy_target(&self) -> usize {
-        if self.lazy_target.load(Relaxed) == 0 {
-            let later = self.later_definition.load(Relaxed);
-            let is_global = later != 0 && hook_guard(|| self.global_address()) == Some(Some(later));
-            self.lazy_target.store(if is_global { later } else { self.address() }, Relaxed);
-        }
-        self.lazy_target.load(Relaxed)
-    }
-
-    pub fn global_address(&self) -> Option<usize> {
-        loader::find_global(self.name)
-    }
-
-    #[inline]
-    pub fn real(&self) -> usize {
-        self.real.load(Acquire)
-    }
-
-    /// Whether a search for this name from `module` is certain to end at the driver: the driver is
-    /// in the module's scope, and nothing else defines the name.
-    pub fn is_found_from(&self, module: &Module<'_>) -> bool {
-        let other_definition = |other: &Module<'_>| {
-            other.symbols()?.definition(self.name.to_bytes()).filter(|_| !other.holds(self.real()))
-        };
-        self.real() != 0
-            && loader::find_module(other_definition).is_none()
-            && (module.needs(LIBRARY) || self.global_address() == Some(self.real()))
-    }
+pub fn at(address: usize) -> Option<&'static Hook> {
+    all().find(|hook| hook.address() == address)
 }

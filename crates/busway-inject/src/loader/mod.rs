@@ -3,7 +3,7 @@
 //! This code runs before the C library and any sanitizer have started. It allocates nothing, and it
 //! never calls `dlopen`, which would run other libraries' constructors early.
 
-pub mod fork_gate;
+pub mod fork_lock;
 mod module;
 mod next;
 

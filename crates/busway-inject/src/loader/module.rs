@@ -6,6 +6,7 @@ use std::{
     sync::atomic::{AtomicUsize, Ordering::Release},
 };
 
+use busway_host::pages::PAGE;
 use elf::{
     abi::*,
     dynamic::DynamicTable,
@@ -19,12 +20,12 @@ use elf::{
 use libc::{Elf64_Phdr, dl_phdr_info};
 use rustix::mm::{self, MprotectFlags};
 
-use super::{fork_gate, next::NextFunction};
-
-const PAGE: usize = 4096;
+use super::{fork_lock, next::NextFunction};
 
 pub struct Module<'a> {
     pub base: usize,
+    /// How often the process has loaded or unloaded a module, which is at least once.
+    pub list_changes: u64,
     path: &'a [u8],
     segments: &'a [Elf64_Phdr],
 }
@@ -39,7 +40,8 @@ pub fn find_module<T>(mut visit: impl FnMut(&Module<'_>) -> Option<T>) -> Option
         unsafe {
             let segments = slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into());
             let path = std::ffi::CStr::from_ptr(info.dlpi_name).to_bytes();
-            let module = Module { base: info.dlpi_addr as usize, path, segments };
+            let list_changes = info.dlpi_adds + info.dlpi_subs;
+            let module = Module { base: info.dlpi_addr as usize, list_changes, path, segments };
             (*visit.cast::<Visit<'_>>())(&module).into()
         }
     }
@@ -53,7 +55,7 @@ pub fn find_module<T>(mut visit: impl FnMut(&Module<'_>) -> Option<T>) -> Option
     unsafe {
         let iterate: unsafe extern "C" fn(Callback, *mut c_void) -> c_int =
             mem::transmute(ITERATE.glibc_address());
-        fork_gate::between_forks(|| iterate(callback, (&raw mut visit).cast()));
+        fork_lock::with_fork_blocked(|| iterate(callback, (&raw mut visit).cast()));
     }
     answer
 }
@@ -65,7 +67,7 @@ impl<'a> Module<'a> {
     /// That module must stay loaded for `'a`.
     pub unsafe fn holding(address: usize) -> Option<Self> {
         find_module(|module| {
-            // SAFETY: only the lifetime changes, which the caller vouches for.
+            // SAFETY: only the lifetime changes, which the caller guarantees.
             let extend = || unsafe { mem::transmute(Module { ..*module }) };
             module.holds(address).then(extend)
         })

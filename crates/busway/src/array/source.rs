@@ -182,7 +182,7 @@ impl<'a> Source<'a> {
         let step = BLOCK / wide * narrow;
         for done in (0..len).step_by(step) {
             let (first, count) = ((offset + done) / narrow, step.min(len - done) / narrow);
-            // SAFETY: `count` elements of either type fit a block, and the caller vouches for the rest.
+            // SAFETY: `count` elements of either type fit a block, and the caller guarantees the rest.
             unsafe {
                 let mut elements = fetched.cast_const();
                 match self.origin {
@@ -210,7 +210,7 @@ impl InFile<'_> {
         while done < len {
             let (file, at) =
                 (self.file.as_raw_fd(), self.start.saturating_add((offset + done) as u64));
-            // SAFETY: the caller vouches for the destination.
+            // SAFETY: the caller guarantees the destination.
             let source =
                 match unsafe { libc::pread(file, to.add(done).cast(), len - done, at as i64) } {
                     read @ 1.. => {

@@ -139,7 +139,7 @@ impl Engine {
         self.check_device(downloads.iter().map(|part| (part.device, part.size)))?;
         self.receive(downloads, stream)?;
         let mut bounced = downloads.iter().filter_map(|part| part.bounce.as_ref());
-        // SAFETY: the part vouches for its destination, and its bytes have arrived.
+        // SAFETY: the part guarantees its destination, and its bytes have arrived.
         bounced.try_for_each(|bounce| unsafe { self.rearrange(&bounce.part, bounce.destination) })
     }
 

@@ -90,7 +90,7 @@ impl<P: Part> Job for BatchLayout<'_, P> {
             let is_long_read = self.len >= plan::LONG_READ && part.is_plain_file();
             let stores = if is_long_read { Stores::Cached } else { stores };
             if self.failure.get().is_none()
-                // SAFETY: the caller vouches for the staged range, and the part for itself.
+                // SAFETY: the caller guarantees the staged range, and the part its own.
                 && let Err(error) = unsafe { part.stage(in_part, staged.add(in_range), len, stores) }
             {
                 let _ = self.failure.set(error);
@@ -130,7 +130,7 @@ impl<P: Part> StagedCopy for BatchLayout<'_, P> {
         });
         let (mut small, large): (Vec<_>, Vec<_>) =
             segments.partition(|segment| segment.len as usize <= plan::MAX_SEGMENT);
-        // SAFETY: the caller vouches for the staged range, and each part for itself.
+        // SAFETY: the caller guarantees the staged range, and each part its own.
         unsafe {
             // Without a PTX compiler in the driver, each gets a DMA.
             if small.len() >= plan::MIN_SEGMENTS

@@ -50,7 +50,7 @@ pub struct Packed {
     /// An event behind each upload that may be under way.
     uploads: Mutex<Vec<Event>>,
     /// This is the last field, so that the memory is unpinned while the context is alive.
-    retained: Option<Arc<PrimaryContext>>,
+    _retained: Option<Arc<PrimaryContext>>,
 }
 
 /// A run of the array's bytes, as it is stored.
@@ -80,7 +80,7 @@ impl Packed {
         for start in (0..size).step_by(CHUNK) {
             let (last, len) = (chunks.last().cloned().unwrap_or_default(), CHUNK.min(size - start));
             let place = last.end.next_multiple_of(ALIGNMENT);
-            // Threads that fill one page would queue for its fault.
+            // The pages are faulted first, so that threads do not contend on one page fault.
             mapping.populate(place..place + last.len().min(len), &pool);
             let to = (mapping.start() + place) as *mut u8;
             // SAFETY: no chunk grows, so its place is at most its start.
@@ -89,12 +89,12 @@ impl Packed {
         }
         let used = chunks.last().map_or(0, |last| last.end);
         mapping.truncate(used);
-        // SAFETY: it holds the context, or whoever made the engine vouched for that.
+        // SAFETY: it holds the context, or whoever made the engine guaranteed that.
         let mut memory = unsafe { PinnedMapping::new(engine.context, mapping) }.portable();
         // Where pinning fails, uploads go through the ring.
         let _ = memory.pin(used);
         let (uploads, retained) = (Mutex::default(), engine.retained.clone());
-        Ok(Self { memory, chunks, size, element, pool, uploads, retained })
+        Ok(Self { memory, chunks, size, element, pool, uploads, _retained: retained })
     }
 
     /// In bytes, once unpacked.
@@ -154,7 +154,7 @@ impl Drop for Packed {
         let uploads = mem::take(self.uploads.get_mut().unwrap_or_else(PoisonError::into_inner));
         if fork::is_child() {
             // A forked child cannot use CUDA.
-            return mem::forget((uploads, self.retained.take()));
+            return mem::forget(uploads);
         }
         // Unpinning waits only for its own context, and another GPU may be reading too.
         let _relaxed = RelaxedCapture::enter();

@@ -49,7 +49,7 @@ impl Preloaded {
             stores: usize,
         ) -> bool {
             succeeds(|| {
-                // SAFETY: this is the batch below, and the engine vouches for the staged range.
+                // SAFETY: this is the batch below, and the engine guarantees the staged range.
                 unsafe { (*batch.cast::<B>()).run(offset, staged, len, STORES[stores]) };
                 true
             })
@@ -87,7 +87,7 @@ impl Preloaded {
 #[derive(Clone, Copy)]
 pub enum Pool {
     Own(&'static Workers),
-    /// With the pool's address, which only the preloaded library may follow.
+    /// With the pool's address, which only the preloaded library may dereference.
     Preloaded(Preloaded, usize),
 }
 

@@ -5,5 +5,6 @@ mod client;
 mod interface;
 mod server;
 
+pub use crate::staging::StagedCopy;
 pub(crate) use client::{Pool, Preloaded};
 pub use interface::{Interface, RawBatch, RawCopy, RawLoop};

@@ -13,17 +13,18 @@ const SHORTEST_TIMEOUT: Duration = Duration::from_millis(1);
 
 /// The defaults are those of a batch. In each method, the `len` bytes from `offset` on are in the
 /// ring at `staged`.
+#[expect(clippy::len_without_is_empty, reason = "an empty copy is never staged")]
 pub trait StagedCopy {
     fn direction(&self) -> Direction;
     fn len(&self) -> usize;
     fn stream(&self) -> StreamRef<'_>;
 
-    /// How long an upload waits for its last DMA once all are on the stream, if not for ever.
+    /// How long an upload waits for its last DMA once all are on the stream. `None` means no timeout.
     fn timeout(&self) -> Option<Duration> {
         Some(Duration::ZERO)
     }
 
-    /// How long it waits for a DMA while some of its bytes are not yet copied, if not for ever.
+    /// How long it waits for a DMA while some of its bytes are not yet copied. `None` means no timeout.
     fn stall_limit(&self) -> Option<Duration> {
         None
     }

@@ -90,7 +90,7 @@ impl Stager {
             check_access([(copy.host_range(), access)], workers)?;
         }
         if is_fresh {
-            // SAFETY: the caller vouches for the range.
+            // SAFETY: the caller guarantees the range.
             unsafe { pages::prefer_huge(copy.host_range()) };
         }
         let mut prefault = Prefault::new(workers, copy.host_range(), is_fresh);
@@ -145,7 +145,7 @@ impl Stager {
         ring.usage = Usage::Unknown;
         let mut dmas = ring.pending.take().map(|pending| pending.1).unwrap_or_default();
         dmas.advance();
-        // SAFETY: the ring is ours, pinned and idle apart from `dmas`; the caller vouches for the ranges.
+        // SAFETY: the ring is ours, pinned and idle apart from `dmas`; the caller guarantees the ranges.
         let result = unsafe {
             match copy.direction() {
                 Direction::Upload => upload(copy, ring, &mut dmas, jobs),

@@ -1,6 +1,6 @@
 //! Throughput that does not match its link.
 
-use busway_analysis::findings::{RateFinding, SlowLinkCause, UnderRun};
+use busway_analysis::findings::{RateFinding, RunEffect, SlowLinkCause};
 use busway_data::Link;
 
 use super::commands::{CHECK, RUN};
@@ -40,11 +40,11 @@ pub fn message(finding: &RateFinding) -> Message {
                 "PCIe is not the cause: cudaMemcpy stages pageable memory on one thread, which is limited by the host's memory and by any sandbox.",
             );
             match under_run {
-                UnderRun::Reaches(rate) => {
+                RunEffect::Reaches(rate) => {
                     message.fix(format!("Get {rate} with no code change"), RUN)
                 }
-                UnderRun::NotMeasured => message.fix("With no code change", RUN),
-                UnderRun::NoGain => message,
+                RunEffect::NotMeasured => message.fix("With no code change", RUN),
+                RunEffect::NoGain => message,
             }
         }
     }

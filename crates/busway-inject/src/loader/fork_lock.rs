@@ -27,7 +27,7 @@ pub fn register() {
 }
 
 /// Runs `read` while no other thread forks.
-pub fn between_forks<T>(read: impl FnOnce() -> T) -> T {
+pub fn with_fork_blocked<T>(read: impl FnOnce() -> T) -> T {
     let enter = || {
         READERS.fetch_add(1, SeqCst);
         let is_free = FORKS.load(SeqCst) == 0;

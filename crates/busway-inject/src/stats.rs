@@ -11,7 +11,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use busway::Bypass;
+use busway::{Bypass, Direction};
 use rustix::{
     fs::{MemfdFlags, SealFlags},
     mm::{self, MapFlags, ProtFlags},
@@ -47,9 +47,9 @@ impl Counter {
     }
 }
 
-/// All zeros is the empty tally.
+/// It starts as all zeros.
 #[repr(C)]
-pub struct Tally {
+pub struct RunStats {
     pub uploads: Counter,
     pub downloads: Counter,
     /// `memcpy` and `memmove` into or out of pinned memory.
@@ -67,9 +67,13 @@ pub struct Tally {
     verify: AtomicU32,
 }
 
-impl Tally {
+impl RunStats {
     pub fn bypassed(&self, reason: Bypass) -> &Counter {
         &self.bypassed[reason as usize]
+    }
+
+    pub(crate) fn staged(&self, direction: Direction) -> &Counter {
+        if direction == Direction::Upload { &self.uploads } else { &self.downloads }
     }
 
     pub(crate) fn verifies(&self) -> bool {
@@ -77,14 +81,14 @@ impl Tally {
     }
 }
 
-/// The command's side of the tally.
-pub struct SharedTally {
+/// The command's side of the stats.
+pub struct SharedStats {
     file: OwnedFd,
     name: String,
-    tally: &'static Tally,
+    stats: &'static RunStats,
 }
 
-impl SharedTally {
+impl SharedStats {
     /// With `verify`, the processes compare each copy that they take over.
     pub fn create(verify: bool) -> io::Result<Self> {
         let mut token = [0; 8];
@@ -92,11 +96,11 @@ impl SharedTally {
         let name = format!("busway-{:016x}", u64::from_ne_bytes(token));
         let file =
             rustix::fs::memfd_create(&name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-        rustix::fs::ftruncate(&file, size_of::<Tally>() as u64)?;
+        rustix::fs::ftruncate(&file, size_of::<RunStats>() as u64)?;
         rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK)?;
-        let tally = map(&file)?;
-        tally.verify.store(verify.into(), Relaxed);
-        Ok(Self { file, name, tally })
+        let stats = map(&file)?;
+        stats.verify.store(verify.into(), Relaxed);
+        Ok(Self { file, name, stats })
     }
 
     /// The value of [`VARIABLE`] that leads a process here.
@@ -104,56 +108,56 @@ impl SharedTally {
         format!("/proc/{}/fd/{}:{}", process::id(), self.file.as_raw_fd(), self.name)
     }
 
-    pub fn get(&self) -> &Tally {
-        self.tally
+    pub fn get(&self) -> &RunStats {
+        self.stats
     }
 }
 
-fn map(file: &OwnedFd) -> io::Result<&'static Tally> {
-    if rustix::fs::fstat(file)?.st_size != size_of::<Tally>() as i64 {
+fn map(file: &OwnedFd) -> io::Result<&'static RunStats> {
+    if rustix::fs::fstat(file)?.st_size != size_of::<RunStats>() as i64 {
         return Err(io::ErrorKind::InvalidData.into());
     }
     let access = ProtFlags::READ | ProtFlags::WRITE;
-    // SAFETY: the file has the tally's size and cannot shrink, any bytes are a valid tally, and the
+    // SAFETY: the file has the right size and cannot shrink, any bytes are a valid `RunStats`, and the
     // mapping is never removed.
     unsafe {
         let address =
-            mm::mmap(ptr::null_mut(), size_of::<Tally>(), access, MapFlags::SHARED, file, 0)?;
+            mm::mmap(ptr::null_mut(), size_of::<RunStats>(), access, MapFlags::SHARED, file, 0)?;
         Ok(&*address.cast())
     }
 }
 
-// SAFETY: all zeros is a valid tally.
-static PRIVATE: Tally = unsafe { std::mem::zeroed() };
-static CURRENT: AtomicPtr<Tally> = AtomicPtr::new((&raw const PRIVATE).cast_mut());
+// SAFETY: all zeros is a valid `RunStats`.
+static PRIVATE: RunStats = unsafe { std::mem::zeroed() };
+static CURRENT: AtomicPtr<RunStats> = AtomicPtr::new((&raw const PRIVATE).cast_mut());
 
-/// This process's tally: the shared one once [`join`] has found it.
+/// This process's stats: the shared ones once [`attach`] has found them.
 #[inline]
-pub(crate) fn current() -> &'static Tally {
+pub(crate) fn current() -> &'static RunStats {
     // SAFETY: only static references are stored.
     unsafe { &*CURRENT.load(Acquire) }
 }
 
-/// Gives null to a caller whose tally has another size, and so is of another version.
+/// Gives null to a caller whose `RunStats` has another size, and so is of another version.
 #[cfg_attr(busway_preload, unsafe(no_mangle))]
-extern "C" fn busway_tally(size: usize) -> Option<&'static Tally> {
-    join();
-    (size == size_of::<Tally>()).then(current)
+extern "C" fn busway_tally(size: usize) -> Option<&'static RunStats> {
+    attach();
+    (size == size_of::<RunStats>()).then(current)
 }
 
-/// The tally of the library that is preloaded into this process, if there is one.
-pub fn of_preloaded() -> Option<&'static Tally> {
-    type Find = extern "C" fn(usize) -> Option<&'static Tally>;
+/// The stats of the library that is preloaded into this process, if there is one.
+pub fn of_preloaded() -> Option<&'static RunStats> {
+    type Find = extern "C" fn(usize) -> Option<&'static RunStats>;
     // SAFETY: the name is a C string, and this is its type. Null becomes `None`.
     let find = unsafe {
         let found = libc::dlsym(libc::RTLD_DEFAULT, c"busway_tally".as_ptr());
         std::mem::transmute::<*mut libc::c_void, Option<Find>>(found)
     };
-    find?(size_of::<Tally>())
+    find?(size_of::<RunStats>())
 }
 
-/// Switches to the tally that the environment names, if it is still there.
-pub(crate) fn join() {
+/// Switches to the stats that the environment names, if they are still there.
+pub(crate) fn attach() {
     let find = || {
         let address = env::var(VARIABLE).ok()?;
         let (path, name) = address.split_once(':')?;
@@ -162,17 +166,17 @@ pub(crate) fn join() {
         map(&fs::File::options().read(true).write(true).open(path).ok()?.into()).ok()
     };
     if ptr::eq(current(), &PRIVATE)
-        && let Some(tally) = find()
+        && let Some(stats) = find()
     {
-        CURRENT.store(ptr::from_ref(tally).cast_mut(), Release);
+        CURRENT.store(ptr::from_ref(stats).cast_mut(), Release);
     }
 }
 
-/// Joins and counts a process whose `cuInit` went through another library, and so past its hook.
-pub(crate) fn join_once() {
+/// Attaches and counts a process whose `cuInit` went through another library, and so past its hook.
+pub(crate) fn attach_once() {
     static HAS_TRIED: AtomicBool = AtomicBool::new(false);
     if !HAS_TRIED.load(Relaxed) && !HAS_TRIED.swap(true, Relaxed) {
-        join();
+        attach();
         count_this_process();
     }
 }
