@@ -41,7 +41,12 @@ fn ollama_is_timed_swept_and_left_unloaded() {
             && llm["usual"]["vram_share"].is_f64()
             && llm["usual"]["load"]["samples"] == 3
     );
-    assert_eq!([0, 1].map(|step| &llm["sweep"][step]["gpu_layers"]), [0, 3]);
+    assert_eq!(
+        [0, 1].map(|step| &llm["sweep"][step]["gpu_layers"]),
+        [0, 3],
+        "{}",
+        result["failures"]
+    );
     assert!(result["failures"] == json!([]) && !server.run_ollama(&["ps"]).contains("tiny"));
     assert!(refusal(&mut bench(&server.2, "--model other"), 2).contains("only [\"tiny:latest\"]"));
     assert!(
@@ -68,7 +73,7 @@ fn llama_server_is_timed_and_its_run_is_saved() {
     );
     assert!(
         printed(busway_with("bench llm --machine").arg(saved).output().unwrap())
-            .starts_with("tiny on llama-server reads")
+            .starts_with("tiny on llama-server prefills")
     );
     assert!(refusal(&mut bench(&server.2, "--model other"), 2).contains("tiny.gguf"));
 }

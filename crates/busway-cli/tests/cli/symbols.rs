@@ -169,7 +169,10 @@ fn a_linked_library_is_sped_up_from_its_constructor_on() {
         assert_eq!(sped_up(&[&host, &build(&[flags, &driver()])]), [1, 1], "{flags}");
     }
     let no_init = build(&["-nostartfiles", &driver()]);
-    assert_eq!(sped_up(&[&build_dir.compile("cc", "linked", SYMBOLS, &[name(&no_init)])]), [1, 1]);
+    assert_eq!(
+        sped_up(&[&build_dir.compile("cc", "linked", SYMBOLS, &[name(&no_init), &driver()])]),
+        [1, 1]
+    );
     // This library leaves it to the executable to bring the driver.
     let underlinked = build(&["-Wl,-z,lazy"]);
     let flags = [name(&underlinked), "-Wl,--no-as-needed", &driver()];
