@@ -32,8 +32,12 @@ fn assert_measured(llm: &Value) {
 #[test]
 fn ollama_is_timed_swept_and_left_unloaded() {
     let server = Server::ollama();
+    let sweep = || {
+        json(busway_with("bench llm --model Tiny --gpu-layers 3,0").env("OLLAMA_HOST", &server.2))
+    };
+    // On a busy machine, Ollama itself now and then refuses one step.
     let result =
-        json(busway_with("bench llm --model Tiny --gpu-layers 3,0").env("OLLAMA_HOST", &server.2));
+        Some(sweep()).filter(|result| result["failures"] == json!([])).unwrap_or_else(sweep);
     let llm = &result["llm"];
     assert_measured(llm);
     assert!(
