@@ -29,6 +29,10 @@ use crate::{
 /// At most one byte of `/proc/self/maps` is read for this many bytes copied, which costs a quarter of the gain.
 const BYTES_COPIED_PER_BYTE_OF_MAPS: usize = 256;
 
+/// Opening the maps takes 15 µs with cold caches. From this size that is negligible, and the maps
+/// tell which areas are files, whose pages are slow to look up.
+const QUERY_FROM: usize = 64 * MIB;
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Access {
     Read,
@@ -72,11 +76,13 @@ fn has_handler(signal: c_int) -> bool {
 
 fn all_accessible(ranges: &[(Range<usize>, Access)], pool: &Workers) -> io::Result<bool> {
     let len = ranges.iter().map(|(range, _)| range.len()).max().unwrap_or(0);
+    let is_simple =
+        || ranges.iter().all(|(range, access)| is_one_accessible_area(range, *access, pool));
+    if len < QUERY_FROM && is_simple() {
+        return Ok(true);
+    }
     let maps = Maps::open(len / BYTES_COPIED_PER_BYTE_OF_MAPS);
-    let can_query = maps.as_ref().is_ok_and(Maps::can_query);
-    if !can_query
-        && ranges.iter().all(|(range, access)| is_one_accessible_area(range, *access, pool))
-    {
+    if len >= QUERY_FROM && !maps.as_ref().is_ok_and(Maps::can_query) && is_simple() {
         return Ok(true);
     }
     let (mut maps, mut last) = (maps?, None::<Area>);

@@ -149,15 +149,17 @@ fn jumps_and_cancellation_behave_as_without_busway() {
 fn a_fault_in_a_large_memcpy_reaches_its_handler_on_the_calling_thread() {
     let build_dir = BuildDir::new();
     let driver = test_support::driver_dir().join("libcuda.so.1");
-    let program = build_dir.compile("cc", "faults", FAULTS, &[driver.to_str().unwrap()]);
-    let without = printed(plain(&program).output().unwrap());
-    assert_eq!(
-        ["Segmentation", "Bus", "no fault"].map(|end| without.matches(end).count()),
-        [6, 3, 2]
-    );
-    let (output, summary) = run_with_summary(|run| run.arg(program));
-    assert_eq!(printed(output), without);
-    assert_eq!(summary.taken_over.host_copies.count.0, 2);
+    for size in ["-DMIB=40", "-DMIB=80"] {
+        let program = build_dir.compile("cc", "faults", FAULTS, &[size, driver.to_str().unwrap()]);
+        let without = printed(plain(&program).output().unwrap());
+        assert_eq!(
+            ["Segmentation", "Bus", "no fault"].map(|end| without.matches(end).count()),
+            [6, 3, 2]
+        );
+        let (output, summary) = run_with_summary(|run| run.arg(program));
+        assert_eq!(printed(output), without);
+        assert_eq!(summary.taken_over.host_copies.count.0, 2);
+    }
 }
 
 #[test]

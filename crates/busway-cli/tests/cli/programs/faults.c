@@ -16,7 +16,8 @@ int cuDevicePrimaryCtxRetain(void **, int);
 int cuCtxSetCurrent(void *);
 int cuMemHostAlloc(void **, size_t, unsigned);
 
-enum { SIZE = 64 << 20, HALF = SIZE / 2, PAGE = 4096, GUARD_INSTALL = 102, USER_MODE_ONLY = 1 };
+// busway checks short and long copies in different ways, so the test sets MIB.
+enum { SIZE = MIB << 20, HALF = SIZE / 2, PAGE = 4096, GUARD_INSTALL = 102, USER_MODE_ONLY = 1 };
 static sigjmp_buf escape;
 static char *pinned;
 
