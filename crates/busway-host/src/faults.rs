@@ -76,16 +76,25 @@ fn has_handler(signal: c_int) -> bool {
 
 fn all_accessible(ranges: &[(Range<usize>, Access)], pool: &Workers) -> io::Result<bool> {
     let len = ranges.iter().map(|(range, _)| range.len()).max().unwrap_or(0);
-    let is_simple =
+    let probes_succeed =
         || ranges.iter().all(|(range, access)| is_one_accessible_area(range, *access, pool));
-    if len < QUERY_FROM && is_simple() {
+    if len < QUERY_FROM && probes_succeed() {
         return Ok(true);
     }
     let maps = Maps::open(len / BYTES_COPIED_PER_BYTE_OF_MAPS);
-    if len >= QUERY_FROM && !maps.as_ref().is_ok_and(Maps::can_query) && is_simple() {
+    if len >= QUERY_FROM && !maps.as_ref().is_ok_and(Maps::can_query) && probes_succeed() {
         return Ok(true);
     }
-    let (mut maps, mut last) = (maps?, None::<Area>);
+    check_each_area(maps?, ranges, pool)
+}
+
+/// Whether every area that the ranges touch allows their access. They are sorted by address.
+fn check_each_area(
+    mut maps: Maps,
+    ranges: &[(Range<usize>, Access)],
+    pool: &Workers,
+) -> io::Result<bool> {
+    let mut last = None::<Area>;
     for (range, access) in ranges {
         let mut start = range.start;
         while start < range.end {
@@ -96,11 +105,11 @@ fn all_accessible(ranges: &[(Range<usize>, Access)], pool: &Workers) -> io::Resu
             let part = start..area.range.end.min(range.end);
             let is_allowed = area.is_readable && (area.is_writable || *access == Access::Read);
             // Asking which pages of a file are resident is slow, and those past its end come last.
-            let has_bad_page = || match area.is_file {
+            let may_fault = || match area.is_file {
                 true => !can_access(part.end - 1, Access::Read) || has_guard_page(&part),
-                false => has_bad_page(&part, pool),
+                false => has_faulting_page(&part, pool),
             };
-            if !is_allowed || has_bad_page() {
+            if !is_allowed || may_fault() {
                 return Ok(false);
             }
             start = part.end;
@@ -120,12 +129,13 @@ fn is_one_accessible_area(range: &Range<usize>, access: Access, pool: &Workers) 
     // SAFETY: it cannot succeed, since the next page is mapped and no move is allowed. The error
     // tells whether the range is within one area.
     unsafe { libc::syscall(libc::SYS_mremap, inner.start, inner.len(), inner.len() + PAGE, 0) };
-    last_error() == Some(libc::ENOMEM) && !has_bad_page(&inner, pool)
+    last_error() == Some(libc::ENOMEM) && !has_faulting_page(&inner, pool)
 }
 
-/// For a range within one area. A protection key applies to all of an area, and `userfaultfd` to all
-/// of its missing pages, so one page stands for the rest. A guard page is never resident.
-fn has_bad_page(range: &Range<usize>, pool: &Workers) -> bool {
+/// Whether a range within one area has a page that would fault. A protection key applies to all of an
+/// area, and `userfaultfd` to all of its missing pages, so one probe is enough. A guard page is
+/// never resident.
+fn has_faulting_page(range: &Range<usize>, pool: &Workers) -> bool {
     let missing = last_missing(range, pool);
     !can_access(missing.unwrap_or(range.end - 1), Access::Read)
         || (missing.is_some() && has_guard_page(range))
@@ -169,7 +179,7 @@ fn last_error() -> Option<c_int> {
     std::io::Error::last_os_error().raw_os_error()
 }
 
-/// Whether `MADV_GUARD_INSTALL` was used in the range. Linux tells from version 6.15.
+/// Whether `MADV_GUARD_INSTALL` was used in the range. Linux reports that from version 6.15.
 fn has_guard_page(range: &Range<usize>) -> bool {
     const SCAN: ioctl::Opcode = opcode::read_write::<pm_scan_arg>(PROCFS_IOCTL_MAGIC, 16);
     let Ok(file) = fs::open(c"/proc/self/pagemap", OFlags::CLOEXEC, Mode::empty()) else {

@@ -1,10 +1,6 @@
 //! This process's memory mappings, from `/proc/self/maps`. All of it is safe in a signal handler.
 
-use std::{
-    ops::Range,
-    os::fd::OwnedFd,
-    sync::atomic::{AtomicU8, Ordering::Relaxed},
-};
+use std::{ops::Range, os::fd::OwnedFd};
 
 use linux_raw_sys::general::{PROCFS_IOCTL_MAGIC, procmap_query, procmap_query_flags::*};
 use rustix::{
@@ -13,7 +9,7 @@ use rustix::{
     ioctl::{self, Updater, opcode},
 };
 
-/// Enough of a line for every field before the path.
+/// This many bytes of a line hold every field before the path.
 const LINE_START: usize = 96;
 
 /// One virtual memory area.
@@ -25,12 +21,12 @@ pub struct Area {
     pub is_file: bool,
 }
 
-/// Finds areas by rising addresses.
+/// Looks up areas, which must be asked for in ascending order of address.
 pub struct Maps {
     file: OwnedFd,
     /// Whether to try `PROCMAP_QUERY`, which Linux has from 6.11. Before that, the text is read.
     tries_query: bool,
-    /// Small, since a signal handler's stack may be.
+    /// The buffer is small, since it may be on a signal handler's stack.
     text: [u8; 1024],
     unread: Range<usize>,
     text_allowed: usize,
@@ -45,11 +41,8 @@ impl Maps {
 
     /// Whether an area can be found without reading the text.
     pub fn can_query(&self) -> bool {
-        static ANSWER: AtomicU8 = AtomicU8::new(0);
-        if ANSWER.load(Relaxed) == 0 {
-            ANSWER.store(1 + u8::from(self.query(0) == Err(Errno::NOENT)), Relaxed);
-        }
-        ANSWER.load(Relaxed) == 2
+        // Nothing is mapped at address zero, and only a kernel that knows the request says so.
+        self.query(0) == Err(Errno::NOENT)
     }
 
     /// The area that holds an address past the last one found. `NOBUFS` means too much text.

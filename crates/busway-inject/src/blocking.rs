@@ -20,12 +20,12 @@ pub fn waiting(usual: Waiting) -> Waiting {
 /// Makes the driver's call, and notes if it returned before the stream's earlier work was done.
 #[cold]
 pub fn observe(stream: StreamRef<'_>, driver: impl FnOnce() -> CUresult) -> CUresult {
-    let mark = || {
+    let record_event = || {
         // SAFETY: the program keeps its context alive while it copies.
         let event = unsafe { Event::new(false) }?;
         event.record(stream).map(|()| event)
     };
-    let earlier_work = hook_guard(mark);
+    let earlier_work = hook_guard(record_event);
     let result = driver();
     hook_guard(|| {
         let _relaxed = RelaxedCapture::enter();

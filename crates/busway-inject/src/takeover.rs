@@ -9,7 +9,7 @@ use busway_host::{fork, hook_guard};
 use crate::{blocking, engines, pinned, stats, verify};
 
 thread_local! {
-    /// It is incremented at the start and the end of each staged copy, and so is odd during one.
+    /// This count is incremented at the start and the end of each staged copy, and so is odd during one.
     static TAKEOVERS: Cell<u32> = const { Cell::new(0) };
     /// Whether this thread is staging a batch for the Python module, whose DMAs come through the hooks.
     pub static IS_IN_BATCH: Cell<bool> = const { Cell::new(false) };

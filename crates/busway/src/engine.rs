@@ -80,15 +80,19 @@ impl Engine {
         preloaded: Option<Preloaded>,
     ) -> Result<Self> {
         let device = context.device()?;
+        let shares_host_memory = device.shares_host_memory()?;
         let backend = match preloaded {
             Some(preloaded) => Backend::Preloaded(preloaded),
-            None => Backend::Own(Box::new(Stager::new(context, device)?)),
+            None => {
+                let workers = (!shares_host_memory).then(|| Workers::near(device));
+                Backend::Own(Box::new(Stager::new(context, workers)?))
+            }
         };
         Ok(Self {
             context,
             device,
             node: NumaNode::near(device),
-            shares_host_memory: device.shares_host_memory()?,
+            shares_host_memory,
             backend,
             small_downloads: Mutex::default(),
             retained,

@@ -13,8 +13,10 @@ use crate::loader::{self, Module, Symbols};
 
 pub struct Hook {
     name: &'static CStr,
-    /// Gives the hook, and its entry for slots that the loader has yet to bind.
-    addresses: fn() -> [usize; 2],
+    /// The addresses are computed by functions, since a constant cannot cast a pointer to an integer.
+    address: fn() -> usize,
+    /// The entry point for slots that the loader has yet to bind.
+    lazy_entry: fn() -> usize,
     /// The driver's function, or zero while the driver is not loaded or lacks it.
     real: AtomicUsize,
     /// A definition in a library that was loaded after a lazy slot was patched, or zero.
@@ -31,10 +33,14 @@ impl Hook {
     }
 
     /// `name` ends in a NUL.
-    pub const fn new(name: &'static str, addresses: fn() -> [usize; 2]) -> Self {
+    pub const fn new(
+        name: &'static str,
+        address: fn() -> usize,
+        lazy_entry: fn() -> usize,
+    ) -> Self {
         let Ok(name) = CStr::from_bytes_with_nul(name.as_bytes()) else { panic!("no C string") };
         let [real, later_definition, lazy_target] = [const { AtomicUsize::new(0) }; 3];
-        Self { name, addresses, real, later_definition, lazy_target }
+        Self { name, address, lazy_entry, real, later_definition, lazy_target }
     }
 
     pub fn name(&self) -> &'static [u8] {
@@ -55,11 +61,11 @@ impl Hook {
     }
 
     pub fn address(&self) -> usize {
-        (self.addresses)()[0]
+        (self.address)()
     }
 
     pub fn lazy_entry(&self) -> usize {
-        (self.addresses)()[1]
+        (self.lazy_entry)()
     }
 
     /// The hook, unless a library that defines this name has since been loaded with `RTLD_GLOBAL`.

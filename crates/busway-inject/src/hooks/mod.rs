@@ -20,7 +20,7 @@ macro_rules! driver_hooks {
             type Function = unsafe extern "C" fn($($type),*) -> CUresult;
 
             pub static HOOK: Hook =
-                Hook::new(concat!(stringify!($name), "\0"), || [hook, lazy].map(|entry: Function| entry as usize));
+                Hook::new(concat!(stringify!($name), "\0"), || hook as Function as usize, || lazy as Function as usize);
 
             // This has the compiler check the hook's signature against the driver's.
             const _: fn(&busway_cuda::sys::Api) -> Option<Function> = |api| api.$name;

@@ -24,7 +24,7 @@ pub fn all() -> impl Iterator<Item = &'static Hook> {
 /// Points every hook at the driver's function, and says whether a driver is loaded. Call it before
 /// handing out a hook: the program may have unloaded one driver and loaded another.
 pub fn attach_to_driver() -> bool {
-    /// The last search's count of loads and unloads, above a bit for its answer.
+    /// The last search's answer is in bit 0, and the count of loads and unloads then is in the others.
     static LAST_SEARCH: AtomicU64 = AtomicU64::new(0);
     let mut changes = 0;
     let visit = |module: &Module<'_>| {

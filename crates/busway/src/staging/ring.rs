@@ -15,7 +15,7 @@ use crate::{
     plan::{self, CHUNK, FIRST_RING, SMALL_RING},
 };
 
-/// It is pinned only as far as copies have needed it, in multiples of [`CHUNK`], which no DMA spans.
+/// A ring is pinned only as far as copies have needed it, in multiples of [`CHUNK`], which no DMA spans.
 pub struct Ring {
     kind: RingKind,
     memory: PinnedMapping,

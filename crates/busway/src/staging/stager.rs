@@ -43,11 +43,11 @@ pub struct Stager {
 }
 
 impl Stager {
-    pub fn new(context: Context, device: Device) -> busway_cuda::Result<Self> {
+    pub fn new(context: Context, workers: Option<&'static Workers>) -> busway_cuda::Result<Self> {
         Ok(Self {
             context,
             gpus: Device::count()?,
-            workers: (!device.shares_host_memory()?).then(|| Workers::near(device)),
+            workers,
             rings: Default::default(),
             pin_failures: AtomicUsize::new(0),
         })
