@@ -1,0 +1,213 @@
+"""Times llama.cpp with weights on the CPU: plain, under `busway run`, and from pinned memory.
+
+It needs NumPy, and a CUDA build of llama.cpp's `llama-bench` and `llama-results` on PATH. Models
+have random weights, and take 10 GB in the temporary folder.
+Run it from the GPU bundle: `python3 benchmarks/llama.py [SUITE...]`.
+With `TINY=1` the models are small and need no GPU, which checks the script but measures nothing.
+It prints Markdown, and exits with 1 if the logits differ or a target is missed.
+"""
+
+import json
+import os
+import random
+import shlex
+import shutil
+import statistics
+import string
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import random_gguf
+from harness import BIN, BUSWAY, Rows, Times, run_suites
+from random_gguf import Shape
+
+TINY = bool(os.environ.get("TINY"))
+SHARE_OF_PINNED = 0.95
+NEVER_SLOWER = 1 / 1.03
+# llama.cpp uploads the CPU's weights once for each batch of 32 tokens or more.
+BATCH = 32 if TINY else 512
+REPETITIONS = 7
+# Each turn starts a process, which costs more than its repetitions, so there are few.
+TURNS = 3
+LOGIT_BATCHES = 4
+CORES = sorted(os.sched_getaffinity(0))
+# Flash attention is off because it does not affect the uploads, and some builds lack it.
+COMMON = ["-ub", str(BATCH), "-fa", "0"]
+ALL_ON_GPU = ["-ngl", "99"]
+HOW_TO_INSTALL = (
+    "In a recent clone of github.com/ggml-org/llama.cpp, run `cmake -B build -DGGML_CUDA=ON` and "
+    "`cmake --build build -j -t llama-bench llama-results`, then put build/bin on PATH."
+)
+
+
+def sized(shape: Shape) -> Shape:
+    return replace(shape, layers=3, width=256, heads=8, ffn_width=256) if TINY else shape
+
+
+SMALL_EXPERTS = sized(random_gguf.moe(layers=12, expert_mib=0.4))
+MOE = sized(random_gguf.moe(layers=6))
+LARGE_EXPERTS = sized(random_gguf.moe(layers=3, expert_mib=3))
+DENSE = sized(random_gguf.dense(layers=8))
+
+_scratch = tempfile.TemporaryDirectory()
+
+
+def output_of(command: Sequence[str]) -> str:
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        sys.exit(f"{done.stderr}\n{shlex.join(command)} ended with status {done.returncode}")
+    return done.stdout
+
+
+@cache
+def program(name: str) -> str:
+    path = shutil.which(name)
+    if not path:
+        sys.exit(f"There is no {name} on PATH. {HOW_TO_INSTALL}")
+    if not TINY and "CUDA0" not in output_of([path, "--list-devices"]):
+        sys.exit(f"{path} finds no CUDA GPU. {HOW_TO_INSTALL}")
+    return path
+
+
+@cache
+def pinned_options() -> list[str]:
+    """Without mmap, llama.cpp reads the CPU's weights into pinned memory."""
+    is_new = "--load-mode" in output_of([program("llama-bench"), "--help"])
+    return ["--load-mode", "none"] if is_new else ["--mmap", "0"]
+
+
+@cache
+def model_file(shape: Shape) -> str:
+    path = Path(tempfile.mkdtemp(dir=_scratch.name), "model.gguf")
+    random_gguf.write(path, shape)
+    return str(path)
+
+
+def spilled(shape: Shape) -> list[str]:
+    """The options that leave most of the weights on the CPU."""
+    if not shape.is_moe:
+        return ["-ngl", str(shape.layers // 3 + 1)]
+    # Prefill sends one token through the last layer's experts, so they would never be uploaded.
+    return [*ALL_ON_GPU, "-ncmoe", str(shape.layers - 1)]
+
+
+def name_of(shape: Shape) -> str:
+    kind = f"MoE, {shape.expert_mib:.2f} MiB experts" if shape.is_moe else "dense"
+    return f"{kind}, {shape.layers} layers, `{' '.join(spilled(shape)[-2:])}`"
+
+
+@dataclass(frozen=True)
+class Run:
+    # For each of llama-bench's tests, the tokens a second of each repetition.
+    rates: list[list[float]]
+    wall_seconds: float
+
+    def median(self, test: int = 0) -> float:
+        return statistics.median(self.rates[test])
+
+
+def bench(
+    launcher: Sequence[str], shape: Shape, options: Sequence[str], cores: Sequence[int] = CORES
+) -> Run:
+    command = ["taskset", "--cpu-list", ",".join(map(str, cores)), *launcher]
+    command += [program("llama-bench"), "-m", model_file(shape), *COMMON, *options]
+    command += ["-t", str(len(cores)), "-r", str(REPETITIONS), "-o", "json"]
+    started = time.perf_counter()
+    tests = json.loads(output_of(command))
+    return Run([test["samples_ts"] for test in tests], time.perf_counter() - started)
+
+
+def prefill() -> Rows:
+    """The warm-up is one batch, so the first timed repetition includes busway's pinning."""
+    for shape in SMALL_EXPERTS, MOE, LARGE_EXPERTS, DENSE:
+        options = [*spilled(shape), "-p", str(BATCH), "-n", "0"]
+        for cores in [CORES, CORES[-2:]] if len(CORES) > 2 else [CORES]:
+            runs = {
+                "`busway run`": (busway := bench(BUSWAY, shape, options, cores)),
+                "plain": (plain := bench([], shape, options, cores)),
+                "pinned": (pinned := bench([], shape, [*options, *pinned_options()], cores)),
+            }
+            share = busway.median() / pinned.median()
+            rates = ", ".join(f"{name} {run.median():,.0f}" for name, run in runs.items())
+            firsts = " / ".join(f"{run.rates[0][0]:,.0f}" for run in runs.values())
+            walls = " / ".join(f"{run.wall_seconds:.1f}" for run in runs.values())
+            cells = f"{rates} tokens/s: {busway.median() / plain.median():.2f}×, "
+            cells += f"{share:.0%} of pinned; first repetition {firsts}; whole process {walls} s"
+            case = f"prefill, {name_of(shape)}, {len(cores)} cores"
+            yield f"{case} | {cells} | {SHARE_OF_PINNED:.0%} of pinned", share >= SHARE_OF_PINNED
+
+
+def compared(names: Sequence[str], shape: Shape, options: Sequence[str]) -> Rows:
+    """One row for each test that these options make llama-bench run."""
+    plain: list[Run] = []
+    busway: list[Run] = []
+    sides: list[tuple[list[str], list[Run]]] = [([], plain), (BUSWAY, busway)]
+    for _ in range(TURNS):
+        for launcher, runs in sides:
+            runs.append(bench(launcher, shape, options))
+        sides.reverse()
+    for test, name in enumerate(names):
+        times = Times.of(*([1 / run.median(test) for run in runs] for runs in (plain, busway)))
+        cells = f"`busway run` {1 / times.busway:,.0f}, plain {1 / times.plain:,.0f} tokens/s: "
+        cells += f"{times.speed_up:.2f}× ±{times.spread:.0%}"
+        yield f"{name} | {cells} | {NEVER_SLOWER:.2f}×", times.speed_up >= NEVER_SLOWER
+
+
+def decode() -> Rows:
+    # A prompt of two batches comes first, so that busway has pinned the weights that the CPU reads.
+    for shape, tokens in (MOE, 32), (DENSE, 4):
+        options = [*spilled(shape), "-d", str(2 * BATCH), "-p", "0", "-n", str(tokens)]
+        yield from compared([f"decode, {name_of(shape)}"], shape, options)
+
+
+def resident() -> Rows:
+    names = [f"{phase}, a MoE model that fits in VRAM" for phase in ("prefill", "decode")]
+    yield from compared(names, MOE, [*ALL_ON_GPU, "-p", str(4 * BATCH), "-n", "64"])
+
+
+def logits_of(launcher: Sequence[str], shape: Shape) -> Any:
+    count = LOGIT_BATCHES * BATCH
+    prompt = "".join(random.Random(0).choices(string.ascii_letters + string.digits, k=count))
+    path = Path(_scratch.name, "logits.gguf")
+    command = [*launcher, program("llama-results"), "-m", model_file(shape), *spilled(shape)]
+    command += [*COMMON, "-c", str(count), "-b", str(count), "-fit", "off"]
+    output_of([*command, "-p", prompt, "--output", str(path)])
+    # The logits are the file's last tensor.
+    values = np.frombuffer(path.read_bytes()[-4 * count * random_gguf.VOCABULARY :], "<f4")
+    path.unlink()
+    return values
+
+
+def logits() -> Rows:
+    summary = Path(_scratch.name, "summary.json")
+    for shape in MOE, DENSE:
+        plain = logits_of([], shape)
+        busway = logits_of([str(BIN / "busway"), "run", "-o", str(summary), "--"], shape)
+        if not np.isfinite(plain).all():
+            result = "not finite, even without busway"
+        elif plain.tobytes() == busway.tobytes():
+            result = "identical"
+        elif plain.tobytes() == logits_of([], shape).tobytes():
+            result = "different"
+        else:
+            result = "different, even between two plain runs"
+        case = f"logits of {LOGIT_BATCHES} batches, {name_of(shape)}"
+        yield f"{case} | {result} | identical", result == "identical"
+        taken_over = json.loads(summary.read_text())["taken_over"]
+        uploads = taken_over.get("file_uploads", {"count": 0, "bytes": 0})
+        cells = f"{uploads['count']:,}, of {uploads['bytes'] / 1e9:.1f} GB in all"
+        yield f"its uploads from the pinned file | {cells} | at least 1", uploads["count"] > 0
+
+
+if __name__ == "__main__":
+    with _scratch:
+        suites = (logits, prefill, decode, resident)
+        sys.exit(run_suites(__doc__, {suite.__name__: suite for suite in suites}))
