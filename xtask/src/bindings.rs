@@ -20,15 +20,17 @@ const FUNCTIONS: &[&str] = &[
     "cuMemcpy(_ptds|Async|Async_ptsz)?",
     "cuMemcpy(HtoD|DtoH|2D|2DUnaligned|3D)_v2(_ptds)?",
     "cuMemcpy(HtoD|DtoH|2D|3D)Async_v2(_ptsz)?",
-    "cuMemcpyBatchAsync(_v2)?(_ptsz)?",
+    "cuMemcpyBatchAsync(_v2)?(_ptsz)?|cuMemcpyWithAttributesAsync(_ptsz)?",
+    "cuMemHostGetFlags|cuPointerGetAttribute|cuArray3DGetDescriptor_v2|cuCtxRecordEvent|cuMemCreate",
+    "cuStream(BeginCapture(_v2|ToGraph|ToCig)?|EndCapture)(_ptsz)?",
+    "cuStream(WaitValue32|WaitValue64|BatchMemOp)_v2(_ptsz)?|cuLaunchHostFunc(_v2)?(_ptsz)?",
     "cuDevice(GetUuid_v2|TotalMem_v2|CanAccessPeer)|cuCtx(Enable|Disable)PeerAccess|cuMemcpyPeerAsync",
-    "cuModule(LoadData|GetFunction|Unload)|cuLaunchKernel|cuEventElapsedTime|cuStreamWaitValue32_v2",
+    "cuModule(LoadData|GetFunction|Unload)|cuLaunchKernel|cuEventElapsedTime",
     "cuMem(AllocManaged|PrefetchAsync|HostGetDevicePointer_v2)",
     "cuLibrary(LoadData|GetKernel)|cuDevicePrimaryCtxGetState",
     // Only the conformance programs call these.
-    "cuLaunchHostFunc|cuMemAllocAsync",
-    "cuStream(BeginCapture_v2|EndCapture)|cuGraph(InstantiateWithFlags|Launch)",
-    "cuMem(AddressReserve|Create|Map|SetAccess)",
+    "cuArray3DCreate_v2|cuGraph(InstantiateWithFlags|Launch)",
+    "cuMem(AllocAsync|AddressReserve|Map|SetAccess)",
     "cuDeviceGetDevResource|cuDevResourceGenerateDesc|cuGreenCtx(Create|StreamCreate)",
 ];
 
@@ -56,7 +58,9 @@ pub fn generate(root: &Path, include: &Path) -> anyhow::Result<()> {
         .clang_arg("-D__CUDA_API_VERSION_INTERNAL")
         .allowlist_function(FUNCTIONS.join("|"))
         .allowlist_type(TYPES)
-        .allowlist_var("CU_MEMHOST(ALLOC|REGISTER)_.*");
+        .allowlist_var(
+            "CU_MEMHOST(ALLOC|REGISTER)_.*|CUDA_ARRAY3D_(LAYERED|SURFACE_LDST|TEXTURE_GATHER)",
+        );
     write(driver, include, "cuda.h", &root.join("crates/busway-cuda/src/sys/generated.rs"))?;
     // One header is C, but includes C++'s <string> and uses none of it.
     let stand_ins = root.join("target/bindings");

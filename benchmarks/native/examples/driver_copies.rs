@@ -3,21 +3,13 @@
 //! A case named `direct-CASE` calls the driver past busway's hooks. Two processes differ by several
 //! percent whatever they run, so only turns within one can show a smaller cost.
 
-use std::{
-    env,
-    ffi::{c_char, c_void},
-    hint::black_box,
-    iter, mem, ptr,
-    sync::Mutex,
-    thread,
-    time::Duration,
-};
+use std::{env, ffi::c_void, hint::black_box, iter, ptr, sync::Mutex, thread, time::Duration};
 
 use busway::{
     Workers,
     cuda::{Device, DeviceBuffer, PinnedBuffer, PrimaryContext, StreamRef},
 };
-use native_benchmarks::{serve, timed};
+use native_benchmarks::{driver_function, serve, timed};
 
 /// Copies pick from this much host memory, so that they seldom find their bytes in cache.
 const HOST_BYTES: usize = 1 << 30;
@@ -27,16 +19,7 @@ const PINNED_BYTES: usize = 256 << 20;
 const SAMPLE_BYTES: usize = 4 << 20;
 const MAX_REPEATS: usize = 50;
 
-type Dlsym = unsafe extern "C" fn(*mut c_void, *const c_char) -> *mut c_void;
 type CopyFunction = unsafe extern "C" fn(u64, u64, usize, *mut c_void) -> u32;
-
-fn real_dlsym() -> Dlsym {
-    // SAFETY: this is the C library's `dlsym`.
-    unsafe {
-        let library = libc::dlopen(c"libc.so.6".as_ptr(), libc::RTLD_NOW);
-        mem::transmute(libc::dlvsym(library, c"dlsym".as_ptr(), c"GLIBC_2.2.5".as_ptr()))
-    }
-}
 
 struct Copies {
     up: CopyFunction,
@@ -44,12 +27,10 @@ struct Copies {
 }
 
 impl Copies {
-    fn found_by(dlsym: Dlsym) -> Self {
-        // SAFETY: the driver is loaded, and both functions have this type.
-        let [up, down] = [c"cuMemcpyHtoDAsync_v2", c"cuMemcpyDtoHAsync_v2"].map(|name| unsafe {
-            let driver = libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_NOW);
-            mem::transmute::<*mut c_void, CopyFunction>(dlsym(driver, name.as_ptr()))
-        });
+    fn new(is_direct: bool) -> Self {
+        let names = [c"cuMemcpyHtoDAsync_v2", c"cuMemcpyDtoHAsync_v2"];
+        // SAFETY: both functions have this type.
+        let [up, down] = names.map(|name| unsafe { driver_function(name, is_direct) });
         Self { up, down }
     }
 
@@ -80,7 +61,7 @@ fn main() -> busway::cuda::Result<()> {
     let sample_bytes =
         env::args().nth(1).map_or(SAMPLE_BYTES, |bytes| bytes.parse().expect("a size"));
 
-    let (usual, direct) = (Copies::found_by(libc::dlsym), Copies::found_by(real_dlsym()));
+    let (usual, direct) = (Copies::new(false), Copies::new(true));
 
     serve(|case, len| {
         let (copies, case) =

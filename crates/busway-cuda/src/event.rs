@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::{
-    Error, Result, StreamRef, call, query,
+    Context, Error, Result, StreamRef, call, query,
     sys::{CUevent, CUevent_flags, CUresult},
 };
 
@@ -49,6 +49,13 @@ impl Event {
     pub fn record(&self, stream: StreamRef<'_>) -> Result<()> {
         // SAFETY: both handles are alive.
         unsafe { call!(cuEventRecord(self.0, stream.as_raw())) }
+    }
+
+    /// Makes the event follow the work on all of its context's streams. It needs CUDA 12.5, and
+    /// invalidates any graph capture in that context.
+    pub fn record_all(&self, context: Context) -> Result<()> {
+        // SAFETY: both handles are alive.
+        unsafe { call!(cuCtxRecordEvent(context.as_raw(), self.0)) }
     }
 
     pub fn is_complete(&self) -> Result<bool> {

@@ -19,6 +19,7 @@ mod library;
 mod memory;
 mod pinned_mapping;
 mod pointer;
+pub mod registration;
 pub mod segments;
 mod stream;
 pub mod sys;

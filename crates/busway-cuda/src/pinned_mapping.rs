@@ -1,13 +1,10 @@
 //! Host memory of our own that is pinned (page-locked) with `cuMemHostRegister`.
 
-use std::{ffi::c_void, mem::ManuallyDrop};
+use std::mem::ManuallyDrop;
 
 use busway_host::{Mapping, fork};
 
-use crate::{
-    Context, MemoryKind, PointerInfo, RelaxedCapture, Result, call,
-    sys::CU_MEMHOSTREGISTER_PORTABLE,
-};
+use crate::{Context, RelaxedCapture, Result, registration, sys::CU_MEMHOSTREGISTER_PORTABLE};
 
 /// A mapping whose pinned prefix can grow. Registering memory is several times faster than
 /// `cuMemHostAlloc`, and the memory survives a device reset.
@@ -57,8 +54,7 @@ impl PinnedMapping {
     /// Whether any of the memory may still be pinned. Destroying or resetting the context unpins
     /// it.
     pub fn is_pinned(&self) -> bool {
-        let is_pageable = |info: PointerInfo| info.kind == MemoryKind::Pageable;
-        !self.ends.is_empty() && !PointerInfo::of(self.start() as u64).is_ok_and(is_pageable)
+        !self.ends.is_empty() && registration::may_be_registered(self.start())
     }
 
     /// Forgets the registrations if the driver has dropped them, and returns whether any memory is
@@ -77,9 +73,9 @@ impl PinnedMapping {
         let pinned = self.pinned_len();
         if len > pinned {
             let _guards = (self.context.enter()?, RelaxedCapture::enter()?);
-            let start = self.start().wrapping_add(pinned).cast();
+            let start = self.start().wrapping_add(pinned);
             // SAFETY: the range is ours, and stays mapped while it is registered.
-            unsafe { call!(cuMemHostRegister_v2(start, len - pinned, self.flags)) }?;
+            unsafe { registration::register(start, len - pinned, self.flags) }?;
             self.ends.push(len);
         }
         Ok(())
@@ -94,7 +90,7 @@ impl PinnedMapping {
         while let Some((_, earlier)) = self.ends.split_last() {
             let start = self.start().wrapping_add(earlier.last().copied().unwrap_or(0));
             // SAFETY: we registered the range that starts there.
-            unsafe { call!(cuMemHostUnregister(start.cast::<c_void>())) }?;
+            unsafe { registration::unregister(start) }?;
             self.ends.pop();
         }
         Ok(())

@@ -11,6 +11,11 @@ pub struct RunSummary {
     /// Why CUDA could not start, if that is known.
     pub cuda_error: Option<String>,
     pub taken_over: TakenOver,
+    /// The calls to `cuMemHostAlloc` that busway answered.
+    #[serde(default)]
+    pub pinned_allocations: Copies,
+    #[serde(default)]
+    pub mapped_files: MappedFiles,
     /// The reason with the most bytes comes first.
     pub left_alone: Vec<LeftAlone>,
     /// How often the driver resolved a copy function to an entry point that busway does not know.
@@ -20,13 +25,27 @@ pub struct RunSummary {
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct TakenOver {
     pub uploads: Copies,
     pub downloads: Copies,
+    /// H2D copies straight from a mapped file's pinned pages.
+    pub file_uploads: Copies,
+    /// Short copies in either direction that followed closely on others.
+    pub copies_in_runs: Copies,
+    /// 2D and 3D copies in either direction.
+    pub strided_copies: Copies,
     /// `memcpy` and `memmove` into or out of pinned memory.
     pub host_copies: Copies,
     /// `memset` of fresh buffers.
     pub host_fills: Copies,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct MappedFiles {
+    pub pinned_bytes: Bytes,
+    /// The uploads from mapped files that were staged or left alone instead, with the most bytes first.
+    pub not_in_place: Vec<LeftAlone>,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]

@@ -105,7 +105,7 @@ fn check_each_area(
             let part = start..area.range.end.min(range.end);
             let is_allowed = area.is_readable && (area.is_writable || *access == Access::Read);
             // Asking which pages of a file are resident is slow, and those past its end come last.
-            let may_fault = || match area.is_file {
+            let may_fault = || match area.file.is_some() {
                 true => !can_access(part.end - 1, Access::Read) || has_guard_page(&part),
                 false => has_faulting_page(&part, pool),
             };

@@ -1,11 +1,12 @@
-//! Anonymous memory for DMA: on huge pages, on the GPU's NUMA node, and not inherited by `fork`.
+//! Anonymous memory for DMA, on huge pages.
 
 use std::{ffi::c_void, ops::Range, ptr};
 
 use crate::{
     NumaNode,
     pages::{self, HUGE_PAGE, PAGE},
-    workers::ParallelFor,
+    shared_pages,
+    workers::{ParallelFor, Workers},
 };
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
@@ -13,7 +14,7 @@ use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 pub struct Mapping(Range<usize>);
 
 impl Mapping {
-    /// Zeroed, and not yet backed by pages.
+    /// Zeroed, not yet backed by pages, on this NUMA node, and not inherited by `fork`.
     pub fn new(len: usize, node: Option<&NumaNode>) -> Option<Self> {
         let is_huge = len >= HUGE_PAGE;
         let (len, access) =
@@ -34,6 +35,23 @@ impl Mapping {
         // This unmaps the padding before the aligned start.
         drop(Self(all.start..start));
         Some(Self(start..all.end))
+    }
+
+    /// Zeroed, backed by pages, and shared with forked children, as `cuMemHostAlloc`'s memory is.
+    /// `None` also means that this pool would be no faster than the driver.
+    pub fn shared(len: usize, pool: &Workers) -> Option<Self> {
+        let reserved = len.checked_add(2 * HUGE_PAGE)? / PAGE * PAGE;
+        // SAFETY: a new private mapping aliases nothing.
+        let address = unsafe {
+            mm::mmap_anonymous(ptr::null_mut(), reserved, ProtFlags::empty(), MapFlags::PRIVATE)
+        };
+        let address = address.ok()? as usize;
+        let start = address.next_multiple_of(HUGE_PAGE);
+        drop(Self(address..start));
+        let mut mapping = Self(start..address + reserved);
+        mapping.truncate(len);
+        // SAFETY: the range is ours, and holds nothing.
+        unsafe { shared_pages::fill(mapping.0.clone(), pool) }.then_some(mapping)
     }
 
     pub fn start(&self) -> usize {

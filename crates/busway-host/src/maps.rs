@@ -1,6 +1,6 @@
-//! This process's memory mappings, from `/proc/self/maps`. All of it is safe in a signal handler.
+//! This process's memory mappings, from `/proc/self/maps`. [`Maps`] is safe in a signal handler.
 
-use std::{ops::Range, os::fd::OwnedFd};
+use std::{ops::Range, os::fd::OwnedFd, sync::OnceLock};
 
 use linux_raw_sys::general::{PROCFS_IOCTL_MAGIC, procmap_query, procmap_query_flags::*};
 use rustix::{
@@ -8,6 +8,8 @@ use rustix::{
     io::{self, Errno},
     ioctl::{self, Updater, opcode},
 };
+
+use crate::fork;
 
 /// This many bytes of a line hold every field before the path.
 const LINE_START: usize = 96;
@@ -18,7 +20,43 @@ pub struct Area {
     pub range: Range<usize>,
     pub is_readable: bool,
     pub is_writable: bool,
-    pub is_file: bool,
+    pub is_shared: bool,
+    pub file: Option<AreaFile>,
+}
+
+/// The file behind an area. All parts of one mapping have the same value, however it is split.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct AreaFile {
+    pub device: [u32; 2],
+    pub inode: u64,
+    /// The address at which the file's first byte would be. It may have wrapped around.
+    pub base: usize,
+}
+
+impl AreaFile {
+    fn new(device: [u32; 2], inode: u64, start: usize, offset: u64) -> Option<Self> {
+        (inode != 0).then(|| Self { device, inode, base: start.wrapping_sub(offset as usize) })
+    }
+}
+
+impl Area {
+    /// The area that holds an address. It takes under a microsecond from Linux 6.11, and before that
+    /// reads at most `text_allowed` bytes of text. A forked child gets `None`.
+    pub fn at(address: usize, text_allowed: usize) -> Option<Self> {
+        static FOR_QUERIES: OnceLock<Option<Maps>> = OnceLock::new();
+        let open = || {
+            fork::watch();
+            Maps::open(0).ok().filter(Maps::can_query)
+        };
+        if fork::is_child() {
+            return None;
+        }
+        match FOR_QUERIES.get_or_init(open).as_ref().map(|maps| maps.query(address)) {
+            Some(Ok(area)) => Some(area),
+            Some(Err(Errno::NOENT)) => None,
+            _ => Maps::open(text_allowed).ok()?.area_at(address).ok()?,
+        }
+    }
 }
 
 /// Looks up areas, which must be asked for in ascending order of address.
@@ -71,11 +109,13 @@ impl Maps {
             ioctl::ioctl(&self.file, Updater::<QUERY, _>::new(&mut query))?;
             query
         };
+        let (start, device) = (found.vma_start as usize, [found.dev_major, found.dev_minor]);
         Ok(Area {
-            range: found.vma_start as usize..found.vma_end as usize,
+            range: start..found.vma_end as usize,
             is_readable: found.vma_flags & PROCMAP_QUERY_VMA_READABLE as u64 != 0,
             is_writable: found.vma_flags & PROCMAP_QUERY_VMA_WRITABLE as u64 != 0,
-            is_file: found.inode != 0,
+            is_shared: found.vma_flags & PROCMAP_QUERY_VMA_SHARED as u64 != 0,
+            file: AreaFile::new(device, found.inode, start, found.vma_offset),
         })
     }
 
@@ -99,16 +139,19 @@ impl Maps {
 
 /// Reads `START-END PERMISSIONS OFFSET DEVICE INODE`.
 fn parse(line: &[u8]) -> Option<Area> {
-    let mut fields = line.split(|byte| b"- ".contains(byte));
-    let mut address = || usize::from_str_radix(str::from_utf8(fields.next()?).ok()?, 16).ok();
-    let range = address()?..address()?;
-    let mut fields = line.split(|&byte| byte == b' ').skip(1);
-    let (permissions, inode) = (fields.next()?, fields.nth(2)?);
+    let mut fields = line.split(|&byte| byte == b' ').map_while(|field| str::from_utf8(field).ok());
+    let hex = |text| u64::from_str_radix(text, 16).ok();
+    let (start, end) = fields.next()?.split_once('-')?;
+    let range = hex(start)? as usize..hex(end)? as usize;
+    let (permissions, offset) = (fields.next()?, hex(fields.next()?)?);
+    let (major, minor) = fields.next()?.split_once(':')?;
+    let (device, inode) = ([hex(major)? as u32, hex(minor)? as u32], fields.next()?.parse().ok()?);
     Some(Area {
+        is_readable: permissions.contains('r'),
+        is_writable: permissions.contains('w'),
+        is_shared: permissions.contains('s'),
+        file: AreaFile::new(device, inode, range.start, offset),
         range,
-        is_readable: permissions.contains(&b'r'),
-        is_writable: permissions.contains(&b'w'),
-        is_file: inode != b"0",
     })
 }
 
@@ -127,23 +170,28 @@ mod tests {
 
     #[test]
     fn the_query_and_the_text_give_each_area() {
-        let file = tempfile::tempfile().unwrap();
+        let file = fs::memfd_create("maps", fs::MemfdFlags::CLOEXEC).unwrap();
         // SAFETY: the mapping is new, and nothing touches it.
         let start = unsafe {
             let start =
-                mm::mmap(ptr::null_mut(), 3 * PAGE, ProtFlags::READ, MapFlags::SHARED, file, 0);
+                mm::mmap(ptr::null_mut(), 3 * PAGE, ProtFlags::READ, MapFlags::SHARED, &file, 0);
             let start = start.unwrap();
             let (middle, flags) = (start.add(PAGE), MapFlags::PRIVATE | MapFlags::FIXED);
             mm::mmap_anonymous(middle, PAGE, ProtFlags::READ | ProtFlags::WRITE, flags).unwrap();
             mm::mprotect(middle.add(PAGE), PAGE, MprotectFlags::empty()).unwrap();
             start as usize
         };
-        let expected = [(true, false, true), (true, true, false), (false, false, true)];
+        let status = fs::fstat(&file).unwrap();
+        let device = [fs::major(status.st_dev), fs::minor(status.st_dev)];
+        let file = Some(AreaFile { device, inode: status.st_ino, base: start });
+        let expected = [(true, false, file), (true, true, None), (false, false, file)];
         for mut maps in [Maps::open(usize::MAX).unwrap(), as_text(usize::MAX)] {
-            for (index, (is_readable, is_writable, is_file)) in expected.into_iter().enumerate() {
+            for (index, (is_readable, is_writable, file)) in expected.into_iter().enumerate() {
                 let range = start + index * PAGE..start + (index + 1) * PAGE;
                 let area = maps.area_at(range.start + 5).unwrap();
-                assert_eq!(area, Some(Area { range, is_readable, is_writable, is_file }));
+                let is_shared = file.is_some();
+                assert_eq!(area, Area::at(range.start + 5, usize::MAX));
+                assert_eq!(area, Some(Area { range, is_readable, is_writable, is_shared, file }));
             }
         }
         assert_eq!(as_text(usize::MAX).area_at(PAGE), Ok(None));

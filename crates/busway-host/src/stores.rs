@@ -23,6 +23,22 @@ pub enum Stores {
 /// # Safety
 /// As for `ptr::copy_nonoverlapping`.
 pub unsafe fn copy(to: *mut u8, from: *const u8, len: usize, stores: Stores) {
+    // SAFETY: passed on from the caller.
+    unsafe { copy_unfenced(to, from, len, stores) };
+    fence();
+}
+
+/// Other threads and the GPU may not see non-temporal stores before this.
+pub fn fence() {
+    // SAFETY: every x86-64 processor has SSE.
+    unsafe { _mm_sfence() };
+}
+
+/// For many short copies that share one [`fence`].
+///
+/// # Safety
+/// As for [`copy`], and the caller must fence before anything else uses the destination.
+pub unsafe fn copy_unfenced(to: *mut u8, from: *const u8, len: usize, stores: Stores) {
     // SAFETY: the caller guarantees the ranges, and each loop runs only where it is supported.
     unsafe {
         if is_x86_feature_detected!("avx512f") {
@@ -102,8 +118,6 @@ macro_rules! copy_loop {
                 move_string(to, from, head);
                 move_string(to.add(done), from.add(done), len - done);
             }
-            // Other threads and the GPU may not see non-temporal stores before this.
-            _mm_sfence();
         }
     };
 }

@@ -8,11 +8,14 @@
 
 #![cfg_attr(not(busway_preload), allow(dead_code))]
 
+mod allocations;
 mod blocking;
 mod engines;
 mod hooks;
 mod loader;
 mod pinned;
+mod recorder;
+mod runs;
 mod shared_engine;
 pub mod stats;
 mod summary;
@@ -23,6 +26,7 @@ mod verify;
 /// main thread. The C library is not fully set up yet.
 extern "C" fn at_load() {
     busway::host::Cpus::at_start();
+    busway::host::mapped_file::note_process_start();
     loader::fork_lock::register();
     hooks::memory::find_next_functions();
     hooks::dladdr::find_next_functions();

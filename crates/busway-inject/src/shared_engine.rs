@@ -16,18 +16,19 @@ static INTERFACE: Interface = Interface { stage, stage_batch, pool, for_each };
 
 unsafe extern "C" fn stage(copy: &RawCopy) -> bool {
     // SAFETY: the module guarantees the ranges.
-    takeover::attempt(|| unsafe { takeover::stage(&copy.transfer().admit()?) }).is_ok()
+    takeover::attempt(|| unsafe { takeover::copy(copy.transfer(), false) }).is_ok()
 }
 
 unsafe extern "C" fn stage_batch(batch: &RawBatch) -> bool {
     let stage = || {
         let context = Context::current()?.ok_or(Bypass::OtherContext)?;
         // SAFETY: the module guarantees the batch.
-        unsafe { engines::for_context(context)?.stage_for_module(batch) }
+        let time = unsafe { engines::for_context(context)?.stage_for_module(batch) }?;
+        stats::current().staged(batch.direction()).add_timed(batch.len(), time);
+        Ok(())
     };
     takeover::IS_IN_BATCH.set(true);
-    let counter = stats::current().staged(batch.direction());
-    let is_staged = counter.count_if(batch.len(), || takeover::attempt(stage).is_ok());
+    let is_staged = takeover::attempt(stage).is_ok();
     takeover::IS_IN_BATCH.set(false);
     is_staged
 }

@@ -11,7 +11,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use busway::{Bypass, Direction};
+use busway::{Bypass, Direction, in_place::NotInPlace};
 use rustix::{
     fs::{MemfdFlags, SealFlags},
     mm::{self, MapFlags, ProtFlags},
@@ -52,6 +52,10 @@ impl Counter {
 pub struct RunStats {
     pub uploads: Counter,
     pub downloads: Counter,
+    pub file_uploads: Counter,
+    pub copies_in_runs: Counter,
+    pub strided_copies: Counter,
+    pub pinned_allocations: Counter,
     /// `memcpy` and `memmove` into or out of pinned memory.
     pub host_copies: Counter,
     /// `memset` of a fresh buffer that a download will fill.
@@ -59,6 +63,9 @@ pub struct RunStats {
     pub verified: Counter,
     pub mismatched: Counter,
     bypassed: [Counter; Bypass::ALL.len()],
+    not_in_place: [Counter; NotInPlace::ALL.len()],
+    /// Bytes of mapped files that have been pinned. A part that was unpinned and pinned again counts twice.
+    pub pinned_file_bytes: AtomicU64,
     pub cuda_processes: AtomicU64,
     /// Look-ups of a copy function that the driver answered with one we do not know.
     pub unknown_entry_points: AtomicU64,
@@ -70,6 +77,14 @@ pub struct RunStats {
 impl RunStats {
     pub fn bypassed(&self, reason: Bypass) -> &Counter {
         &self.bypassed[reason as usize]
+    }
+
+    pub fn not_in_place(&self, reason: NotInPlace) -> &Counter {
+        &self.not_in_place[reason as usize]
+    }
+
+    pub(crate) fn note_pinned_file(&self, bytes: usize) {
+        self.pinned_file_bytes.fetch_add(bytes as u64, Relaxed);
     }
 
     pub(crate) fn staged(&self, direction: Direction) -> &Counter {

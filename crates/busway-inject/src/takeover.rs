@@ -1,32 +1,24 @@
-//! Decides whether a driver copy goes through the engine, and counts the outcome.
+//! Picks the route of a driver copy, and counts the outcome.
 
-use std::{cell::Cell, time::Instant};
+use std::{cell::Cell, time::Duration};
 
-use busway::{Admitted, Bypass, Direction, Transfer, Waiting};
+use busway::{
+    Admitted, Bypass, Direction, Transfer, Waiting,
+    in_place::{self, Declined},
+};
 use busway_cuda::{DevicePtr, MemoryKind, PointerInfo, StreamRef, sys::CUresult};
 use busway_host::{fork, hook_guard};
+use busway_tensors::thresholds::MIN_SHORT_COPY_LEN;
 
-use crate::{blocking, engines, pinned, stats, verify};
+use crate::{
+    blocking, engines, pinned, recorder, runs,
+    stats::{self, Counter},
+    verify,
+};
 
 thread_local! {
-    /// This count is incremented at the start and the end of each staged copy, and so is odd during one.
-    static TAKEOVERS: Cell<u32> = const { Cell::new(0) };
     /// Whether this thread is staging a batch for the Python module, whose DMAs come through the hooks.
     pub static IS_IN_BATCH: Cell<bool> = const { Cell::new(false) };
-    static STARTED: Cell<Option<Instant>> = const { Cell::new(None) };
-}
-
-/// Tells the recorder which of this thread's copies the driver is being called for, or zero for none.
-#[cfg_attr(busway_preload, unsafe(no_mangle))]
-extern "C" fn busway_current_takeover() -> u32 {
-    Some(TAKEOVERS.get()).filter(|count| count % 2 == 1).unwrap_or(0)
-}
-
-/// Tells the recorder for how many nanoseconds this thread has been in its latest copy. A wait for
-/// the stream polls, so the recorder sees no call for it.
-#[cfg_attr(busway_preload, unsafe(no_mangle))]
-extern "C" fn busway_takeover_age() -> u64 {
-    STARTED.get().map_or(0, |started| started.elapsed().as_nanos() as u64)
 }
 
 /// A copy as the program asked for it.
@@ -42,10 +34,8 @@ pub struct Request {
 }
 
 impl Request {
-    pub fn admit(self) -> Result<Admitted<'static>, Bypass> {
-        if self.len < Transfer::MIN_LEN {
-            return Err(Bypass::Small);
-        }
+    /// The copy, if its host side is pageable.
+    pub fn transfer(self) -> Result<Transfer<'static>, Bypass> {
         let direction = match self.direction {
             Some(direction) => direction,
             None if matches!(PointerInfo::of(self.to)?.kind, MemoryKind::Device(_)) => {
@@ -58,13 +48,17 @@ impl Request {
             Direction::Download => (self.to, self.from),
         };
         let Self { len, stream, waiting, .. } = self;
-        let copy =
-            Transfer { direction, host: host as *mut u8, device, len, stream, waiting }.admit()?;
-        if pinned::overlaps(&copy.host_range()) {
-            return Err(Bypass::PartlyPinned);
-        }
-        Ok(copy.with_fault_check())
+        let transfer = Transfer { direction, host: host as *mut u8, device, len, stream, waiting };
+        transfer.check_pageable().map(|()| transfer)
     }
+}
+
+/// Adds the checks that only a hook needs or can make.
+pub fn for_program(copy: Admitted<'_>) -> Result<Admitted<'_>, Bypass> {
+    if pinned::overlaps(&copy.host_range()) {
+        return Err(Bypass::PartlyPinned);
+    }
+    Ok(copy.with_fault_check())
 }
 
 /// Makes the copy, or says why the driver must make all of it.
@@ -73,11 +67,11 @@ impl Request {
 /// The request must be one that the program passed to the driver.
 #[inline]
 pub unsafe fn single(request: Request) -> Result<(), Bypass> {
-    if request.len < Transfer::MIN_LEN {
+    if request.len < MIN_SHORT_COPY_LEN {
         return Err(Bypass::Small);
     }
     // SAFETY: passed on from the caller.
-    attempt(|| unsafe { stage(&request.admit()?) })
+    attempt(|| unsafe { copy(request.transfer()?, runs::continues_with(request.len)) })
 }
 
 /// Runs `work` under the hook guard, unless this is a forked child.
@@ -100,28 +94,78 @@ pub fn finish(
     stream: StreamRef<'_>,
     driver: impl FnOnce() -> CUresult,
 ) -> CUresult {
-    let Err(reason) = outcome else { return CUresult::CUDA_SUCCESS };
-    if !IS_IN_BATCH.get() {
+    if let Err(reason) = outcome
+        && !IS_IN_BATCH.get()
+    {
         stats::current().bypassed(reason).add(len);
     }
-    if reason == Bypass::StreamStalled { blocking::observe(stream, driver) } else { driver() }
+    let result = match outcome {
+        Ok(()) => CUresult::CUDA_SUCCESS,
+        Err(Bypass::StreamStalled) => blocking::observe(stream, driver),
+        Err(_) => driver(),
+    };
+    let is_pageable = !matches!(outcome, Err(Bypass::Pinned | Bypass::Managed | Bypass::SameSide));
+    if len >= MIN_SHORT_COPY_LEN && is_pageable {
+        runs::note_return();
+    }
+    result
+}
+
+/// Uploads a mapped file in place, and stages anything else.
+///
+/// # Safety
+/// As for [`single`]. The host side must be pageable.
+pub unsafe fn copy(transfer: Transfer<'_>, is_in_run: bool) -> Result<(), Bypass> {
+    if transfer.direction == Direction::Upload {
+        let stats = stats::current();
+        let admit = || for_program(transfer.admit_for_dma()?);
+        // SAFETY: passed on from the caller.
+        match recorder::as_one_copy(|| unsafe { in_place::upload(transfer.host_range(), admit) }) {
+            Ok(uploaded) => {
+                stats.note_pinned_file(uploaded.newly_pinned);
+                // SAFETY: as above.
+                let is_equal = || unsafe { verify::device_copy(&transfer) };
+                return count(&stats.file_uploads, transfer.len, uploaded.time, is_equal);
+            }
+            Err(Declined::Driver(reason)) => return Err(reason),
+            Err(Declined::File(reason)) => stats.not_in_place(reason).add(transfer.len),
+            Err(Declined::NotAFile) => {}
+        }
+    }
+    // SAFETY: passed on from the caller.
+    unsafe { stage(&for_program(transfer.admit_for_staging(is_in_run)?)?) }
 }
 
 /// # Safety
 /// As for [`single`].
 pub unsafe fn stage(copy: &Admitted<'_>) -> Result<(), Bypass> {
     let engine = engines::for_context(copy.context())?;
-    TAKEOVERS.set(TAKEOVERS.get().wrapping_add(1) | 1);
-    STARTED.set(Some(Instant::now()));
     // SAFETY: the ranges are valid or the driver would fault on them too.
-    let time = unsafe { engine.stage(copy) };
-    TAKEOVERS.set(TAKEOVERS.get().wrapping_add(1));
-    let time = time?;
+    let time = recorder::as_one_copy(|| unsafe { engine.stage(copy) })?;
     let stats = stats::current();
+    let counter = match copy.rows() {
+        Some(_) => &stats.strided_copies,
+        None if copy.is_in_run() => &stats.copies_in_runs,
+        None => stats.staged(copy.direction),
+    };
     // SAFETY: as above.
-    if stats.verifies() && !unsafe { verify::device_copy(copy) } {
+    count(counter, copy.len, time, || unsafe {
+        match copy.rows() {
+            Some(rows) => verify::strided_copy(copy, rows),
+            None => verify::device_copy(copy),
+        }
+    })
+}
+
+fn count(
+    counter: &Counter,
+    len: usize,
+    time: Duration,
+    is_equal: impl FnOnce() -> bool,
+) -> Result<(), Bypass> {
+    if stats::current().verifies() && !is_equal() {
         return Err(Bypass::Failure);
     }
-    stats.staged(copy.direction).add_timed(copy.len, time);
+    counter.add_timed(len, time);
     Ok(())
 }

@@ -2,7 +2,7 @@
 
 use std::slice;
 
-use busway::Transfer;
+use busway::{Transfer, strided::Rows};
 use busway_cuda::{RelaxedCapture, call};
 
 use crate::stats;
@@ -14,29 +14,45 @@ const WINDOW: usize = 8 << 20;
 /// # Safety
 /// The transfer's ranges must be valid.
 pub unsafe fn device_copy(transfer: &Transfer<'_>) -> bool {
+    compare(transfer.len, |offset, window| {
+        let (device, stream) = (transfer.device + offset as u64, transfer.stream.as_raw());
+        // SAFETY: a download to pageable memory is complete on return; the caller guarantees the rest.
+        unsafe {
+            call!(cuMemcpyDtoHAsync_v2(window.as_mut_ptr().cast(), device, window.len(), stream))?;
+            Ok(window == slice::from_raw_parts(transfer.host.add(offset), window.len()))
+        }
+    })
+}
+
+/// As [`device_copy`], for a 2D or 3D copy.
+///
+/// # Safety
+/// The rows must be valid on both sides.
+pub unsafe fn strided_copy(transfer: &Transfer<'_>, rows: &Rows) -> bool {
+    compare(transfer.len, |offset, window| {
+        let mut host = vec![0; window.len()];
+        // SAFETY: passed on from the caller.
+        unsafe {
+            rows.read_device(offset, window, transfer.stream)?;
+            rows.read_host(offset, &mut host);
+        }
+        Ok(*window == host)
+    })
+}
+
+/// `is_equal` gets each window's offset, and a buffer of its length.
+fn compare(len: usize, is_equal: impl Fn(usize, &mut [u8]) -> busway_cuda::Result<bool>) -> bool {
     let compare = || -> busway_cuda::Result<bool> {
         let _relaxed = RelaxedCapture::enter()?;
-        let mut window = vec![0u8; WINDOW.min(transfer.len)];
-        for offset in (0..transfer.len).step_by(WINDOW) {
-            let window = &mut window[..WINDOW.min(transfer.len - offset)];
-            let (device, stream) = (transfer.device + offset as u64, transfer.stream.as_raw());
-            // SAFETY: a download to pageable memory is complete on return; the caller guarantees the rest.
-            let is_equal = unsafe {
-                call!(cuMemcpyDtoHAsync_v2(
-                    window.as_mut_ptr().cast(),
-                    device,
-                    window.len(),
-                    stream
-                ))?;
-                window == slice::from_raw_parts(transfer.host.add(offset), window.len())
-            };
-            if !is_equal {
+        let mut window = vec![0u8; WINDOW.min(len)];
+        for offset in (0..len).step_by(WINDOW) {
+            if !is_equal(offset, &mut window[..WINDOW.min(len - offset)])? {
                 return Ok(false);
             }
         }
         Ok(true)
     };
-    compare().is_ok_and(|is_equal| count(is_equal, transfer.len))
+    compare().is_ok_and(|is_equal| count(is_equal, len))
 }
 
 /// As [`device_copy`], between host ranges.

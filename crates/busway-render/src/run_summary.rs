@@ -2,7 +2,7 @@
 
 use busway_data::{
     Bytes, Count, Nanos,
-    run_summary::{Copies, RunSummary},
+    run_summary::{Copies, LeftAlone, RunSummary},
 };
 
 use crate::document::{Document, Render};
@@ -14,6 +14,9 @@ impl Render for RunSummary {
         let kinds = [
             ("host-to-device (H2D)", taken.uploads),
             ("device-to-host (D2H)", taken.downloads),
+            ("H2D straight from mapped files", taken.file_uploads),
+            ("runs of short copies", taken.copies_in_runs),
+            ("2D and 3D copies", taken.strided_copies),
             ("memcpy to or from pinned memory", taken.host_copies),
             ("memset of fresh buffers", taken.host_fills),
         ];
@@ -49,13 +52,26 @@ impl Render for RunSummary {
             &["taken over", "copies", "bytes", "throughput"],
             kinds.into_iter().filter(|kind| kind.1.count.0 > 0).map(row),
         );
+        let reason = |left: &LeftAlone| {
+            vec![left.reason.clone(), left.count.to_string(), left.bytes.to_string()]
+        };
+        document.table(&["left alone", "copies", "bytes"], self.left_alone.iter().map(reason));
+        let files = &self.mapped_files;
         document.table(
-            &["left alone", "copies", "bytes"],
-            self.left_alone.iter().map(|left| {
-                vec![left.reason.clone(), left.count.to_string(), left.bytes.to_string()]
-            }),
+            &["from a mapped file, but not in place", "copies", "bytes"],
+            files.not_in_place.iter().map(reason),
         );
 
+        if files.pinned_bytes.0 > 0 {
+            document
+                .sentence(format!("It pinned {} of mapped files in place.", files.pinned_bytes));
+        }
+        if let Copies { count, bytes, time } = self.pinned_allocations
+            && count.0 > 0
+        {
+            let noun = if count.0 == 1 { "allocation" } else { "allocations" };
+            document.sentence(format!("It made {count} pinned {noun}: {bytes} in {time}."));
+        }
         if self.unknown_entry_points.0 > 0 {
             document.sentence(
                 "This driver returned copy functions that busway does not know. Copies through \
@@ -87,7 +103,7 @@ fn rate(copies: Copies) -> String {
 
 #[cfg(test)]
 mod tests {
-    use busway_data::run_summary::{LeftAlone, TakenOver, Verification};
+    use busway_data::run_summary::{MappedFiles, TakenOver, Verification};
 
     use super::*;
     use crate::to_text;
@@ -129,6 +145,47 @@ busway took over 1,203 copies: 10.0 GB at 40.0 GB/s.
   too small to gain       40   160 B
 
 Verified 1,203 copies: every byte equal.
+";
+        assert_eq!(to_text(&summary.document()), expected);
+    }
+
+    #[test]
+    fn mapped_files_and_pinned_allocations_show() {
+        let copies = |count, bytes, time| Copies {
+            count: Count(count),
+            bytes: Bytes(bytes),
+            time: Nanos(time),
+        };
+        let first_read = LeftAlone {
+            id: "first-read".into(),
+            reason: "read once".into(),
+            count: Count(9),
+            bytes: Bytes(3_000_000_000),
+        };
+        let summary = RunSummary {
+            taken_over: TakenOver {
+                file_uploads: copies(50, 5_000_000_000, 100_000_000),
+                ..Default::default()
+            },
+            pinned_allocations: copies(1, 2_000_000_000, 90_000_000),
+            mapped_files: MappedFiles {
+                pinned_bytes: Bytes(1_000_000_000),
+                not_in_place: vec![first_read],
+            },
+            ..Default::default()
+        };
+        let expected = "\
+busway took over 50 copies: 5.00 GB at 50.0 GB/s.
+
+  taken over                       copies     bytes   throughput
+  H2D straight from mapped files       50   5.00 GB    50.0 GB/s
+
+  from a mapped file, but not in place   copies     bytes
+  read once                                   9   3.00 GB
+
+It pinned 1.00 GB of mapped files in place.
+
+It made 1 pinned allocation: 2.00 GB in 90.0 ms.
 ";
         assert_eq!(to_text(&summary.document()), expected);
     }

@@ -1,12 +1,27 @@
 //! The sizes at which busway's copy engine takes over. They are in this crate because both the engine
 //! and the portable cost model can depend on it.
 
-/// No shorter copy is staged.
+/// No shorter copy is staged, unless it is part of a run.
 pub const MIN_COPY_LEN: usize = 1 << 20;
+
+/// No shorter copy is staged as part of a run, or uploaded straight from a mapped file.
+pub const MIN_SHORT_COPY_LEN: usize = 256 << 10;
+
+/// A longer copy leaves sleeping workers time to wake, and so gains nothing from being in a run.
+pub const MAX_RUN_COPY_LEN: usize = 4 << 20;
+
+/// A copy continues a run if it starts this many nanoseconds or fewer after the last one returned.
+pub const MAX_RUN_GAP_NS: u64 = 100_000;
+
+/// A run's copies count as part of it from this one on. Waking the workers for fewer would not pay.
+pub const MIN_RUN_COPIES: u32 = 3;
 
 /// No shorter `memcpy` is split among threads, since it would end before they have woken.
 pub const MIN_MEMCPY_LEN: usize = 2 << 20;
 
-/// An asynchronous H2D copy on a busy stream is staged only from this size. Version 580 of the driver
-/// buffers 2 MiB without waiting for the stream, and blocks from 3 MiB.
-pub const MIN_BUSY_STREAM_LEN: usize = 4 << 20;
+/// The driver buffers an asynchronous H2D copy up to this size, and returns without waiting for its
+/// stream. Version 580 blocks from one byte more.
+pub const MAX_BUFFERED_LEN: usize = 2 << 20;
+
+/// No smaller pinned allocation is made by busway.
+pub const MIN_PINNED_ALLOCATION: usize = 8 << 20;

@@ -2,16 +2,17 @@
 
 use busway_host::faults::Refusal;
 
+/// Defines an enum of reasons, each with an id and a description for the summary.
 macro_rules! reasons {
-    ($($variant:ident $id:literal $text:literal,)*) => {
-        /// Why a copy was left to the driver.
+    ($(#[$doc:meta])* $name:ident: $($variant:ident $id:literal $text:literal,)*) => {
+        $(#[$doc])*
         #[derive(Debug, Clone, Copy, PartialEq, Eq)]
         #[non_exhaustive]
-        pub enum Bypass {
+        pub enum $name {
             $(#[doc = $text] $variant,)*
         }
 
-        impl Bypass {
+        impl $name {
             /// Every reason, in the order of its discriminant.
             pub const ALL: &[Self] = &[$(Self::$variant),*];
 
@@ -29,6 +30,8 @@ macro_rules! reasons {
 }
 
 reasons! {
+    /// Why a copy was left to the driver.
+    Bypass:
     Small "small" "too small to gain",
     Pinned "pinned" "already in pinned memory",
     PartlyPinned "partly-pinned" "partly in pinned memory",
@@ -43,7 +46,7 @@ reasons! {
     StreamBusy "stream-busy" "the stream was busy, and the driver might not wait for it",
     StreamStalled "stream-stalled" "the stream stayed busy for longer than busway waits",
     EngineBusy "engine-busy" "every staging ring was in use",
-    Strided "strided" "2D or 3D",
+    Strided "strided" "2D or 3D, in a layout that busway does not stage",
     Batch "batch" "in a mixed or asynchronous batch",
     ForkedChild "forked-child" "in a forked child",
     Failure "failure" "a driver call or an allocation failed",

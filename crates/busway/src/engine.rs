@@ -203,20 +203,24 @@ impl Engine {
         // SAFETY: passed on from the caller.
         unsafe {
             match &self.backend {
-                Backend::Own(stager) => stager.stage_batch(batch),
+                Backend::Own(stager) => stager.stage_batch(batch).map(drop),
                 Backend::Preloaded(preloaded) => preloaded.stage_batch(batch),
             }
         }
     }
 
-    /// Stages a batch for the Python module, from the preloaded library.
+    /// As [`stage`](Self::stage), for a batch that the Python module passed to the preloaded library.
     ///
     /// # Safety
     /// The batch must be one that the module passed, and this engine's context must be current.
     #[doc(hidden)]
-    pub unsafe fn stage_for_module(&self, batch: &RawBatch) -> std::result::Result<(), Bypass> {
+    pub unsafe fn stage_for_module(
+        &self,
+        batch: &RawBatch,
+    ) -> std::result::Result<Duration, Bypass> {
+        let Backend::Own(stager) = &self.backend else { return Err(Bypass::Failure) };
         // SAFETY: passed on from the caller.
-        unsafe { self.stage_batch(batch) }
+        unsafe { stager.stage_batch(batch) }
     }
 
     /// The threads for work on host memory alone, such as packing.

@@ -29,8 +29,10 @@
 //! # Ok::<(), busway::cuda::Error>(())
 //! ```
 
+mod admission;
 mod array;
 mod batch;
+#[macro_use]
 mod bypass;
 #[cfg(feature = "checkpoints")]
 mod checkpoint;
@@ -38,6 +40,8 @@ mod device_memory;
 mod direction;
 mod engine;
 mod error;
+#[doc(hidden)]
+pub mod in_place;
 mod packed;
 mod pipeline;
 mod plan;
@@ -45,8 +49,11 @@ mod plan;
 pub mod shared;
 mod small_downloads;
 mod staging;
+#[doc(hidden)]
+pub mod strided;
 mod transfer;
 
+pub use admission::Admitted;
 pub use array::Source;
 pub use batch::{Download, Upload};
 pub use busway_cuda as cuda;
@@ -61,4 +68,4 @@ pub use engine::{Engine, Route};
 pub use error::{Error, Result};
 pub use packed::{Packed, Unpacker};
 pub use pipeline::{Pipeline, Step};
-pub use transfer::{Admitted, Transfer, Waiting};
+pub use transfer::{Transfer, Waiting};

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use busway_host::{KIB, MIB, stores::Stores};
-use busway_tensors::thresholds::MIN_COPY_LEN;
+use busway_tensors::thresholds::{MAX_RUN_GAP_NS, MIN_COPY_LEN, MIN_SHORT_COPY_LEN};
 
 use crate::{Bypass, Direction};
 
@@ -53,13 +53,34 @@ pub fn wait_limit(len: usize) -> Duration {
     STALL + Duration::from_millis(2 * (len / MIB) as u64)
 }
 
+/// This many workers stay awake during a run. With the caller, they can fill the link.
+pub const RUN_WORKERS: usize = 7;
+
+/// How long they stay awake after a copy of a run.
+pub const RUN_GAP: Duration = Duration::from_nanos(MAX_RUN_GAP_NS);
+
+/// How many workers are worth waking for a copy.
+pub fn workers_for(len: usize) -> usize {
+    len / (256 * KIB)
+}
+
+/// The shortest copy that is ever staged.
+pub fn min_len(is_in_run: bool) -> usize {
+    if is_in_run { MIN_SHORT_COPY_LEN } else { MIN_COPY_LEN }
+}
+
 /// Whether staging beats the driver. Fresh pages always gain, by being faulted in bulk.
-pub fn check_gain(len: usize, threads: usize, is_fresh: bool) -> Result<(), Bypass> {
+pub fn check_gain(
+    len: usize,
+    threads: usize,
+    is_fresh: bool,
+    is_in_run: bool,
+) -> Result<(), Bypass> {
     let min_len = match threads {
         _ if is_fresh => 0,
         0 | 1 => return Err(Bypass::OneCore),
-        2 | 3 => 2 * MIB,
-        _ => MIN_COPY_LEN,
+        2 | 3 if !is_in_run => 2 * MIB,
+        _ => min_len(is_in_run),
     };
     if len >= min_len { Ok(()) } else { Err(Bypass::Small) }
 }
@@ -67,7 +88,11 @@ pub fn check_gain(len: usize, threads: usize, is_fresh: bool) -> Result<(), Bypa
 /// How much a thread copies at a time: little enough to start the first DMA early, and to spread a
 /// short copy over the threads. It divides [`MIN_CHUNK`].
 pub fn piece(len: usize) -> usize {
-    if len <= 16 * MIB { 64 * KIB } else { 128 * KIB }
+    match len {
+        _ if len < MIB => 32 * KIB,
+        _ if len <= 16 * MIB => 64 * KIB,
+        _ => 128 * KIB,
+    }
 }
 
 /// How much of a ring a copy can use.

@@ -1,10 +1,10 @@
 //! One allocation of device, managed or pinned memory. All of them are host mappings.
 
-use std::ffi::c_void;
+use std::{ffi::c_void, sync::Arc};
 
 use busway_cuda::sys::CUdevice;
 
-use crate::abi::Handle;
+use crate::{abi::Handle, pinned_pages::PinnedPages};
 
 /// This bit is set in device addresses, so that a host thread that dereferences one crashes.
 pub const DEVICE_BIT: u64 = 1 << 62;
@@ -28,6 +28,9 @@ pub struct Allocation {
     pub kind: Kind,
     pub context: Handle,
     pub device: CUdevice,
+    /// Those with which host memory was pinned.
+    pub flags: u32,
+    pub pages: Option<Arc<PinnedPages>>,
 }
 
 impl Allocation {

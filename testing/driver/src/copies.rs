@@ -19,11 +19,11 @@ use crate::{
 };
 
 /// An `Async` H2D copy up to this size is buffered immediately, and does not wait for its stream.
-fn max_buffered_len() -> usize {
+pub fn max_buffered_len() -> usize {
     setting("BUFFERED").unwrap_or(2 << 20)
 }
 
-fn memory_kind(start: u64, len: usize) -> CuResult<MemoryKind> {
+pub fn memory_kind(start: u64, len: usize) -> CuResult<MemoryKind> {
     let state = state();
     let Some(mut allocation) = state.allocation_at(start) else {
         return if start == 0 || start & DEVICE_BIT != 0 {
@@ -56,9 +56,11 @@ pub fn copy_bytes(to: u64, from: u64, len: usize) {
 }
 
 fn dma(to: u64, from: u64, len: usize, is_corrupt: bool) -> Work {
+    let pages = state().allocation_at(from).and_then(|source| source.pages.clone());
     Arc::new(move || {
         faults::wait_while_held();
-        copy_bytes(to, from, len);
+        let pinned = pages.as_ref().map(|pages| pages.read(from, len));
+        copy_bytes(to, pinned.as_ref().map_or(from, |bytes| bytes.as_ptr() as u64), len);
         faults::after_dma();
         if is_corrupt {
             // SAFETY: the byte is inside the destination.
@@ -144,11 +146,8 @@ macro_rules! copy_exports {
                 memory_kind(to, len).and(memory_kind(from, len))?;
                 streams::enqueue(stream, Some(dma(to, from, len, is_corrupt))).map(drop)
             }
-            fn cuMemcpy2D_v2(shape: &CUDA_MEMCPY2D) {
-                (0..shape.Height).try_for_each(|row| {
-                    let to = shape.dstDevice + (row * shape.dstPitch) as u64;
-                    copy(to, shape.srcHost as u64 + (row * shape.srcPitch) as u64, shape.WidthInBytes, None, LEGACY)
-                })
+            fn cuMemcpyWithAttributesAsync(to: u64, from: u64, len: usize, _attributes: usize, stream: CUstream) {
+                batch(&to, &from, &len, 1, stream)
             }
         }
     };

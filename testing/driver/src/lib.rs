@@ -7,7 +7,7 @@
 //! variables, each with the prefix `TEST_DRIVER_`, configure the mock:
 //!
 //! - `GPUS`: how many (default 1). `INTEGRATED`: they share the host's memory.
-//! - `PIN_LIMIT`: the most bytes that one call may pin. `DEVICE_LIMIT`: all device memory.
+//! - `PIN_LIMIT`: the most bytes that one call may pin. `PIN_CAP`: the most in all. `DEVICE_LIMIT`: all device memory.
 //! - `BUFFERED`: the longest `Async` upload that does not wait. `QUEUED_DOWNLOADS`: no `Async` download waits.
 //! - `BAD_LINK`: every copy with pinned memory is corrupt. `BAD_PEERS`: so is every direct peer copy.
 //! - `BUSY`: NVML reports another user. `GENERATION`: the Gen5 link's current speed.
@@ -32,6 +32,7 @@ mod kernel_table;
 mod kernels;
 mod memory;
 mod nvml;
+mod pinned_pages;
 mod proc_address;
 mod process;
 mod profiler;
@@ -40,4 +41,5 @@ mod state;
 mod stream_state;
 mod stream_thread;
 mod streams;
+mod strided;
 mod waiting_kernel;

@@ -3,6 +3,7 @@
 use std::{
     ffi::{c_uint, c_void},
     ptr, slice,
+    sync::Arc,
 };
 
 use busway_cuda::sys::*;
@@ -10,7 +11,8 @@ use busway_cuda::sys::*;
 use crate::{
     abi::{CuResult, INVALID_VALUE, write_out},
     allocation::{Allocation, DEVICE_BIT, DEVICE_MEMORY, Kind},
-    context_stack,
+    context_stack, faults,
+    pinned_pages::PinnedPages,
     settings::setting,
     state::state,
     streams,
@@ -18,8 +20,9 @@ use crate::{
 
 const READ_WRITE: u32 = CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE.0;
 
-fn map(len: usize) -> CuResult<u64> {
-    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+fn map(len: usize, kind: Kind) -> CuResult<u64> {
+    let sharing = if kind == Kind::Pinned { libc::MAP_SHARED } else { libc::MAP_PRIVATE };
+    let flags = sharing | libc::MAP_ANONYMOUS;
     // SAFETY: a new mapping aliases nothing, and the advice only spares the tests page faults.
     let address = unsafe {
         let address =
@@ -38,15 +41,16 @@ fn add(start: u64, len: usize, kind: Kind) -> CuResult<u64> {
     streams::check_no_global_capture()?;
     let (context, device) = (context_stack::current()?, context_stack::current_device()?);
     let mut state = state();
-    if state
-        .allocations
-        .range(..start + len as u64)
-        .next_back()
-        .is_some_and(|(_, other)| other.end() > start)
-    {
+    if state.allocation_at(start).is_some_and(|other| other.kind == Kind::Pinned) {
+        return Err(INVALID_VALUE);
+    }
+    let last = state.allocations.range(..start + len as u64).next_back();
+    if last.is_some_and(|(_, other)| other.end() > start) {
         return Err(CUresult::CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED);
     }
-    state.allocations.insert(start, Allocation { start, len, kind, context, device });
+    state
+        .allocations
+        .insert(start, Allocation { start, len, kind, context, device, flags: 0, pages: None });
     Ok(start)
 }
 
@@ -62,13 +66,15 @@ pub extern "C" fn device_bytes() -> usize {
 }
 
 fn check_pinnable(len: usize) -> CuResult {
-    if setting("PIN_LIMIT").is_some_and(|limit| len > limit) {
+    if setting("PIN_LIMIT").is_some_and(|limit| len > limit)
+        || setting("PIN_CAP").is_some_and(|cap| faults::testDriverPinnedBytes() + len > cap)
+    {
         return Err(CUresult::CUDA_ERROR_OUT_OF_MEMORY);
     }
     Ok(())
 }
 
-fn allocate(len: usize, kind: Kind) -> CuResult<u64> {
+pub fn allocate(len: usize, kind: Kind) -> CuResult<u64> {
     if kind == Kind::Pinned {
         check_pinnable(len)?;
     }
@@ -77,11 +83,26 @@ fn allocate(len: usize, kind: Kind) -> CuResult<u64> {
     {
         return Err(CUresult::CUDA_ERROR_OUT_OF_MEMORY);
     }
-    add(map(len)? | if kind == Kind::Device { DEVICE_BIT } else { 0 }, len, kind)
+    add(map(len, kind)? | if kind == Kind::Device { DEVICE_BIT } else { 0 }, len, kind)
+}
+
+fn with_flags(start: u64, flags: c_uint) -> u64 {
+    let mut state = state();
+    let pinned = state.allocations.get_mut(&start).unwrap();
+    pinned.flags = flags | CU_MEMHOSTALLOC_DEVICEMAP;
+    if pinned.kind == Kind::Registered && flags & CU_MEMHOSTREGISTER_READ_ONLY != 0 {
+        pinned.pages = PinnedPages::new(start, pinned.len).map(Arc::new);
+    }
+    start
 }
 
 /// Waits for the whole context first, as the real driver does.
-fn free(start: u64) -> CuResult {
+fn free(start: u64, kinds: &[Kind]) -> CuResult {
+    let is_file = match state().allocations.get(&start) {
+        Some(found) if kinds.contains(&found.kind) => found.pages.is_some(),
+        _ => return Err(INVALID_VALUE),
+    };
+    let _submissions = is_file.then(|| streams::SUBMISSIONS.lock());
     context_stack::synchronize(context_stack::current()?);
     state().allocations.remove(&start).map(drop).ok_or(INVALID_VALUE)
 }
@@ -118,6 +139,10 @@ unsafe fn describe(address: u64, attribute: CUpointer_attribute, out: *mut c_voi
             }
             Attribute::CU_POINTER_ATTRIBUTE_RANGE_START_ADDR => write_out(out.cast(), start),
             Attribute::CU_POINTER_ATTRIBUTE_RANGE_SIZE => write_out(out.cast(), len),
+            Attribute::CU_POINTER_ATTRIBUTE_MAPPING_SIZE => {
+                let unit = if kind == Some(Kind::Registered) { 4096 } else { 2 << 20 };
+                write_out(out.cast(), len.next_multiple_of(unit))
+            }
             _ => Err(CUresult::CUDA_ERROR_NOT_SUPPORTED),
         }
     }
@@ -128,20 +153,23 @@ exports! {
     fn cuMemAlloc_v2(out: *mut u64, len: usize) { write_out(out, allocate(len, Kind::Device)?) }
     fn cuMemAllocAsync(out: *mut u64, len: usize, _stream: CUstream) { write_out(out, allocate(len, Kind::Device)?) }
     fn cuMemAllocManaged(out: *mut u64, len: usize, _flags: c_uint) { write_out(out, allocate(len, Kind::Managed)?) }
-    fn cuMemHostAlloc(out: *mut u64, len: usize, _flags: c_uint) { write_out(out, allocate(len, Kind::Pinned)?) }
-    fn cuMemAllocHost_v2(out: *mut u64, len: usize) { write_out(out, allocate(len, Kind::Pinned)?) }
-    fn cuMemHostRegister_v2(start: u64, len: usize, _flags: c_uint) {
+    fn cuMemHostAlloc(out: *mut u64, len: usize, flags: c_uint) { write_out(out, with_flags(allocate(len, Kind::Pinned)?, flags)) }
+    fn cuMemAllocHost_v2(out: *mut u64, len: usize) { write_out(out, with_flags(allocate(len, Kind::Pinned)?, 0)) }
+    fn cuMemHostGetFlags(out: *mut c_uint, address: u64) {
+        write_out(out, state().allocation_at(address).filter(|found| found.is_pinned()).ok_or(INVALID_VALUE)?.flags)
+    }
+    fn cuMemHostRegister_v2(start: u64, len: usize, flags: c_uint) {
         check_pinnable(len)?;
-        add(start, len, Kind::Registered).map(drop)
+        add(start, len, Kind::Registered).map(|start| _ = with_flags(start, flags))
     }
     fn cuMemPrefetchAsync(_start: u64, _len: usize, _to: CUdevice, stream: CUstream) { streams::enqueue(stream, None).map(drop) }
     fn cuMemHostGetDevicePointer_v2(out: *mut u64, start: u64, _flags: c_uint) { write_out(out, start) }
-    fn cuMemFree_v2(start: u64) { free(start) }
-    fn cuMemFreeHost(start: u64) { free(start) }
-    fn cuMemHostUnregister(start: u64) { free(start) }
+    fn cuMemFree_v2(start: u64) { free(start, &[Kind::Device, Kind::Managed]) }
+    fn cuMemFreeHost(start: u64) { free(start, &[Kind::Pinned]) }
+    fn cuMemHostUnregister(start: u64) { free(start, &[Kind::Registered]) }
 
     fn cuMemAddressReserve(out: *mut u64, len: usize, _alignment: usize, _hint: u64, _flags: u64) {
-        let start = map(len)? | DEVICE_BIT;
+        let start = map(len, Kind::Device)? | DEVICE_BIT;
         state().reservations.insert(start, len);
         write_out(out, start)
     }
@@ -159,6 +187,7 @@ exports! {
         let found = state.allocation_at(address).ok_or(CUresult::CUDA_ERROR_NOT_FOUND)?;
         write_out(start, found.start).and(write_out(len, found.len))
     }
+    fn cuPointerGetAttribute(out: *mut c_void, attribute: CUpointer_attribute, address: u64) { describe(address, attribute, out) }
     fn cuPointerGetAttributes(count: c_uint, attributes: *const CUpointer_attribute, outs: *const *mut c_void, address: u64) {
         let (attributes, outs) = (slice::from_raw_parts(attributes, count as usize), slice::from_raw_parts(outs, count as usize));
         attributes.iter().zip(outs).try_for_each(|(&attribute, &out)| describe(address, attribute, out))

@@ -16,6 +16,7 @@ pub fn all() -> impl Iterator<Item = &'static (&'static str, *const ())> {
         kernels::EXPORTS,
         memory::EXPORTS,
         streams::EXPORTS,
+        crate::strided::EXPORTS,
         crate::waiting_kernel::EXPORTS,
         EXPORTS,
     ]

@@ -3,7 +3,7 @@
 use std::{
     cell::Cell,
     ffi::{c_uint, c_void},
-    sync::Arc,
+    sync::{Arc, Mutex},
     thread,
 };
 
@@ -19,6 +19,9 @@ use crate::{
 
 pub const LEGACY: CUstream = std::ptr::without_provenance_mut(1);
 pub const PER_THREAD: CUstream = std::ptr::without_provenance_mut(2);
+
+/// A call that holds this while it waits for the GPU keeps other threads from queueing work.
+pub static SUBMISSIONS: Mutex<()> = Mutex::new(());
 
 thread_local! {
     static CAPTURE_MODE: Cell<CUstreamCaptureMode> = const { Cell::new(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL) };
@@ -83,6 +86,7 @@ pub fn check_no_global_capture() -> CuResult {
 
 /// Queues the work. `None` queues only a marker, which completes immediately on an idle stream.
 pub fn enqueue(stream: CUstream, work: Option<Work>) -> CuResult<Completion> {
+    drop(SUBMISSIONS.lock());
     with_stream(stream, |state, handle| {
         if breaks_a_capture(state, handle) {
             invalidate_captures(state, |_| true);
@@ -199,6 +203,17 @@ exports! {
         let is_timed = state().events.get(&(event as Handle)).is_some_and(|event| event.is_timed);
         let done = enqueue(stream, is_timed.then(|| Arc::new(|| ()) as Work))?;
         state().events.get_mut(&(event as Handle)).expect("use of a destroyed event").done = done;
+        Ok(())
+    }
+    fn cuCtxRecordEvent(context: CUcontext, event: CUevent) {
+        let mut state = state();
+        if invalidate_captures(&mut state, |_| true) {
+            return Err(CUresult::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+        }
+        // One busy stream stands for all of them.
+        let work = state.streams.values().filter(|stream| stream.context == context as Handle).map(Stream::last);
+        let done = work.into_iter().find(|done| !done.is_set()).unwrap_or_else(Completion::completed);
+        state.events.get_mut(&(event as Handle)).expect("use of a destroyed event").done = done;
         Ok(())
     }
     fn cuEventElapsedTime(out: *mut f32, start: CUevent, end: CUevent) {

@@ -18,6 +18,8 @@ pub const RULES: &[Rule] = &[
     rule!(odd_sizes_and_alignments, "uploads" = 12, "downloads" = 12).verified(),
     rule!(errno_is_kept, "uploads" = 1, "downloads" = 1, "host_copies" = 1),
     rule!(batches, "uploads" = 4, "downloads" = 2, "batch" = 3),
+    rule!(copies_with_attributes, "uploads" = 1, "downloads" = 1, "batch" = 2)
+        .only_if(has_cuda_13_2),
 ];
 
 /// Blocking copies ignore the extra argument.
@@ -182,4 +184,29 @@ unsafe fn batches() {
         &[&bytes[..LARGE + 16], &noise(2, 2 * LARGE)[LARGE + 16..]].concat(),
         stream,
     );
+}
+
+fn has_cuda_13_2() -> bool {
+    let has_function = |api: &Api| api.cuMemcpyWithAttributesAsync.is_some();
+    !test_support::on_gpu() || busway_cuda::driver::load().is_ok_and(has_function)
+}
+
+unsafe fn copies_with_attributes() {
+    use CUmemcpySrcAccessOrder as Order;
+    start();
+    let (device, stream) = (device_memory(LARGE), non_blocking_stream());
+    let orders = [
+        Order::CU_MEMCPY_SRC_ACCESS_ORDER_STREAM,
+        Order::CU_MEMCPY_SRC_ACCESS_ORDER_DURING_API_CALL,
+    ];
+    for (seed, order) in orders.into_iter().enumerate() {
+        let mut attributes = CUmemcpyAttributes { srcAccessOrder: order, ..Default::default() };
+        let (bytes, mut returned) = (noise(seed as u64, LARGE), vec![0; LARGE]);
+        for (to, from) in [(device, bytes.as_ptr() as u64), (returned.as_mut_ptr() as u64, device)]
+        {
+            call!(cuMemcpyWithAttributesAsync(to, from, LARGE, &mut attributes, stream)).unwrap();
+            call!(cuStreamSynchronize(stream)).unwrap();
+        }
+        assert!(returned == bytes);
+    }
 }

@@ -14,6 +14,8 @@ pub use test_support::{MIB, noise};
 
 /// Long enough to be taken over with only two cores, and not a round number.
 pub const LARGE: usize = 6 * MIB + 13;
+/// The longest copy that busway never takes over.
+pub const SMALL: usize = MIB / 4 - 1;
 pub const LEGACY: CUstream = ptr::null_mut();
 pub const PER_THREAD: CUstream = ptr::without_provenance_mut(2);
 
@@ -71,11 +73,11 @@ pub unsafe fn download(bytes: &mut [u8], device: u64, stream: CUstream) -> buswa
 /// Asserts what the device holds, reading it in copies too small for busway.
 #[track_caller]
 pub unsafe fn assert_holds(device: u64, expected: &[u8], stream: CUstream) {
-    let mut actual = vec![0; MIB - 1];
-    for (index, expected) in expected.chunks(MIB - 1).enumerate() {
+    let mut actual = vec![0; SMALL];
+    for (index, expected) in expected.chunks(SMALL).enumerate() {
         let actual = &mut actual[..expected.len()];
-        download(actual, device + (index * (MIB - 1)) as u64, stream).unwrap();
-        assert!(actual == expected, "the device holds other bytes in MiB {index}");
+        download(actual, device + (index * SMALL) as u64, stream).unwrap();
+        assert!(actual == expected, "the device holds other bytes after {}", index * SMALL);
     }
 }
 
@@ -97,6 +99,17 @@ pub fn show(what: &str, result: busway_cuda::Result<()>) {
 
 pub fn pause() {
     thread::sleep(Duration::from_millis(50));
+}
+
+/// Waits for something that one of busway's threads does in its own time.
+#[track_caller]
+pub fn wait_until(condition: impl Fn() -> bool) {
+    assert!((0..400).any(|_| condition() || (pause(), false).1), "it did not happen in 20 s");
+}
+
+pub unsafe fn begin_capture(stream: CUstream) {
+    call!(cuStreamBeginCapture_v2(stream, CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL))
+        .unwrap();
 }
 
 /// Runs `work` in stream order, on a thread of the driver's.

@@ -9,13 +9,20 @@
 #[path = "../common/mod.rs"]
 mod common;
 mod entry_points;
+mod file_changes;
+mod file_limits;
+mod file_uploads;
+mod files;
 mod gpu;
 mod host_copies;
 mod ordering;
 mod pass_through;
+mod pinned_allocations;
 mod quiet;
 mod rule;
+mod runs;
 mod soak;
+mod strided;
 mod survival;
 
 use std::env;
@@ -30,6 +37,12 @@ fn main() {
         ordering::RULES,
         pass_through::RULES,
         host_copies::RULES,
+        file_uploads::RULES,
+        file_changes::RULES,
+        file_limits::RULES,
+        pinned_allocations::RULES,
+        runs::RULES,
+        strided::RULES,
         quiet::RULES,
         survival::RULES,
         soak::RULES,
@@ -48,7 +61,7 @@ fn main() {
             rule.check();
             Ok(())
         })
-        .with_ignored_flag(rule.needs_test_driver && test_support::on_gpu())
+        .with_ignored_flag(!(rule.can_run)())
     };
     libtest_mimic::run(&Arguments::from_args(), rules.map(trial).collect()).exit();
 }

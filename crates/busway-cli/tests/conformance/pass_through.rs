@@ -16,7 +16,6 @@ pub const RULES: &[Rule] = &[
     rule!(captured_copies, "capture" = 2, "uploads" = 0),
     rule!(copies_beside_a_capture, "uploads" = 2, "downloads" = 1),
     rule!(green_contexts, "green-context" = 2, "uploads" = 0),
-    rule!(strided_copies, "strided" = 1),
     rule!(no_context, "uploads" = 0),
     rule!(integrated_gpu, "shared-memory" = 2, "host_copies" = 0)
         .with(&[("TEST_DRIVER_INTEGRATED", "1")])
@@ -79,7 +78,10 @@ unsafe fn bad_ranges() {
 unsafe fn virtual_and_pooled_memory() {
     const MAPPING: usize = 4 * MIB;
     start();
-    let location = CUmemLocation { type_: CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE, id: 0 };
+    let location = CUmemLocation {
+        type_: CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE,
+        ..Default::default()
+    };
     let type_ = CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
     let properties = CUmemAllocationProp { type_, location, ..Default::default() };
     let access =
@@ -100,11 +102,6 @@ unsafe fn virtual_and_pooled_memory() {
     let pooled = query!(|out| cuMemAllocAsync(out, bytes.len(), stream)).unwrap();
     upload(pooled, &bytes, stream).unwrap();
     assert_holds(pooled, &bytes, stream);
-}
-
-unsafe fn begin_capture(stream: CUstream) {
-    call!(cuStreamBeginCapture_v2(stream, CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL))
-        .unwrap();
 }
 
 unsafe fn captured_copies() {
@@ -151,24 +148,6 @@ unsafe fn green_contexts() {
     let description = query!(|out| cuDevResourceGenerateDesc(out, &mut resource, 1)).unwrap();
     let green = query!(|out| cuGreenCtxCreate(out, description, 0, 1)).unwrap();
     round_trip(1, LARGE, query!(|out| cuGreenCtxStreamCreate(out, green, 1, 0)).unwrap());
-}
-
-unsafe fn strided_copies() {
-    start();
-    let (device, bytes) = (device_memory(4 * MIB), noise(1, 8 * MIB));
-    let shape = CUDA_MEMCPY2D {
-        srcMemoryType: CUmemorytype::CU_MEMORYTYPE_HOST,
-        srcHost: bytes.as_ptr().cast(),
-        srcPitch: 4 * MIB,
-        dstMemoryType: CUmemorytype::CU_MEMORYTYPE_DEVICE,
-        dstDevice: device,
-        dstPitch: 2 * MIB,
-        WidthInBytes: 2 * MIB,
-        Height: 2,
-        ..Default::default()
-    };
-    call!(cuMemcpy2D_v2(&shape)).unwrap();
-    assert_holds(device, &[&bytes[..2 * MIB], &bytes[4 * MIB..6 * MIB]].concat(), LEGACY);
 }
 
 unsafe fn no_context() {

@@ -2,6 +2,7 @@
 
 use std::env;
 
+use busway::{Bypass, in_place::NotInPlace};
 use busway_data::run_summary::RunSummary;
 
 use crate::common;
@@ -12,11 +13,11 @@ pub const TIME_LIMIT_SECONDS: u32 = 60;
 pub struct Rule {
     pub name: &'static str,
     pub program: unsafe fn(),
-    /// Counts that the summary must have, by `uploads`, `downloads`, `host_copies`, `host_fills`,
-    /// `processes` or the id of a bypass.
+    /// Counts that the summary must have, by the names in [`count`].
     pub counts: &'static [(&'static str, std::ops::RangeInclusive<u64>)],
     pub variables: &'static [(&'static str, &'static str)],
-    pub needs_test_driver: bool,
+    /// Whether it can run here.
+    pub can_run: fn() -> bool,
     pub verifies: bool,
     /// The exit status of `busway run`.
     pub status: i32,
@@ -28,7 +29,11 @@ impl Rule {
     }
 
     pub const fn on_test_driver(self) -> Self {
-        Self { needs_test_driver: true, ..self }
+        self.only_if(|| !test_support::on_gpu())
+    }
+
+    pub const fn only_if(self, can_run: fn() -> bool) -> Self {
+        Self { can_run, ..self }
     }
 
     pub const fn verified(self) -> Self {
@@ -76,15 +81,22 @@ fn count(summary: &RunSummary, what: &str) -> u64 {
     match what {
         "uploads" => taken.uploads.count.0,
         "downloads" => taken.downloads.count.0,
+        "file_uploads" => taken.file_uploads.count.0,
+        "copies_in_runs" => taken.copies_in_runs.count.0,
+        "strided_copies" => taken.strided_copies.count.0,
+        "pinned_allocations" => summary.pinned_allocations.count.0,
+        "pinned_mib" => summary.mapped_files.pinned_bytes.0 >> 20,
         "host_copies" => taken.host_copies.count.0,
         "host_fills" => taken.host_fills.count.0,
         "processes" => summary.cuda_processes.0,
         id => {
             assert!(
-                busway::Bypass::ALL.iter().any(|reason| reason.id() == id),
+                Bypass::ALL.iter().any(|reason| reason.id() == id)
+                    || NotInPlace::ALL.iter().any(|reason| reason.id() == id),
                 "no count is called {id}"
             );
-            summary.left_alone.iter().find(|left| left.id == id).map_or(0, |left| left.count.0)
+            let mut reasons = summary.left_alone.iter().chain(&summary.mapped_files.not_in_place);
+            reasons.find(|left| left.id == id).map_or(0, |left| left.count.0)
         }
     }
 }
@@ -99,7 +111,7 @@ macro_rules! rule {
             program: $program,
             counts: &[$(($what, rule!(@range $relation $count))),*],
             variables: &[],
-            needs_test_driver: false,
+            can_run: || true,
             verifies: false,
             status: 0,
         }

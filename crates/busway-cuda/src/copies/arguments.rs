@@ -1,6 +1,6 @@
 //! The arguments of the driver's copy functions, with one type for each family of functions.
 
-use std::slice;
+use std::{ptr, slice};
 
 use crate::{
     DevicePtr, StreamRef,
@@ -67,6 +67,72 @@ pub struct StridedCopy {
 pub enum StridedShape {
     TwoD(*const CUDA_MEMCPY2D),
     ThreeD(*const CUDA_MEMCPY3D),
+}
+
+impl StridedShape {
+    /// The description in its 3D form.
+    ///
+    /// # Safety
+    /// The pointer must be null or valid.
+    pub unsafe fn read(self) -> Option<CUDA_MEMCPY3D> {
+        // SAFETY: passed on from the caller.
+        let flat = unsafe {
+            match self {
+                Self::ThreeD(shape) => return shape.as_ref().copied(),
+                Self::TwoD(shape) => shape.as_ref()?,
+            }
+        };
+        Some(CUDA_MEMCPY3D {
+            srcXInBytes: flat.srcXInBytes,
+            srcY: flat.srcY,
+            srcMemoryType: flat.srcMemoryType,
+            srcHost: flat.srcHost,
+            srcDevice: flat.srcDevice,
+            srcArray: flat.srcArray,
+            srcPitch: flat.srcPitch,
+            srcHeight: flat.srcY.saturating_add(flat.Height),
+            dstXInBytes: flat.dstXInBytes,
+            dstY: flat.dstY,
+            dstMemoryType: flat.dstMemoryType,
+            dstHost: flat.dstHost,
+            dstDevice: flat.dstDevice,
+            dstArray: flat.dstArray,
+            dstPitch: flat.dstPitch,
+            dstHeight: flat.dstY.saturating_add(flat.Height),
+            WidthInBytes: flat.WidthInBytes,
+            Height: flat.Height,
+            Depth: 1,
+            ..Default::default()
+        })
+    }
+}
+
+/// A call to `cuMemcpyWithAttributesAsync`, which CUDA 13.2 defines as a batch of one.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct AttributedCopy {
+    pub to: DevicePtr,
+    pub from: DevicePtr,
+    pub len: usize,
+    pub attributes: *const CUmemcpyAttributes,
+    pub stream: CopyStream,
+}
+
+impl AttributedCopy {
+    /// The result points into `self`.
+    #[inline]
+    pub fn as_batch(&self) -> BatchCopy {
+        BatchCopy {
+            to: &self.to,
+            from: &self.from,
+            lens: &self.len,
+            count: 1,
+            attributes: self.attributes,
+            attribute_starts: const { &0 },
+            attribute_count: 1,
+            failed_index: ptr::null_mut(),
+            stream: self.stream,
+        }
+    }
 }
 
 /// A call to `cuMemcpyBatchAsync`. Its pointers are the program's, and may be null.

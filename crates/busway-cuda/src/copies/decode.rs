@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use super::arguments::{BatchCopy, LinearCopy, StridedCopy};
+use super::arguments::{AttributedCopy, BatchCopy, LinearCopy, StridedCopy};
 use crate::{
     copy_functions,
     sys::{Api, CUresult},
@@ -14,6 +14,7 @@ pub enum CopyCall {
     Linear(LinearCopy),
     Strided(StridedCopy),
     Batch(BatchCopy),
+    Attributed(AttributedCopy),
 }
 
 impl CopyCall {
@@ -44,6 +45,7 @@ impl CopyCall {
             .map(Self::Linear)
             .or_else(|| copy_functions!(strided, decode_family).map(Self::Strided))
             .or_else(|| copy_functions!(batch, decode_family).map(Self::Batch))
+            .or_else(|| copy_functions!(attributed, decode_family).map(Self::Attributed))
     }
 }
 
@@ -95,6 +97,16 @@ mod tests {
             assert_eq!((batch.count, batch.attribute_count), (4, 1));
             assert_eq!((batch.failed_index.addr(), batch.stream), (failed_index, on_stream(77)));
         }
+    }
+
+    #[test]
+    fn a_copy_with_attributes_is_a_batch_of_one() {
+        let call = decode("cuMemcpyWithAttributesAsync_ptsz", &[10, 20, 30, 8, 0]);
+        let Some(CopyCall::Attributed(copy)) = call else { panic!("{call:?}") };
+        let batch = copy.as_batch();
+        // SAFETY: the batch points into `copy`.
+        assert_eq!(unsafe { batch.arrays() }, Some((&[10][..], &[20][..], &[30][..])));
+        assert_eq!((batch.attributes.addr(), batch.stream), (8, on_stream(2)));
     }
 
     #[test]

@@ -7,5 +7,7 @@ mod arguments;
 mod decode;
 mod signatures;
 
-pub use arguments::{BatchCopy, CopyKind, CopyStream, LinearCopy, StridedCopy, StridedShape};
+pub use arguments::{
+    AttributedCopy, BatchCopy, CopyKind, CopyStream, LinearCopy, StridedCopy, StridedShape,
+};
 pub use decode::CopyCall;

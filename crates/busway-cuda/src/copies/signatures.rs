@@ -1,10 +1,10 @@
 //! The signatures of the driver's copy functions. `decode.rs` checks each against the bindings.
 
-/// Invokes the macro `$callback` with every function of one family: `linear`, `strided` or `batch`.
+/// Invokes the macro `$callback` with every function of one family: `linear`, `strided`, `batch`
+/// or `attributed`.
 ///
 /// Each function is passed as `fn name(argument: Type, ...) { ... }`. The block gathers the arguments
-/// into the family's type: a [`LinearCopy`](crate::copies::LinearCopy), a
-/// [`StridedCopy`](crate::copies::StridedCopy) or a [`BatchCopy`](crate::copies::BatchCopy).
+/// into the family's type, such as a [`LinearCopy`](crate::copies::LinearCopy).
 #[macro_export]
 macro_rules! copy_functions {
     (linear, $callback:ident) => {
@@ -82,6 +82,16 @@ macro_rules! copy_functions {
             };
         }
     };
+    (attributed, $callback:ident) => {
+        $crate::copy_functions! { @expand $callback default
+            cuMemcpyWithAttributesAsync cuMemcpyWithAttributesAsync_ptsz
+            (
+                to: $crate::DevicePtr, from: $crate::DevicePtr, len: usize,
+                attributes: *mut $crate::sys::CUmemcpyAttributes, stream: $crate::sys::CUstream
+            )
+            => AttributedCopy { to, from, len, attributes, stream: CopyStream::asynchronous(stream, default) };
+        }
+    };
     // Each function is exported twice: for the legacy default stream, and for the per-thread one.
     (@expand $callback:ident $default:ident $($legacy:ident $per_thread:ident $arguments:tt => $copy:expr;)*) => {
         $callback! {$(
@@ -91,7 +101,7 @@ macro_rules! copy_functions {
     };
     (@gather $default:ident = $stream:ident, $copy:expr) => {{
         #[allow(unused_imports)]
-        use $crate::copies::{BatchCopy, CopyKind::*, CopyStream, LinearCopy, StridedCopy, StridedShape::*};
+        use $crate::copies::{AttributedCopy, BatchCopy, CopyKind::*, CopyStream, LinearCopy, StridedCopy, StridedShape::*};
         let $default = $crate::StreamRef::$stream;
         $copy
     }};

@@ -7,6 +7,9 @@ pub const CU_MEMHOSTREGISTER_PORTABLE: u32 = 1;
 pub const CU_MEMHOSTREGISTER_DEVICEMAP: u32 = 2;
 pub const CU_MEMHOSTREGISTER_IOMEMORY: u32 = 4;
 pub const CU_MEMHOSTREGISTER_READ_ONLY: u32 = 8;
+pub const CUDA_ARRAY3D_LAYERED: u32 = 1;
+pub const CUDA_ARRAY3D_SURFACE_LDST: u32 = 2;
+pub const CUDA_ARRAY3D_TEXTURE_GATHER: u32 = 8;
 pub type cuuint32_t = u32;
 pub type cuuint64_t = u64;
 pub type CUdeviceptr_v2 = ::std::os::raw::c_ulonglong;
@@ -67,6 +70,12 @@ pub struct CUgraph_st {
     _unused: [u8; 0],
 }
 pub type CUgraph = *mut CUgraph_st;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct CUgraphNode_st {
+    _unused: [u8; 0],
+}
+pub type CUgraphNode = *mut CUgraphNode_st;
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct CUgraphExec_st {
@@ -146,6 +155,260 @@ impl CUstreamWaitValue_flags_enum {
 #[derive(Debug, Copy, Clone, Hash, PartialEq, Eq)]
 pub struct CUstreamWaitValue_flags_enum(pub ::std::os::raw::c_uint);
 pub use self::CUstreamWaitValue_flags_enum as CUstreamWaitValue_flags;
+impl CUstreamBatchMemOpType_enum {
+    pub const CU_STREAM_MEM_OP_WAIT_VALUE_32: CUstreamBatchMemOpType_enum =
+        CUstreamBatchMemOpType_enum(1);
+    pub const CU_STREAM_MEM_OP_WRITE_VALUE_32: CUstreamBatchMemOpType_enum =
+        CUstreamBatchMemOpType_enum(2);
+    pub const CU_STREAM_MEM_OP_WAIT_VALUE_64: CUstreamBatchMemOpType_enum =
+        CUstreamBatchMemOpType_enum(4);
+    pub const CU_STREAM_MEM_OP_WRITE_VALUE_64: CUstreamBatchMemOpType_enum =
+        CUstreamBatchMemOpType_enum(5);
+    pub const CU_STREAM_MEM_OP_BARRIER: CUstreamBatchMemOpType_enum =
+        CUstreamBatchMemOpType_enum(6);
+    pub const CU_STREAM_MEM_OP_ATOMIC_REDUCTION: CUstreamBatchMemOpType_enum =
+        CUstreamBatchMemOpType_enum(8);
+    pub const CU_STREAM_MEM_OP_FLUSH_REMOTE_WRITES: CUstreamBatchMemOpType_enum =
+        CUstreamBatchMemOpType_enum(3);
+}
+#[repr(transparent)]
+#[derive(Debug, Copy, Clone, Hash, PartialEq, Eq)]
+pub struct CUstreamBatchMemOpType_enum(pub ::std::os::raw::c_uint);
+pub use self::CUstreamBatchMemOpType_enum as CUstreamBatchMemOpType;
+impl CUstreamAtomicReductionOpType_enum {
+    pub const CU_STREAM_ATOMIC_REDUCTION_OP_OR: CUstreamAtomicReductionOpType_enum =
+        CUstreamAtomicReductionOpType_enum(6);
+    pub const CU_STREAM_ATOMIC_REDUCTION_OP_AND: CUstreamAtomicReductionOpType_enum =
+        CUstreamAtomicReductionOpType_enum(5);
+    pub const CU_STREAM_ATOMIC_REDUCTION_OP_ADD: CUstreamAtomicReductionOpType_enum =
+        CUstreamAtomicReductionOpType_enum(0);
+}
+#[repr(transparent)]
+#[derive(Debug, Copy, Clone, Hash, PartialEq, Eq)]
+pub struct CUstreamAtomicReductionOpType_enum(pub ::std::os::raw::c_uint);
+pub use self::CUstreamAtomicReductionOpType_enum as CUstreamAtomicReductionOpType;
+impl CUstreamAtomicReductionDataType_enum {
+    pub const CU_STREAM_ATOMIC_REDUCTION_UNSIGNED_32: CUstreamAtomicReductionDataType_enum =
+        CUstreamAtomicReductionDataType_enum(14);
+    pub const CU_STREAM_ATOMIC_REDUCTION_UNSIGNED_64: CUstreamAtomicReductionDataType_enum =
+        CUstreamAtomicReductionDataType_enum(22);
+}
+#[repr(transparent)]
+#[derive(Debug, Copy, Clone, Hash, PartialEq, Eq)]
+pub struct CUstreamAtomicReductionDataType_enum(pub ::std::os::raw::c_uint);
+pub use self::CUstreamAtomicReductionDataType_enum as CUstreamAtomicReductionDataType;
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub union CUstreamBatchMemOpParams_union {
+    pub operation: CUstreamBatchMemOpType,
+    pub waitValue: CUstreamBatchMemOpParams_union_CUstreamMemOpWaitValueParams_st,
+    pub writeValue: CUstreamBatchMemOpParams_union_CUstreamMemOpWriteValueParams_st,
+    pub flushRemoteWrites: CUstreamBatchMemOpParams_union_CUstreamMemOpFlushRemoteWritesParams_st,
+    pub memoryBarrier: CUstreamBatchMemOpParams_union_CUstreamMemOpMemoryBarrierParams_st,
+    pub atomicReduction: CUstreamBatchMemOpParams_union_CUstreamMemOpAtomicReductionParams_st,
+    pub pad: [cuuint64_t; 6usize],
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct CUstreamBatchMemOpParams_union_CUstreamMemOpWaitValueParams_st {
+    pub operation: CUstreamBatchMemOpType,
+    pub address: CUdeviceptr,
+    pub __bindgen_anon_1:
+        CUstreamBatchMemOpParams_union_CUstreamMemOpWaitValueParams_st__bindgen_ty_1,
+    pub flags: ::std::os::raw::c_uint,
+    pub alias: CUdeviceptr,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub union CUstreamBatchMemOpParams_union_CUstreamMemOpWaitValueParams_st__bindgen_ty_1 {
+    pub value: cuuint32_t,
+    pub value64: cuuint64_t,
+}
+impl Default for CUstreamBatchMemOpParams_union_CUstreamMemOpWaitValueParams_st__bindgen_ty_1 {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+impl Default for CUstreamBatchMemOpParams_union_CUstreamMemOpWaitValueParams_st {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct CUstreamBatchMemOpParams_union_CUstreamMemOpWriteValueParams_st {
+    pub operation: CUstreamBatchMemOpType,
+    pub address: CUdeviceptr,
+    pub __bindgen_anon_1:
+        CUstreamBatchMemOpParams_union_CUstreamMemOpWriteValueParams_st__bindgen_ty_1,
+    pub flags: ::std::os::raw::c_uint,
+    pub alias: CUdeviceptr,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub union CUstreamBatchMemOpParams_union_CUstreamMemOpWriteValueParams_st__bindgen_ty_1 {
+    pub value: cuuint32_t,
+    pub value64: cuuint64_t,
+}
+impl Default for CUstreamBatchMemOpParams_union_CUstreamMemOpWriteValueParams_st__bindgen_ty_1 {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+impl Default for CUstreamBatchMemOpParams_union_CUstreamMemOpWriteValueParams_st {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct CUstreamBatchMemOpParams_union_CUstreamMemOpFlushRemoteWritesParams_st {
+    pub operation: CUstreamBatchMemOpType,
+    pub flags: ::std::os::raw::c_uint,
+}
+impl Default for CUstreamBatchMemOpParams_union_CUstreamMemOpFlushRemoteWritesParams_st {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct CUstreamBatchMemOpParams_union_CUstreamMemOpMemoryBarrierParams_st {
+    pub operation: CUstreamBatchMemOpType,
+    pub flags: ::std::os::raw::c_uint,
+}
+impl Default for CUstreamBatchMemOpParams_union_CUstreamMemOpMemoryBarrierParams_st {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct CUstreamBatchMemOpParams_union_CUstreamMemOpAtomicReductionParams_st {
+    pub operation: CUstreamBatchMemOpType,
+    pub flags: ::std::os::raw::c_uint,
+    pub reductionOp: CUstreamAtomicReductionOpType,
+    pub dataType: CUstreamAtomicReductionDataType,
+    pub address: CUdeviceptr,
+    pub value: cuuint64_t,
+    pub alias: CUdeviceptr,
+}
+impl Default for CUstreamBatchMemOpParams_union_CUstreamMemOpAtomicReductionParams_st {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+impl Default for CUstreamBatchMemOpParams_union {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+pub type CUstreamBatchMemOpParams_v1 = CUstreamBatchMemOpParams_union;
+pub type CUstreamBatchMemOpParams = CUstreamBatchMemOpParams_v1;
+impl CUarray_format_enum {
+    pub const CU_AD_FORMAT_UNSIGNED_INT8: CUarray_format_enum = CUarray_format_enum(1);
+    pub const CU_AD_FORMAT_UNSIGNED_INT16: CUarray_format_enum = CUarray_format_enum(2);
+    pub const CU_AD_FORMAT_UNSIGNED_INT32: CUarray_format_enum = CUarray_format_enum(3);
+    pub const CU_AD_FORMAT_SIGNED_INT8: CUarray_format_enum = CUarray_format_enum(8);
+    pub const CU_AD_FORMAT_SIGNED_INT16: CUarray_format_enum = CUarray_format_enum(9);
+    pub const CU_AD_FORMAT_SIGNED_INT32: CUarray_format_enum = CUarray_format_enum(10);
+    pub const CU_AD_FORMAT_HALF: CUarray_format_enum = CUarray_format_enum(16);
+    pub const CU_AD_FORMAT_FLOAT: CUarray_format_enum = CUarray_format_enum(32);
+    pub const CU_AD_FORMAT_NV12: CUarray_format_enum = CUarray_format_enum(176);
+    pub const CU_AD_FORMAT_UNORM_INT8X1: CUarray_format_enum = CUarray_format_enum(192);
+    pub const CU_AD_FORMAT_UNORM_INT8X2: CUarray_format_enum = CUarray_format_enum(193);
+    pub const CU_AD_FORMAT_UNORM_INT8X4: CUarray_format_enum = CUarray_format_enum(194);
+    pub const CU_AD_FORMAT_UNORM_INT16X1: CUarray_format_enum = CUarray_format_enum(195);
+    pub const CU_AD_FORMAT_UNORM_INT16X2: CUarray_format_enum = CUarray_format_enum(196);
+    pub const CU_AD_FORMAT_UNORM_INT16X4: CUarray_format_enum = CUarray_format_enum(197);
+    pub const CU_AD_FORMAT_SNORM_INT8X1: CUarray_format_enum = CUarray_format_enum(198);
+    pub const CU_AD_FORMAT_SNORM_INT8X2: CUarray_format_enum = CUarray_format_enum(199);
+    pub const CU_AD_FORMAT_SNORM_INT8X4: CUarray_format_enum = CUarray_format_enum(200);
+    pub const CU_AD_FORMAT_SNORM_INT16X1: CUarray_format_enum = CUarray_format_enum(201);
+    pub const CU_AD_FORMAT_SNORM_INT16X2: CUarray_format_enum = CUarray_format_enum(202);
+    pub const CU_AD_FORMAT_SNORM_INT16X4: CUarray_format_enum = CUarray_format_enum(203);
+    pub const CU_AD_FORMAT_BC1_UNORM: CUarray_format_enum = CUarray_format_enum(145);
+    pub const CU_AD_FORMAT_BC1_UNORM_SRGB: CUarray_format_enum = CUarray_format_enum(146);
+    pub const CU_AD_FORMAT_BC2_UNORM: CUarray_format_enum = CUarray_format_enum(147);
+    pub const CU_AD_FORMAT_BC2_UNORM_SRGB: CUarray_format_enum = CUarray_format_enum(148);
+    pub const CU_AD_FORMAT_BC3_UNORM: CUarray_format_enum = CUarray_format_enum(149);
+    pub const CU_AD_FORMAT_BC3_UNORM_SRGB: CUarray_format_enum = CUarray_format_enum(150);
+    pub const CU_AD_FORMAT_BC4_UNORM: CUarray_format_enum = CUarray_format_enum(151);
+    pub const CU_AD_FORMAT_BC4_SNORM: CUarray_format_enum = CUarray_format_enum(152);
+    pub const CU_AD_FORMAT_BC5_UNORM: CUarray_format_enum = CUarray_format_enum(153);
+    pub const CU_AD_FORMAT_BC5_SNORM: CUarray_format_enum = CUarray_format_enum(154);
+    pub const CU_AD_FORMAT_BC6H_UF16: CUarray_format_enum = CUarray_format_enum(155);
+    pub const CU_AD_FORMAT_BC6H_SF16: CUarray_format_enum = CUarray_format_enum(156);
+    pub const CU_AD_FORMAT_BC7_UNORM: CUarray_format_enum = CUarray_format_enum(157);
+    pub const CU_AD_FORMAT_BC7_UNORM_SRGB: CUarray_format_enum = CUarray_format_enum(158);
+    pub const CU_AD_FORMAT_P010: CUarray_format_enum = CUarray_format_enum(159);
+    pub const CU_AD_FORMAT_P016: CUarray_format_enum = CUarray_format_enum(161);
+    pub const CU_AD_FORMAT_NV16: CUarray_format_enum = CUarray_format_enum(162);
+    pub const CU_AD_FORMAT_P210: CUarray_format_enum = CUarray_format_enum(163);
+    pub const CU_AD_FORMAT_P216: CUarray_format_enum = CUarray_format_enum(164);
+    pub const CU_AD_FORMAT_YUY2: CUarray_format_enum = CUarray_format_enum(165);
+    pub const CU_AD_FORMAT_Y210: CUarray_format_enum = CUarray_format_enum(166);
+    pub const CU_AD_FORMAT_Y216: CUarray_format_enum = CUarray_format_enum(167);
+    pub const CU_AD_FORMAT_AYUV: CUarray_format_enum = CUarray_format_enum(168);
+    pub const CU_AD_FORMAT_Y410: CUarray_format_enum = CUarray_format_enum(169);
+    pub const CU_AD_FORMAT_Y416: CUarray_format_enum = CUarray_format_enum(177);
+    pub const CU_AD_FORMAT_Y444_PLANAR8: CUarray_format_enum = CUarray_format_enum(178);
+    pub const CU_AD_FORMAT_Y444_PLANAR10: CUarray_format_enum = CUarray_format_enum(179);
+    pub const CU_AD_FORMAT_YUV444_8bit_SemiPlanar: CUarray_format_enum = CUarray_format_enum(180);
+    pub const CU_AD_FORMAT_YUV444_16bit_SemiPlanar: CUarray_format_enum = CUarray_format_enum(181);
+    pub const CU_AD_FORMAT_UNORM_INT_101010_2: CUarray_format_enum = CUarray_format_enum(80);
+    pub const CU_AD_FORMAT_UINT8_PACKED_422: CUarray_format_enum = CUarray_format_enum(81);
+    pub const CU_AD_FORMAT_UINT8_PACKED_444: CUarray_format_enum = CUarray_format_enum(82);
+    pub const CU_AD_FORMAT_UINT8_SEMIPLANAR_420: CUarray_format_enum = CUarray_format_enum(83);
+    pub const CU_AD_FORMAT_UINT16_SEMIPLANAR_420: CUarray_format_enum = CUarray_format_enum(84);
+    pub const CU_AD_FORMAT_UINT8_SEMIPLANAR_422: CUarray_format_enum = CUarray_format_enum(85);
+    pub const CU_AD_FORMAT_UINT16_SEMIPLANAR_422: CUarray_format_enum = CUarray_format_enum(86);
+    pub const CU_AD_FORMAT_UINT8_SEMIPLANAR_444: CUarray_format_enum = CUarray_format_enum(87);
+    pub const CU_AD_FORMAT_UINT16_SEMIPLANAR_444: CUarray_format_enum = CUarray_format_enum(88);
+    pub const CU_AD_FORMAT_UINT8_PLANAR_420: CUarray_format_enum = CUarray_format_enum(89);
+    pub const CU_AD_FORMAT_UINT16_PLANAR_420: CUarray_format_enum = CUarray_format_enum(90);
+    pub const CU_AD_FORMAT_UINT8_PLANAR_422: CUarray_format_enum = CUarray_format_enum(91);
+    pub const CU_AD_FORMAT_UINT16_PLANAR_422: CUarray_format_enum = CUarray_format_enum(92);
+    pub const CU_AD_FORMAT_UINT8_PLANAR_444: CUarray_format_enum = CUarray_format_enum(93);
+    pub const CU_AD_FORMAT_UINT16_PLANAR_444: CUarray_format_enum = CUarray_format_enum(94);
+    pub const CU_AD_FORMAT_MAX: CUarray_format_enum = CUarray_format_enum(2147483647);
+}
+#[repr(transparent)]
+#[derive(Debug, Copy, Clone, Hash, PartialEq, Eq)]
+pub struct CUarray_format_enum(pub ::std::os::raw::c_uint);
+pub use self::CUarray_format_enum as CUarray_format;
 impl CUdevice_attribute_enum {
     pub const CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK: CUdevice_attribute_enum =
         CUdevice_attribute_enum(1);
@@ -446,7 +709,9 @@ impl CUdevice_attribute_enum {
         CUdevice_attribute_enum(146);
     pub const CU_DEVICE_ATTRIBUTE_ONLY_PARTIAL_HOST_NATIVE_ATOMIC_SUPPORTED:
         CUdevice_attribute_enum = CUdevice_attribute_enum(147);
-    pub const CU_DEVICE_ATTRIBUTE_MAX: CUdevice_attribute_enum = CUdevice_attribute_enum(148);
+    pub const CU_DEVICE_ATTRIBUTE_ATOMIC_REDUCTION_SUPPORTED: CUdevice_attribute_enum =
+        CUdevice_attribute_enum(148);
+    pub const CU_DEVICE_ATTRIBUTE_MAX: CUdevice_attribute_enum = CUdevice_attribute_enum(149);
 }
 #[repr(transparent)]
 #[derive(Debug, Copy, Clone, Hash, PartialEq, Eq)]
@@ -544,7 +809,8 @@ impl CUjit_option_enum {
     pub const CU_JIT_MAX_THREADS_PER_BLOCK: CUjit_option_enum = CUjit_option_enum(32);
     pub const CU_JIT_OVERRIDE_DIRECTIVE_VALUES: CUjit_option_enum = CUjit_option_enum(33);
     pub const CU_JIT_SPLIT_COMPILE: CUjit_option_enum = CUjit_option_enum(34);
-    pub const CU_JIT_NUM_OPTIONS: CUjit_option_enum = CUjit_option_enum(35);
+    pub const CU_JIT_BINARY_LOADER_THREAD_COUNT: CUjit_option_enum = CUjit_option_enum(35);
+    pub const CU_JIT_NUM_OPTIONS: CUjit_option_enum = CUjit_option_enum(36);
 }
 #[repr(transparent)]
 #[derive(Debug, Copy, Clone, Hash, PartialEq, Eq)]
@@ -552,6 +818,15 @@ pub struct CUjit_option_enum(pub ::std::os::raw::c_uint);
 pub use self::CUjit_option_enum as CUjit_option;
 pub type CUhostFn =
     ::std::option::Option<unsafe extern "C" fn(userData: *mut ::std::os::raw::c_void)>;
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct CUgraphEdgeData_st {
+    pub from_port: ::std::os::raw::c_uchar,
+    pub to_port: ::std::os::raw::c_uchar,
+    pub type_: ::std::os::raw::c_uchar,
+    pub reserved: [::std::os::raw::c_uchar; 5usize],
+}
+pub type CUgraphEdgeData = CUgraphEdgeData_st;
 impl CUstreamCaptureStatus_enum {
     pub const CU_STREAM_CAPTURE_STATUS_NONE: CUstreamCaptureStatus_enum =
         CUstreamCaptureStatus_enum(0);
@@ -587,6 +862,45 @@ impl CUdriverProcAddressQueryResult_enum {
 #[derive(Debug, Copy, Clone, Hash, PartialEq, Eq)]
 pub struct CUdriverProcAddressQueryResult_enum(pub ::std::os::raw::c_uint);
 pub use self::CUdriverProcAddressQueryResult_enum as CUdriverProcAddressQueryResult;
+impl CUstreamCigDataType_enum {
+    pub const STREAM_CIG_DATA_TYPE_D3D12_COMMAND_LIST: CUstreamCigDataType_enum =
+        CUstreamCigDataType_enum(1);
+}
+#[repr(transparent)]
+#[derive(Debug, Copy, Clone, Hash, PartialEq, Eq)]
+pub struct CUstreamCigDataType_enum(pub ::std::os::raw::c_uint);
+pub use self::CUstreamCigDataType_enum as CUstreamCigDataType;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct CUstreamCigParam_st {
+    pub streamSharedDataType: CUstreamCigDataType,
+    pub streamSharedData: *mut ::std::os::raw::c_void,
+}
+impl Default for CUstreamCigParam_st {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+pub type CUstreamCigParam = CUstreamCigParam_st;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct CUstreamCigCaptureParams_st {
+    pub streamCigParams: *mut CUstreamCigParam,
+}
+impl Default for CUstreamCigCaptureParams_st {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+pub type CUstreamCigCaptureParams = CUstreamCigCaptureParams_st;
 impl CUlibraryOption_enum {
     pub const CU_LIBRARY_HOST_UNIVERSAL_FUNCTION_AND_DATA_TABLE: CUlibraryOption_enum =
         CUlibraryOption_enum(0);
@@ -698,6 +1012,7 @@ impl cudaError_enum {
     pub const CUDA_ERROR_INVALID_RESOURCE_TYPE: cudaError_enum = cudaError_enum(914);
     pub const CUDA_ERROR_INVALID_RESOURCE_CONFIGURATION: cudaError_enum = cudaError_enum(915);
     pub const CUDA_ERROR_KEY_ROTATION: cudaError_enum = cudaError_enum(916);
+    pub const CUDA_ERROR_STREAM_DETACHED: cudaError_enum = cudaError_enum(917);
     pub const CUDA_ERROR_UNKNOWN: cudaError_enum = cudaError_enum(999);
 }
 #[repr(transparent)]
@@ -775,6 +1090,27 @@ impl Default for CUDA_MEMCPY3D_st {
 }
 pub type CUDA_MEMCPY3D_v2 = CUDA_MEMCPY3D_st;
 pub type CUDA_MEMCPY3D = CUDA_MEMCPY3D_v2;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct CUDA_ARRAY3D_DESCRIPTOR_st {
+    pub Width: usize,
+    pub Height: usize,
+    pub Depth: usize,
+    pub Format: CUarray_format,
+    pub NumChannels: ::std::os::raw::c_uint,
+    pub Flags: ::std::os::raw::c_uint,
+}
+impl Default for CUDA_ARRAY3D_DESCRIPTOR_st {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+pub type CUDA_ARRAY3D_DESCRIPTOR_v2 = CUDA_ARRAY3D_DESCRIPTOR_st;
+pub type CUDA_ARRAY3D_DESCRIPTOR = CUDA_ARRAY3D_DESCRIPTOR_v2;
 impl CUDA_POINTER_ATTRIBUTE_ACCESS_FLAGS_enum {
     pub const CU_POINTER_ATTRIBUTE_ACCESS_FLAG_NONE: CUDA_POINTER_ATTRIBUTE_ACCESS_FLAGS_enum =
         CUDA_POINTER_ATTRIBUTE_ACCESS_FLAGS_enum(0);
@@ -827,6 +1163,7 @@ impl CUmemLocationType_enum {
     pub const CU_MEM_LOCATION_TYPE_HOST_NUMA: CUmemLocationType_enum = CUmemLocationType_enum(3);
     pub const CU_MEM_LOCATION_TYPE_HOST_NUMA_CURRENT: CUmemLocationType_enum =
         CUmemLocationType_enum(4);
+    pub const CU_MEM_LOCATION_TYPE_INVISIBLE: CUmemLocationType_enum = CUmemLocationType_enum(5);
     pub const CU_MEM_LOCATION_TYPE_MAX: CUmemLocationType_enum = CUmemLocationType_enum(2147483647);
 }
 #[repr(transparent)]
@@ -847,10 +1184,24 @@ impl CUmemAllocationType_enum {
 pub struct CUmemAllocationType_enum(pub ::std::os::raw::c_uint);
 pub use self::CUmemAllocationType_enum as CUmemAllocationType;
 #[repr(C)]
-#[derive(Debug, Copy, Clone)]
+#[derive(Copy, Clone)]
 pub struct CUmemLocation_st {
     pub type_: CUmemLocationType,
+    pub __bindgen_anon_1: CUmemLocation_st__bindgen_ty_1,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub union CUmemLocation_st__bindgen_ty_1 {
     pub id: ::std::os::raw::c_int,
+}
+impl Default for CUmemLocation_st__bindgen_ty_1 {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
 }
 impl Default for CUmemLocation_st {
     fn default() -> Self {
@@ -864,7 +1215,7 @@ impl Default for CUmemLocation_st {
 pub type CUmemLocation_v1 = CUmemLocation_st;
 pub type CUmemLocation = CUmemLocation_v1;
 #[repr(C)]
-#[derive(Debug, Copy, Clone)]
+#[derive(Copy, Clone)]
 pub struct CUmemAllocationProp_st {
     pub type_: CUmemAllocationType,
     pub requestedHandleTypes: CUmemAllocationHandleType,
@@ -892,7 +1243,7 @@ impl Default for CUmemAllocationProp_st {
 pub type CUmemAllocationProp_v1 = CUmemAllocationProp_st;
 pub type CUmemAllocationProp = CUmemAllocationProp_v1;
 #[repr(C)]
-#[derive(Debug, Copy, Clone)]
+#[derive(Copy, Clone)]
 pub struct CUmemAccessDesc_st {
     pub location: CUmemLocation,
     pub flags: CUmemAccess_flags,
@@ -934,7 +1285,7 @@ impl CUmemcpySrcAccessOrder_enum {
 pub struct CUmemcpySrcAccessOrder_enum(pub ::std::os::raw::c_uint);
 pub use self::CUmemcpySrcAccessOrder_enum as CUmemcpySrcAccessOrder;
 #[repr(C)]
-#[derive(Debug, Copy, Clone)]
+#[derive(Copy, Clone)]
 pub struct CUmemcpyAttributes_st {
     pub srcAccessOrder: CUmemcpySrcAccessOrder,
     pub srcLocHint: CUmemLocation,
@@ -961,7 +1312,8 @@ pub type CUdevResourceDesc = *mut CUdevResourceDesc_st;
 impl CUdevResourceType {
     pub const CU_DEV_RESOURCE_TYPE_INVALID: CUdevResourceType = CUdevResourceType(0);
     pub const CU_DEV_RESOURCE_TYPE_SM: CUdevResourceType = CUdevResourceType(1);
-    pub const CU_DEV_RESOURCE_TYPE_MAX: CUdevResourceType = CUdevResourceType(2);
+    pub const CU_DEV_RESOURCE_TYPE_WORKQUEUE_CONFIG: CUdevResourceType = CUdevResourceType(1000);
+    pub const CU_DEV_RESOURCE_TYPE_WORKQUEUE: CUdevResourceType = CUdevResourceType(10000);
 }
 #[repr(transparent)]
 #[derive(Debug, Copy, Clone, Hash, PartialEq, Eq)]
@@ -972,20 +1324,65 @@ pub struct CUdevSmResource_st {
     pub smCount: ::std::os::raw::c_uint,
     pub minSmPartitionSize: ::std::os::raw::c_uint,
     pub smCoscheduledAlignment: ::std::os::raw::c_uint,
+    pub flags: ::std::os::raw::c_uint,
 }
 pub type CUdevSmResource = CUdevSmResource_st;
+impl CUdevWorkqueueConfigScope {
+    pub const CU_WORKQUEUE_SCOPE_DEVICE_CTX: CUdevWorkqueueConfigScope =
+        CUdevWorkqueueConfigScope(0);
+    pub const CU_WORKQUEUE_SCOPE_GREEN_CTX_BALANCED: CUdevWorkqueueConfigScope =
+        CUdevWorkqueueConfigScope(1);
+}
+#[repr(transparent)]
+#[derive(Debug, Copy, Clone, Hash, PartialEq, Eq)]
+pub struct CUdevWorkqueueConfigScope(pub ::std::os::raw::c_uint);
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct CUdevWorkqueueConfigResource_st {
+    pub device: CUdevice,
+    pub wqConcurrencyLimit: ::std::os::raw::c_uint,
+    pub sharingScope: CUdevWorkqueueConfigScope,
+}
+impl Default for CUdevWorkqueueConfigResource_st {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+pub type CUdevWorkqueueConfigResource = CUdevWorkqueueConfigResource_st;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct CUdevWorkqueueResource_st {
+    pub reserved: [::std::os::raw::c_uchar; 40usize],
+}
+impl Default for CUdevWorkqueueResource_st {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+pub type CUdevWorkqueueResource = CUdevWorkqueueResource_st;
 #[repr(C)]
 #[derive(Copy, Clone)]
 pub struct CUdevResource_st {
     pub type_: CUdevResourceType,
     pub _internal_padding: [::std::os::raw::c_uchar; 92usize],
     pub __bindgen_anon_1: CUdevResource_st__bindgen_ty_1,
+    pub nextResource: *mut CUdevResource_st,
 }
 #[repr(C)]
 #[derive(Copy, Clone)]
 pub union CUdevResource_st__bindgen_ty_1 {
     pub sm: CUdevSmResource,
-    pub _oversize: [::std::os::raw::c_uchar; 48usize],
+    pub wqConfig: CUdevWorkqueueConfigResource,
+    pub wq: CUdevWorkqueueResource,
+    pub _oversize: [::std::os::raw::c_uchar; 40usize],
 }
 impl Default for CUdevResource_st__bindgen_ty_1 {
     fn default() -> Self {
@@ -1060,6 +1457,8 @@ pub struct Api {
         unsafe extern "C" fn(ctx: CUcontext, ctxId: *mut ::std::os::raw::c_ulonglong) -> CUresult,
     >,
     pub cuCtxSynchronize: Option<unsafe extern "C" fn() -> CUresult>,
+    pub cuCtxRecordEvent:
+        Option<unsafe extern "C" fn(hCtx: CUcontext, hEvent: CUevent) -> CUresult>,
     pub cuModuleLoadData: Option<
         unsafe extern "C" fn(
             module: *mut CUmodule,
@@ -1121,6 +1520,12 @@ pub struct Api {
             pdptr: *mut CUdeviceptr,
             p: *mut ::std::os::raw::c_void,
             Flags: ::std::os::raw::c_uint,
+        ) -> CUresult,
+    >,
+    pub cuMemHostGetFlags: Option<
+        unsafe extern "C" fn(
+            pFlags: *mut ::std::os::raw::c_uint,
+            p: *mut ::std::os::raw::c_void,
         ) -> CUresult,
     >,
     pub cuMemAllocManaged: Option<
@@ -1207,6 +1612,27 @@ pub struct Api {
             hStream: CUstream,
         ) -> CUresult,
     >,
+    pub cuMemcpyWithAttributesAsync_ptsz: Option<
+        unsafe extern "C" fn(
+            dst: CUdeviceptr,
+            src: CUdeviceptr,
+            size: usize,
+            attr: *mut CUmemcpyAttributes,
+            hStream: CUstream,
+        ) -> CUresult,
+    >,
+    pub cuArray3DCreate_v2: Option<
+        unsafe extern "C" fn(
+            pHandle: *mut CUarray,
+            pAllocateArray: *const CUDA_ARRAY3D_DESCRIPTOR,
+        ) -> CUresult,
+    >,
+    pub cuArray3DGetDescriptor_v2: Option<
+        unsafe extern "C" fn(
+            pArrayDescriptor: *mut CUDA_ARRAY3D_DESCRIPTOR,
+            hArray: CUarray,
+        ) -> CUresult,
+    >,
     pub cuMemAddressReserve: Option<
         unsafe extern "C" fn(
             ptr: *mut CUdeviceptr,
@@ -1241,6 +1667,13 @@ pub struct Api {
             count: usize,
         ) -> CUresult,
     >,
+    pub cuPointerGetAttribute: Option<
+        unsafe extern "C" fn(
+            data: *mut ::std::os::raw::c_void,
+            attribute: CUpointer_attribute,
+            ptr: CUdeviceptr,
+        ) -> CUresult,
+    >,
     pub cuPointerGetAttributes: Option<
         unsafe extern "C" fn(
             numAttributes: ::std::os::raw::c_uint,
@@ -1252,8 +1685,28 @@ pub struct Api {
     pub cuStreamCreate: Option<
         unsafe extern "C" fn(phStream: *mut CUstream, Flags: ::std::os::raw::c_uint) -> CUresult,
     >,
+    pub cuStreamBeginCaptureToCig_ptsz: Option<
+        unsafe extern "C" fn(
+            hStream: CUstream,
+            streamCigCaptureParams: *mut CUstreamCigCaptureParams,
+        ) -> CUresult,
+    >,
+    pub cuStreamBeginCapture_v2_ptsz:
+        Option<unsafe extern "C" fn(hStream: CUstream, mode: CUstreamCaptureMode) -> CUresult>,
+    pub cuStreamBeginCaptureToGraph_ptsz: Option<
+        unsafe extern "C" fn(
+            hStream: CUstream,
+            hGraph: CUgraph,
+            dependencies: *const CUgraphNode,
+            dependencyData: *const CUgraphEdgeData,
+            numDependencies: usize,
+            mode: CUstreamCaptureMode,
+        ) -> CUresult,
+    >,
     pub cuThreadExchangeStreamCaptureMode:
         Option<unsafe extern "C" fn(mode: *mut CUstreamCaptureMode) -> CUresult>,
+    pub cuStreamEndCapture_ptsz:
+        Option<unsafe extern "C" fn(hStream: CUstream, phGraph: *mut CUgraph) -> CUresult>,
     pub cuStreamDestroy_v2: Option<unsafe extern "C" fn(hStream: CUstream) -> CUresult>,
     pub cuEventCreate: Option<
         unsafe extern "C" fn(phEvent: *mut CUevent, Flags: ::std::os::raw::c_uint) -> CUresult,
@@ -1261,6 +1714,45 @@ pub struct Api {
     pub cuEventQuery: Option<unsafe extern "C" fn(hEvent: CUevent) -> CUresult>,
     pub cuEventSynchronize: Option<unsafe extern "C" fn(hEvent: CUevent) -> CUresult>,
     pub cuEventDestroy_v2: Option<unsafe extern "C" fn(hEvent: CUevent) -> CUresult>,
+    pub cuStreamWaitValue32_v2_ptsz: Option<
+        unsafe extern "C" fn(
+            stream: CUstream,
+            addr: CUdeviceptr,
+            value: cuuint32_t,
+            flags: ::std::os::raw::c_uint,
+        ) -> CUresult,
+    >,
+    pub cuStreamWaitValue64_v2_ptsz: Option<
+        unsafe extern "C" fn(
+            stream: CUstream,
+            addr: CUdeviceptr,
+            value: cuuint64_t,
+            flags: ::std::os::raw::c_uint,
+        ) -> CUresult,
+    >,
+    pub cuStreamBatchMemOp_v2_ptsz: Option<
+        unsafe extern "C" fn(
+            stream: CUstream,
+            count: ::std::os::raw::c_uint,
+            paramArray: *mut CUstreamBatchMemOpParams,
+            flags: ::std::os::raw::c_uint,
+        ) -> CUresult,
+    >,
+    pub cuLaunchHostFunc_ptsz: Option<
+        unsafe extern "C" fn(
+            hStream: CUstream,
+            fn_: CUhostFn,
+            userData: *mut ::std::os::raw::c_void,
+        ) -> CUresult,
+    >,
+    pub cuLaunchHostFunc_v2_ptsz: Option<
+        unsafe extern "C" fn(
+            hStream: CUstream,
+            fn_: CUhostFn,
+            userData: *mut ::std::os::raw::c_void,
+            syncMode: ::std::os::raw::c_uint,
+        ) -> CUresult,
+    >,
     pub cuGraphInstantiateWithFlags: Option<
         unsafe extern "C" fn(
             phGraphExec: *mut CUgraphExec,
@@ -1437,6 +1929,15 @@ pub struct Api {
             hStream: CUstream,
         ) -> CUresult,
     >,
+    pub cuMemcpyWithAttributesAsync: Option<
+        unsafe extern "C" fn(
+            dst: CUdeviceptr,
+            src: CUdeviceptr,
+            size: usize,
+            attr: *mut CUmemcpyAttributes,
+            hStream: CUstream,
+        ) -> CUresult,
+    >,
     pub cuStreamGetCtx:
         Option<unsafe extern "C" fn(hStream: CUstream, pctx: *mut CUcontext) -> CUresult>,
     pub cuStreamWaitEvent: Option<
@@ -1471,11 +1972,35 @@ pub struct Api {
             userData: *mut ::std::os::raw::c_void,
         ) -> CUresult,
     >,
+    pub cuLaunchHostFunc_v2: Option<
+        unsafe extern "C" fn(
+            hStream: CUstream,
+            fn_: CUhostFn,
+            userData: *mut ::std::os::raw::c_void,
+            syncMode: ::std::os::raw::c_uint,
+        ) -> CUresult,
+    >,
     pub cuStreamWaitValue32_v2: Option<
         unsafe extern "C" fn(
             stream: CUstream,
             addr: CUdeviceptr,
             value: cuuint32_t,
+            flags: ::std::os::raw::c_uint,
+        ) -> CUresult,
+    >,
+    pub cuStreamWaitValue64_v2: Option<
+        unsafe extern "C" fn(
+            stream: CUstream,
+            addr: CUdeviceptr,
+            value: cuuint64_t,
+            flags: ::std::os::raw::c_uint,
+        ) -> CUresult,
+    >,
+    pub cuStreamBatchMemOp_v2: Option<
+        unsafe extern "C" fn(
+            stream: CUstream,
+            count: ::std::os::raw::c_uint,
+            paramArray: *mut CUstreamBatchMemOpParams,
             flags: ::std::os::raw::c_uint,
         ) -> CUresult,
     >,
@@ -1487,8 +2012,20 @@ pub struct Api {
             hStream: CUstream,
         ) -> CUresult,
     >,
+    pub cuStreamBeginCapture: Option<unsafe extern "C" fn(hStream: CUstream) -> CUresult>,
+    pub cuStreamBeginCapture_ptsz: Option<unsafe extern "C" fn(hStream: CUstream) -> CUresult>,
     pub cuStreamBeginCapture_v2:
         Option<unsafe extern "C" fn(hStream: CUstream, mode: CUstreamCaptureMode) -> CUresult>,
+    pub cuStreamBeginCaptureToGraph: Option<
+        unsafe extern "C" fn(
+            hStream: CUstream,
+            hGraph: CUgraph,
+            dependencies: *const CUgraphNode,
+            dependencyData: *const CUgraphEdgeData,
+            numDependencies: usize,
+            mode: CUstreamCaptureMode,
+        ) -> CUresult,
+    >,
     pub cuStreamEndCapture:
         Option<unsafe extern "C" fn(hStream: CUstream, phGraph: *mut CUgraph) -> CUresult>,
     pub cuStreamIsCapturing: Option<
@@ -1504,6 +2041,12 @@ pub struct Api {
             dptr: *mut CUdeviceptr,
             bytesize: usize,
             hStream: CUstream,
+        ) -> CUresult,
+    >,
+    pub cuStreamBeginCaptureToCig: Option<
+        unsafe extern "C" fn(
+            hStream: CUstream,
+            streamCigCaptureParams: *mut CUstreamCigCaptureParams,
         ) -> CUresult,
     >,
     pub cuGetProcAddress: Option<
@@ -1560,6 +2103,7 @@ impl Api {
         let cuCtxGetFlags = unsafe { __library.get(b"cuCtxGetFlags\0") }.ok().map(|sym| *sym);
         let cuCtxGetId = unsafe { __library.get(b"cuCtxGetId\0") }.ok().map(|sym| *sym);
         let cuCtxSynchronize = unsafe { __library.get(b"cuCtxSynchronize\0") }.ok().map(|sym| *sym);
+        let cuCtxRecordEvent = unsafe { __library.get(b"cuCtxRecordEvent\0") }.ok().map(|sym| *sym);
         let cuModuleLoadData = unsafe { __library.get(b"cuModuleLoadData\0") }.ok().map(|sym| *sym);
         let cuModuleUnload = unsafe { __library.get(b"cuModuleUnload\0") }.ok().map(|sym| *sym);
         let cuModuleGetFunction =
@@ -1579,6 +2123,8 @@ impl Api {
         let cuMemHostAlloc = unsafe { __library.get(b"cuMemHostAlloc\0") }.ok().map(|sym| *sym);
         let cuMemHostGetDevicePointer_v2 =
             unsafe { __library.get(b"cuMemHostGetDevicePointer_v2\0") }.ok().map(|sym| *sym);
+        let cuMemHostGetFlags =
+            unsafe { __library.get(b"cuMemHostGetFlags\0") }.ok().map(|sym| *sym);
         let cuMemAllocManaged =
             unsafe { __library.get(b"cuMemAllocManaged\0") }.ok().map(|sym| *sym);
         let cuDeviceGetPCIBusId =
@@ -1610,16 +2156,32 @@ impl Api {
             unsafe { __library.get(b"cuMemcpy3DAsync_v2_ptsz\0") }.ok().map(|sym| *sym);
         let cuMemcpyBatchAsync_v2_ptsz =
             unsafe { __library.get(b"cuMemcpyBatchAsync_v2_ptsz\0") }.ok().map(|sym| *sym);
+        let cuMemcpyWithAttributesAsync_ptsz =
+            unsafe { __library.get(b"cuMemcpyWithAttributesAsync_ptsz\0") }.ok().map(|sym| *sym);
+        let cuArray3DCreate_v2 =
+            unsafe { __library.get(b"cuArray3DCreate_v2\0") }.ok().map(|sym| *sym);
+        let cuArray3DGetDescriptor_v2 =
+            unsafe { __library.get(b"cuArray3DGetDescriptor_v2\0") }.ok().map(|sym| *sym);
         let cuMemAddressReserve =
             unsafe { __library.get(b"cuMemAddressReserve\0") }.ok().map(|sym| *sym);
         let cuMemCreate = unsafe { __library.get(b"cuMemCreate\0") }.ok().map(|sym| *sym);
         let cuMemMap = unsafe { __library.get(b"cuMemMap\0") }.ok().map(|sym| *sym);
         let cuMemSetAccess = unsafe { __library.get(b"cuMemSetAccess\0") }.ok().map(|sym| *sym);
+        let cuPointerGetAttribute =
+            unsafe { __library.get(b"cuPointerGetAttribute\0") }.ok().map(|sym| *sym);
         let cuPointerGetAttributes =
             unsafe { __library.get(b"cuPointerGetAttributes\0") }.ok().map(|sym| *sym);
         let cuStreamCreate = unsafe { __library.get(b"cuStreamCreate\0") }.ok().map(|sym| *sym);
+        let cuStreamBeginCaptureToCig_ptsz =
+            unsafe { __library.get(b"cuStreamBeginCaptureToCig_ptsz\0") }.ok().map(|sym| *sym);
+        let cuStreamBeginCapture_v2_ptsz =
+            unsafe { __library.get(b"cuStreamBeginCapture_v2_ptsz\0") }.ok().map(|sym| *sym);
+        let cuStreamBeginCaptureToGraph_ptsz =
+            unsafe { __library.get(b"cuStreamBeginCaptureToGraph_ptsz\0") }.ok().map(|sym| *sym);
         let cuThreadExchangeStreamCaptureMode =
             unsafe { __library.get(b"cuThreadExchangeStreamCaptureMode\0") }.ok().map(|sym| *sym);
+        let cuStreamEndCapture_ptsz =
+            unsafe { __library.get(b"cuStreamEndCapture_ptsz\0") }.ok().map(|sym| *sym);
         let cuStreamDestroy_v2 =
             unsafe { __library.get(b"cuStreamDestroy_v2\0") }.ok().map(|sym| *sym);
         let cuEventCreate = unsafe { __library.get(b"cuEventCreate\0") }.ok().map(|sym| *sym);
@@ -1628,6 +2190,16 @@ impl Api {
             unsafe { __library.get(b"cuEventSynchronize\0") }.ok().map(|sym| *sym);
         let cuEventDestroy_v2 =
             unsafe { __library.get(b"cuEventDestroy_v2\0") }.ok().map(|sym| *sym);
+        let cuStreamWaitValue32_v2_ptsz =
+            unsafe { __library.get(b"cuStreamWaitValue32_v2_ptsz\0") }.ok().map(|sym| *sym);
+        let cuStreamWaitValue64_v2_ptsz =
+            unsafe { __library.get(b"cuStreamWaitValue64_v2_ptsz\0") }.ok().map(|sym| *sym);
+        let cuStreamBatchMemOp_v2_ptsz =
+            unsafe { __library.get(b"cuStreamBatchMemOp_v2_ptsz\0") }.ok().map(|sym| *sym);
+        let cuLaunchHostFunc_ptsz =
+            unsafe { __library.get(b"cuLaunchHostFunc_ptsz\0") }.ok().map(|sym| *sym);
+        let cuLaunchHostFunc_v2_ptsz =
+            unsafe { __library.get(b"cuLaunchHostFunc_v2_ptsz\0") }.ok().map(|sym| *sym);
         let cuGraphInstantiateWithFlags =
             unsafe { __library.get(b"cuGraphInstantiateWithFlags\0") }.ok().map(|sym| *sym);
         let cuDeviceCanAccessPeer =
@@ -1681,6 +2253,8 @@ impl Api {
             unsafe { __library.get(b"cuMemcpyBatchAsync_ptsz\0") }.ok().map(|sym| *sym);
         let cuMemcpyBatchAsync_v2 =
             unsafe { __library.get(b"cuMemcpyBatchAsync_v2\0") }.ok().map(|sym| *sym);
+        let cuMemcpyWithAttributesAsync =
+            unsafe { __library.get(b"cuMemcpyWithAttributesAsync\0") }.ok().map(|sym| *sym);
         let cuStreamGetCtx = unsafe { __library.get(b"cuStreamGetCtx\0") }.ok().map(|sym| *sym);
         let cuStreamWaitEvent =
             unsafe { __library.get(b"cuStreamWaitEvent\0") }.ok().map(|sym| *sym);
@@ -1690,18 +2264,32 @@ impl Api {
         let cuEventRecord = unsafe { __library.get(b"cuEventRecord\0") }.ok().map(|sym| *sym);
         let cuLaunchKernel = unsafe { __library.get(b"cuLaunchKernel\0") }.ok().map(|sym| *sym);
         let cuLaunchHostFunc = unsafe { __library.get(b"cuLaunchHostFunc\0") }.ok().map(|sym| *sym);
+        let cuLaunchHostFunc_v2 =
+            unsafe { __library.get(b"cuLaunchHostFunc_v2\0") }.ok().map(|sym| *sym);
         let cuStreamWaitValue32_v2 =
             unsafe { __library.get(b"cuStreamWaitValue32_v2\0") }.ok().map(|sym| *sym);
+        let cuStreamWaitValue64_v2 =
+            unsafe { __library.get(b"cuStreamWaitValue64_v2\0") }.ok().map(|sym| *sym);
+        let cuStreamBatchMemOp_v2 =
+            unsafe { __library.get(b"cuStreamBatchMemOp_v2\0") }.ok().map(|sym| *sym);
         let cuMemPrefetchAsync =
             unsafe { __library.get(b"cuMemPrefetchAsync\0") }.ok().map(|sym| *sym);
+        let cuStreamBeginCapture =
+            unsafe { __library.get(b"cuStreamBeginCapture\0") }.ok().map(|sym| *sym);
+        let cuStreamBeginCapture_ptsz =
+            unsafe { __library.get(b"cuStreamBeginCapture_ptsz\0") }.ok().map(|sym| *sym);
         let cuStreamBeginCapture_v2 =
             unsafe { __library.get(b"cuStreamBeginCapture_v2\0") }.ok().map(|sym| *sym);
+        let cuStreamBeginCaptureToGraph =
+            unsafe { __library.get(b"cuStreamBeginCaptureToGraph\0") }.ok().map(|sym| *sym);
         let cuStreamEndCapture =
             unsafe { __library.get(b"cuStreamEndCapture\0") }.ok().map(|sym| *sym);
         let cuStreamIsCapturing =
             unsafe { __library.get(b"cuStreamIsCapturing\0") }.ok().map(|sym| *sym);
         let cuGraphLaunch = unsafe { __library.get(b"cuGraphLaunch\0") }.ok().map(|sym| *sym);
         let cuMemAllocAsync = unsafe { __library.get(b"cuMemAllocAsync\0") }.ok().map(|sym| *sym);
+        let cuStreamBeginCaptureToCig =
+            unsafe { __library.get(b"cuStreamBeginCaptureToCig\0") }.ok().map(|sym| *sym);
         let cuGetProcAddress = unsafe { __library.get(b"cuGetProcAddress\0") }.ok().map(|sym| *sym);
         Ok(Api {
             __library,
@@ -1727,6 +2315,7 @@ impl Api {
             cuCtxGetFlags,
             cuCtxGetId,
             cuCtxSynchronize,
+            cuCtxRecordEvent,
             cuModuleLoadData,
             cuModuleUnload,
             cuModuleGetFunction,
@@ -1740,6 +2329,7 @@ impl Api {
             cuMemFreeHost,
             cuMemHostAlloc,
             cuMemHostGetDevicePointer_v2,
+            cuMemHostGetFlags,
             cuMemAllocManaged,
             cuDeviceGetPCIBusId,
             cuMemHostRegister_v2,
@@ -1756,18 +2346,31 @@ impl Api {
             cuMemcpy2DAsync_v2_ptsz,
             cuMemcpy3DAsync_v2_ptsz,
             cuMemcpyBatchAsync_v2_ptsz,
+            cuMemcpyWithAttributesAsync_ptsz,
+            cuArray3DCreate_v2,
+            cuArray3DGetDescriptor_v2,
             cuMemAddressReserve,
             cuMemCreate,
             cuMemMap,
             cuMemSetAccess,
+            cuPointerGetAttribute,
             cuPointerGetAttributes,
             cuStreamCreate,
+            cuStreamBeginCaptureToCig_ptsz,
+            cuStreamBeginCapture_v2_ptsz,
+            cuStreamBeginCaptureToGraph_ptsz,
             cuThreadExchangeStreamCaptureMode,
+            cuStreamEndCapture_ptsz,
             cuStreamDestroy_v2,
             cuEventCreate,
             cuEventQuery,
             cuEventSynchronize,
             cuEventDestroy_v2,
+            cuStreamWaitValue32_v2_ptsz,
+            cuStreamWaitValue64_v2_ptsz,
+            cuStreamBatchMemOp_v2_ptsz,
+            cuLaunchHostFunc_ptsz,
+            cuLaunchHostFunc_v2_ptsz,
             cuGraphInstantiateWithFlags,
             cuDeviceCanAccessPeer,
             cuCtxEnablePeerAccess,
@@ -1799,6 +2402,7 @@ impl Api {
             cuMemcpyBatchAsync,
             cuMemcpyBatchAsync_ptsz,
             cuMemcpyBatchAsync_v2,
+            cuMemcpyWithAttributesAsync,
             cuStreamGetCtx,
             cuStreamWaitEvent,
             cuStreamQuery,
@@ -1806,13 +2410,20 @@ impl Api {
             cuEventRecord,
             cuLaunchKernel,
             cuLaunchHostFunc,
+            cuLaunchHostFunc_v2,
             cuStreamWaitValue32_v2,
+            cuStreamWaitValue64_v2,
+            cuStreamBatchMemOp_v2,
             cuMemPrefetchAsync,
+            cuStreamBeginCapture,
+            cuStreamBeginCapture_ptsz,
             cuStreamBeginCapture_v2,
+            cuStreamBeginCaptureToGraph,
             cuStreamEndCapture,
             cuStreamIsCapturing,
             cuGraphLaunch,
             cuMemAllocAsync,
+            cuStreamBeginCaptureToCig,
             cuGetProcAddress,
         })
     }

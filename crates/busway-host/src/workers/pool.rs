@@ -11,7 +11,7 @@ use std::{
 
 use rustix::thread::futex;
 
-use super::{queue, task::Task, threads};
+use super::{queue, standby::Standby, task::Task, threads};
 use crate::{Cpus, NumaLocality, NumaNode, fair_share, fork};
 
 /// One queue for each job that can run at a time; a download into fresh pages takes two.
@@ -39,6 +39,7 @@ pub struct Workers {
     /// The futex that idle workers sleep on.
     wake_ups: AtomicU32,
     sleepers: AtomicU32,
+    standby: Standby,
     threads: usize,
     spin: Duration,
     node: Option<NumaNode>,
@@ -108,13 +109,21 @@ impl Workers {
             taken: AtomicU32::new(0),
             wake_ups: AtomicU32::new(0),
             sleepers: AtomicU32::new(0),
+            standby: Standby::new(),
             threads,
             node,
         }
     }
 
-    /// Wakes up to `count` sleeping workers.
+    /// Has `count` workers spin until `time` from now, for jobs that end before a sleeping one could wake.
+    pub fn keep_awake(&self, count: usize, time: Duration) {
+        self.standby.request(count, time);
+        self.wake(count);
+    }
+
+    /// Wakes sleeping workers, so that `count` are ready beside any that are already at work.
     pub fn wake(&self, count: usize) {
+        let count = count.saturating_sub(self.standby.workers());
         if count > 0 && self.sleepers.load(SeqCst) > 0 {
             self.wake_ups.fetch_add(1, SeqCst);
             let _ =
@@ -133,6 +142,7 @@ impl Workers {
 
     fn work_forever(&self) -> ! {
         loop {
+            self.standby.serve(|| self.taken_queues().any(Queue::run_task));
             let mut idle_since = Instant::now();
             while idle_since.elapsed() < self.spin {
                 if self.taken_queues().any(Queue::run_task) {

@@ -1,6 +1,6 @@
 //! Starts worker threads so that the program around them does not notice.
 
-use std::thread;
+use std::thread::{self, Thread};
 
 use crate::{BlockedSignals, Cpus};
 
@@ -8,15 +8,25 @@ use crate::{BlockedSignals, Cpus};
 const MAX_THREADS: usize = 16;
 
 pub fn spawn(count: usize, cpus: Cpus, work: impl Fn() + Copy + Send + 'static) {
-    // New threads inherit the mask, so a worker never takes a signal meant for the program.
-    let _blocked = BlockedSignals::on_this_thread();
     for _ in 0..count {
         // A thread that cannot start leaves its share to the others.
-        let _ = thread::Builder::new().name("busway".to_owned()).spawn(move || {
-            cpus.confine_this_thread();
-            work();
-        });
+        spawn_quietly("busway", cpus, work);
     }
+}
+
+/// Starts a thread on these cores that takes no signal meant for the program.
+pub fn spawn_quietly(
+    name: &str,
+    cpus: Cpus,
+    work: impl FnOnce() + Send + 'static,
+) -> Option<Thread> {
+    // A new thread inherits the mask.
+    let _blocked = BlockedSignals::on_this_thread();
+    let thread = thread::Builder::new().name(name.to_owned()).spawn(move || {
+        cpus.confine_this_thread();
+        work();
+    });
+    Some(thread.ok()?.thread().clone())
 }
 
 /// The cores that workers run on, and how many threads copy, the caller included.

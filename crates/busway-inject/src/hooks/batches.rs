@@ -59,20 +59,25 @@ impl Batch {
             // SAFETY: passed on from the caller.
             let direction = unsafe { self.blocking_direction() };
             let (stream, waiting) = (self.stream, blocking::waiting(Waiting::Bounded));
-            let admit = |index: usize| {
+            let transfer = |index: usize| {
                 let (to, from, len) = (to[index], from[index], lens[index]);
-                let copy = Request { to, from, len, direction: None, stream, waiting }.admit()?;
+                let copy =
+                    Request { to, from, len, direction: None, stream, waiting }.transfer()?;
                 if Some(copy.direction) == direction { Ok(copy) } else { Err(Bypass::Batch) }
             };
-            let copies = (0..lens.len()).map(admit).collect::<Result<Vec<_>, _>>()?;
+            let copies = (0..lens.len()).map(transfer).collect::<Result<Vec<_>, _>>()?;
+            // The driver would refuse a bad copy before it made any.
+            for copy in &copies[1..] {
+                takeover::for_program(copy.admit_for_staging(false)?)?;
+            }
             // SAFETY: passed on from the caller.
-            copies.iter().try_for_each(|copy| unsafe { takeover::stage(copy) })
+            copies.into_iter().try_for_each(|copy| unsafe { takeover::copy(copy, false) })
         })
     }
 }
 
 #[inline]
-fn intercept(arguments: BatchCopy, driver: impl FnOnce() -> CUresult) -> CUresult {
+pub fn intercept(arguments: BatchCopy, driver: impl FnOnce() -> CUresult) -> CUresult {
     // SAFETY: only the hooks below call this, with the program's arguments.
     let Some(arrays) = (unsafe { arguments.arrays() }) else { return driver() };
     // SAFETY: the program keeps its stream alive while the hook runs, and we keep it no longer.

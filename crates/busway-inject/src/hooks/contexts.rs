@@ -2,13 +2,14 @@
 
 use std::{ffi::c_uint, sync::atomic::Ordering::Relaxed};
 
+use busway::in_place::release::ContextEnd;
 use busway_cuda::{
     MemoryKind, PointerInfo, driver,
     sys::{CUcontext, CUdevice, CUresult},
 };
 use busway_host::{fork, hook_guard};
 
-use crate::{engines, pinned, stats};
+use crate::{allocations, engines, pinned, stats};
 
 fn started(result: CUresult) -> CUresult {
     hook_guard(|| {
@@ -35,8 +36,13 @@ fn may_end_context(driver: impl FnOnce() -> CUresult) -> CUresult {
         let info = hook_guard(|| PointerInfo::of(start as u64));
         matches!(info, Some(Ok(PointerInfo { kind: MemoryKind::Pinned, .. })))
     };
+    let files = hook_guard(ContextEnd::begin);
     let result = pinned::suspend_during(driver, is_pinned);
-    hook_guard(engines::drop_ended);
+    hook_guard(|| {
+        files.into_iter().for_each(ContextEnd::finish);
+        allocations::free_ended();
+        engines::drop_ended();
+    });
     result
 }
 

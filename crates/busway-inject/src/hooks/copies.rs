@@ -2,7 +2,7 @@
 
 use busway::{Direction, Waiting};
 use busway_cuda::{
-    copies::{CopyKind, LinearCopy},
+    copies::{CopyKind, CopyStream, LinearCopy},
     sys::CUresult,
 };
 
@@ -20,6 +20,11 @@ macro_rules! copy_hooks {
 pub(super) use copy_hooks;
 
 #[inline]
+pub fn waiting_for(stream: CopyStream) -> Waiting {
+    if stream.is_async { blocking::waiting(Waiting::AsDriver) } else { Waiting::Allowed }
+}
+
+#[inline]
 fn intercept(copy: LinearCopy, driver: impl FnOnce() -> CUresult) -> CUresult {
     let LinearCopy { to, from, len, kind, stream } = copy;
     let direction = match kind {
@@ -27,8 +32,7 @@ fn intercept(copy: LinearCopy, driver: impl FnOnce() -> CUresult) -> CUresult {
         CopyKind::DeviceToHost => Some(Direction::Download),
         CopyKind::Inferred => None,
     };
-    let waiting =
-        if stream.is_async { blocking::waiting(Waiting::AsDriver) } else { Waiting::Allowed };
+    let waiting = waiting_for(stream);
     // SAFETY: the program keeps its stream alive while the hook runs, and we keep it no longer.
     let stream = unsafe { stream.handle() };
     // SAFETY: only the hooks below call this, with the program's arguments.

@@ -44,9 +44,11 @@ macro_rules! driver_hooks {
     };
 }
 
+mod attributed;
 mod batches;
 mod contexts;
 mod copies;
+mod device_memory;
 pub mod dladdr;
 mod dlsym;
 mod hook;
@@ -54,5 +56,6 @@ pub mod memory;
 mod pinning;
 mod proc_address;
 pub mod relocations;
+mod streams;
 mod strided;
 mod table;

@@ -1,33 +1,27 @@
-//! Hooks for 2D and 3D copies. The driver makes them, and they are counted for the summary.
+//! Hooks for 2D and 3D copies.
 
-use busway::Bypass;
-use busway_cuda::{
-    copies::{StridedCopy, StridedShape},
-    sys::CUresult,
-};
+use busway::{Bypass, strided};
+use busway_cuda::{copies::StridedCopy, sys::CUresult};
+use busway_tensors::thresholds::MIN_SHORT_COPY_LEN;
 
-use super::copies::copy_hooks;
-use crate::stats;
+use super::copies::{copy_hooks, waiting_for};
+use crate::{runs, takeover};
 
 #[inline]
 fn intercept(copy: StridedCopy, driver: impl FnOnce() -> CUresult) -> CUresult {
-    let result = driver();
-    if result == CUresult::CUDA_SUCCESS {
-        // SAFETY: the driver has just read the description.
-        let extent = unsafe {
-            match copy.shape {
-                StridedShape::TwoD(shape) => {
-                    shape.as_ref().map(|it| [it.WidthInBytes, it.Height, 1])
-                }
-                StridedShape::ThreeD(shape) => {
-                    shape.as_ref().map(|it| [it.WidthInBytes, it.Height, it.Depth])
-                }
-            }
-        };
-        let len = extent.map_or(0, |extent| extent.into_iter().fold(1, usize::saturating_mul));
-        stats::current().bypassed(Bypass::Strided).add(len);
-    }
-    result
+    // SAFETY: only the hooks below call this, with the program's arguments.
+    let Some(shape) = (unsafe { copy.shape.read() }) else { return driver() };
+    // SAFETY: the program keeps its stream alive while the hook runs, and we keep it no longer.
+    let (len, stream) = (strided::len_of(&shape), unsafe { copy.stream.handle() });
+    // SAFETY: these are the program's arguments.
+    let stage = || unsafe {
+        let (waiting, is_in_run) = (waiting_for(copy.stream), runs::continues_with(len));
+        let admitted = strided::admit(copy.shape, stream, waiting, is_in_run)?;
+        takeover::stage(&takeover::for_program(admitted)?)
+    };
+    let outcome =
+        if len < MIN_SHORT_COPY_LEN { Err(Bypass::Small) } else { takeover::attempt(stage) };
+    takeover::finish(outcome, len, stream, driver)
 }
 
 busway_cuda::copy_functions!(strided, copy_hooks);

@@ -4,16 +4,22 @@ use std::sync::atomic::{AtomicU64, Ordering::*};
 
 use busway_cuda::driver::LIBRARY;
 
-use super::{batches, contexts, copies, hook::Hook, pinning, proc_address, strided};
+use super::{
+    attributed, batches, contexts, copies, device_memory, hook::Hook, pinning, proc_address,
+    streams, strided,
+};
 use crate::loader::{self, Module};
 
 pub fn all() -> impl Iterator<Item = &'static Hook> {
     [
+        attributed::HOOKS,
         batches::HOOKS,
         contexts::HOOKS,
         copies::HOOKS,
+        device_memory::HOOKS,
         pinning::HOOKS,
         proc_address::HOOKS,
+        streams::HOOKS,
         strided::HOOKS,
     ]
     .into_iter()

@@ -57,6 +57,9 @@ pub fn host_regions<'a>(call: &DriverCall<'a>) -> Option<(Regions, Option<Stream
                 (Shape::strided(shape.as_ref()?)?, stream)
             }
             CopyCall::Strided(_) => return None,
+            CopyCall::Attributed(copy) => {
+                return Some((batch_regions(&copy.as_batch())?, Some(copy.stream.handle())));
+            }
             CopyCall::Batch(batch) => {
                 return Some((batch_regions(&batch)?, Some(batch.stream.handle())));
             }

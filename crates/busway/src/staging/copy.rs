@@ -5,7 +5,7 @@ use std::time::Duration;
 use busway_cuda::{Result, StreamRef};
 use busway_host::{stores::Stores, workers::Task};
 
-use crate::{Direction, Transfer, plan};
+use crate::{Admitted, Direction, Transfer, plan};
 
 /// How long a copy that may not block still waits for its last DMA. Even an idle stream's can be
 /// stuck, behind a blocked stream that shares its hardware queue.
@@ -44,7 +44,7 @@ pub trait StagedCopy {
     unsafe fn enqueue(&self, offset: usize, staged: *mut u8, len: usize) -> Result<()>;
 }
 
-impl StagedCopy for Transfer<'_> {
+impl StagedCopy for Admitted<'_> {
     fn direction(&self) -> Direction {
         self.direction
     }
@@ -58,11 +58,12 @@ impl StagedCopy for Transfer<'_> {
     }
 
     fn timeout(&self) -> Option<Duration> {
-        self.wait_limit().map(|limit| limit.max(SHORTEST_TIMEOUT))
+        let shortest = if self.is_chained() { Duration::ZERO } else { SHORTEST_TIMEOUT };
+        self.wait_limit().map(|limit| limit.max(shortest))
     }
 
     fn is_chained(&self) -> bool {
-        false
+        self.is_in_run && self.is_buffered()
     }
 
     fn stall_limit(&self) -> Option<Duration> {
@@ -70,6 +71,9 @@ impl StagedCopy for Transfer<'_> {
     }
 
     fn task(&self, offset: usize, staged: *mut u8, len: usize, stores: Stores) -> Task {
+        if let Some(rows) = &self.rows {
+            return Task::of(rows, offset, staged, len, stores);
+        }
         let host = self.host.wrapping_add(offset);
         match self.direction {
             Direction::Upload => Task::Copy { to: staged, from: host, len, stores },
@@ -78,8 +82,13 @@ impl StagedCopy for Transfer<'_> {
     }
 
     unsafe fn enqueue(&self, offset: usize, staged: *mut u8, len: usize) -> Result<()> {
-        let device = self.device + offset as u64;
+        let flat = || Transfer { host: staged, device: self.device + offset as u64, len, ..**self };
         // SAFETY: passed on from the caller.
-        unsafe { Transfer::enqueue(&Transfer { host: staged, device, len, ..*self }) }
+        unsafe {
+            match &self.rows {
+                Some(rows) => rows.enqueue(offset, staged, len, self.stream),
+                None => flat().enqueue(),
+            }
+        }
     }
 }

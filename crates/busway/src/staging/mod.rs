@@ -16,3 +16,4 @@ mod wait;
 
 pub use copy::StagedCopy;
 pub use stager::Stager;
+pub use wait::wait_for;

@@ -10,7 +10,6 @@ use std::{
 
 use busway_cuda::{Context, Device, Event, RelaxedCapture};
 use busway_host::{
-    KIB,
     faults::{Access, check_access},
     pages,
     workers::{JobQueue, Workers},
@@ -64,13 +63,22 @@ impl Stager {
             return Err(Bypass::OtherContext);
         }
         let mut started = Instant::now();
-        let is_fresh = copy.direction == Direction::Download && pages::is_fresh(copy.host_range());
-        plan::check_gain(copy.len, workers.threads(), is_fresh)?;
+        // Faulting in the gaps between rows would waste memory.
+        let is_fresh = copy.direction == Direction::Download
+            && copy.host_range().len() == copy.len
+            && pages::is_fresh(copy.host_range());
+        plan::check_gain(copy.len, workers.threads(), is_fresh, copy.is_in_run)?;
         let wait_limit = copy.wait_limit();
+        // Like the driver's own buffers, the ring takes such a copy whatever its stream is doing.
+        let is_queued = copy.is_chained();
         let may_wait = wait_limit != Some(Duration::ZERO);
+        let stay_awake = || workers.keep_awake(plan::RUN_WORKERS, plan::RUN_GAP);
+        // Workers take longer to wake than the calls below take.
+        if copy.is_in_run {
+            stay_awake();
+        }
         if may_wait {
-            // Workers take longer to wake than the calls below take.
-            workers.wake(copy.len / (256 * KIB));
+            workers.wake(plan::workers_for(copy.len));
         }
 
         let _relaxed = RelaxedCapture::enter()?;
@@ -78,8 +86,10 @@ impl Stager {
         let sleeps = self.context.sleeps_while_waiting()?;
         // SAFETY: the program keeps its context alive while it copies.
         let marker = unsafe { Event::new(sleeps) }?;
-        marker.record(copy.stream)?;
-        let is_busy = !marker.is_complete()?;
+        let is_busy = !is_queued && {
+            marker.record(copy.stream)?;
+            !marker.is_complete()?
+        };
         if is_busy && !may_wait {
             return Err(Bypass::StreamBusy);
         }
@@ -100,14 +110,17 @@ impl Stager {
         }
 
         // SAFETY: passed on from the caller.
-        unsafe { self.run_staged(&**copy, workers, marker, prefault) }?;
+        unsafe { self.run_staged(copy, workers, marker, prefault) }?;
+        if copy.is_in_run {
+            stay_awake();
+        }
         Ok(started.elapsed())
     }
 
     /// As [`stage`](Self::stage), for a batch whose ranges have been checked.
-    pub unsafe fn stage_batch(&self, batch: &impl StagedCopy) -> Result<(), Bypass> {
+    pub unsafe fn stage_batch(&self, batch: &impl StagedCopy) -> Result<Duration, Bypass> {
         let workers = self.workers()?;
-        workers.wake(batch.len() / (256 * KIB));
+        workers.wake(plan::workers_for(batch.len()));
         let _relaxed = RelaxedCapture::enter()?;
         // SAFETY: the context outlives the engine's use.
         let marker = unsafe { Event::new(self.context.sleeps_while_waiting()?) }?;
@@ -121,8 +134,10 @@ impl Stager {
             marker.record(batch.stream())?;
             marker.synchronize()?;
         }
+        let started = Instant::now();
         // SAFETY: passed on from the caller.
-        unsafe { self.run_staged(batch, workers, marker, Prefault::none(batch.len())) }
+        unsafe { self.run_staged(batch, workers, marker, Prefault::none(batch.len())) }?;
+        Ok(started.elapsed())
     }
 
     fn workers(&self) -> Result<&'static Workers, Bypass> {

@@ -41,6 +41,11 @@ pub fn wait_for_earlier_work(
     Ok(())
 }
 
+/// As [`wait_for_earlier_work`], with no pages to fault.
+pub fn wait_for(event: &Event, limit: Option<Duration>, sleeps: bool) -> Result<(), Bypass> {
+    wait_for_earlier_work(event, &mut Prefault::none(0), limit, sleeps)
+}
+
 fn pause(time: Duration, sleeps: bool) {
     if sleeps || time >= SHORTEST_SLEEP {
         return thread::sleep(time.max(Duration::from_micros(1)));

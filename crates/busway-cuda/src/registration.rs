@@ -1,0 +1,28 @@
+//! Pins and unpins host memory that busway has mapped.
+
+use std::ffi::c_void;
+
+use crate::{MemoryKind, PointerInfo, Result, call};
+
+/// Pins a range in the current context. One DMA must not span two such ranges.
+///
+/// # Safety
+/// The range must be ours, and stay mapped until it is unregistered or its context has ended.
+pub unsafe fn register(start: *mut u8, len: usize, flags: u32) -> Result<()> {
+    // SAFETY: passed on from the caller.
+    unsafe { call!(cuMemHostRegister_v2(start.cast(), len, flags)) }
+}
+
+/// Waits for the GPU to finish its work first. Other threads' CUDA calls block meanwhile.
+///
+/// # Safety
+/// We must have registered the range that starts there.
+pub unsafe fn unregister(start: *mut u8) -> Result<()> {
+    // SAFETY: passed on from the caller.
+    unsafe { call!(cuMemHostUnregister(start.cast::<c_void>())) }
+}
+
+/// Whether memory may still be pinned. Destroying or resetting its context unpins it.
+pub fn may_be_registered(start: *mut u8) -> bool {
+    !PointerInfo::of(start as u64).is_ok_and(|info| info.kind == MemoryKind::Pageable)
+}

@@ -1,0 +1,139 @@
+//! A second mapping of a file that the program has mapped, and proof that the two hold the same bytes.
+//!
+//! Both map the same page cache, so an ordinary write shows in both. But pinned pages stay behind when
+//! a truncation, a hole or a direct write takes them out of the cache. Each of those changes the file's
+//! change time (ctime), which no program can set.
+
+mod file;
+mod file_system;
+mod private_pages;
+
+use std::{ffi::c_void, fs, ops::Range, os::fd::AsRawFd, path::PathBuf, ptr};
+
+pub use file_system::note_process_start;
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+
+use self::file::OpenFile;
+use crate::{Area, AreaFile, pages::PAGE};
+
+/// Why a file cannot be mapped a second time.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Refusal {
+    /// It is no regular file, it cannot be opened, or the program has locked it.
+    Unreachable,
+    /// Its file system can drop pages without changing the ctime.
+    FileSystem,
+    /// It has changed so recently that a further change might not show.
+    Changing,
+}
+
+#[derive(Debug)]
+pub struct MappedFile {
+    file: OpenFile,
+    /// The program's addresses, without any pages past the file's end.
+    range: Range<usize>,
+    identity: AreaFile,
+    /// Where our mapping of that range starts.
+    alias: usize,
+}
+
+/// The link in `/proc` to an area's file.
+fn link_to(area: &Area) -> PathBuf {
+    format!("/proc/self/map_files/{:x}-{:x}", area.range.start, area.range.end).into()
+}
+
+impl MappedFile {
+    pub fn open(area: &Area) -> Result<Self, Refusal> {
+        let identity = area.file.ok_or(Refusal::Unreachable)?;
+        let file = OpenFile::behind(&link_to(area))?;
+        let offset = area.range.start.wrapping_sub(identity.base);
+        let len = area.range.len().min(file.len().next_multiple_of(PAGE).saturating_sub(offset));
+        // SAFETY: a new mapping aliases no Rust value, and a child never uses it.
+        let alias = unsafe {
+            let (access, flags) = (ProtFlags::READ, MapFlags::SHARED);
+            let alias = mm::mmap(ptr::null_mut(), len, access, flags, file.fd(), offset as u64);
+            let alias = alias.map_err(|_| Refusal::Unreachable)?;
+            let _ = mm::madvise(alias, len, Advice::LinuxDontFork);
+            alias as usize
+        };
+        let mapped =
+            Self { file, range: area.range.start..area.range.start + len, identity, alias };
+        // The path may lead to another file by now. `stat` would not do, since some file systems give
+        // it other numbers than the maps.
+        let ours = Area::at(alias, usize::MAX).and_then(|area| area.file);
+        let is_same = ours.is_some_and(|ours| AreaFile { base: identity.base, ..ours } == identity);
+        is_same.then_some(mapped).ok_or(Refusal::Unreachable)
+    }
+
+    /// The program's addresses that have an alias.
+    pub fn range(&self) -> Range<usize> {
+        self.range.clone()
+    }
+
+    /// Our address for one of the program's.
+    pub fn alias(&self, address: usize) -> *mut u8 {
+        (self.alias + (address - self.range.start)) as *mut u8
+    }
+
+    /// Whether the file's pages are still those that it had when it was opened.
+    pub fn is_unchanged(&self) -> bool {
+        self.file.is_unchanged()
+    }
+
+    /// Whether reading this range would now give the program the file's own bytes, at the same offsets
+    /// as when it was opened. `text_allowed` is as for [`Area::at`].
+    pub fn is_mapped_at(&self, range: &Range<usize>, text_allowed: usize) -> bool {
+        Area::at(range.start, text_allowed).is_some_and(|area| {
+            area.file == Some(self.identity)
+                && area.is_readable
+                && range.end <= area.range.end
+                && (self.file.has_unique_inode() || self.has_path_of(&area))
+                && (area.is_shared || private_pages::are_unwritten(range))
+        })
+    }
+
+    fn has_path_of(&self, area: &Area) -> bool {
+        let ours = fs::read_link(format!("/proc/self/fd/{}", self.file.fd().as_raw_fd()));
+        matches!((ours, fs::read_link(link_to(area))), (Ok(ours), Ok(theirs)) if ours == theirs)
+    }
+
+    /// Whether the page cache holds at least seven eighths of a range, which starts at a page.
+    pub fn is_mostly_cached(&self, range: &Range<usize>) -> bool {
+        let mut pages = vec![0; range.len().div_ceil(PAGE)];
+        // SAFETY: the buffer has a byte for each page.
+        unsafe { libc::mincore(self.alias(range.start).cast(), range.len(), pages.as_mut_ptr()) };
+        8 * pages.iter().filter(|&page| page & 1 == 0).count() <= pages.len()
+    }
+
+    /// Takes a range's pages out of our mapping, so that the resident size does not count them twice.
+    /// Pinned pages stay pinned.
+    pub fn unmap_pages(&self, range: &Range<usize>) {
+        // SAFETY: the pages belong to the file, which keeps their contents.
+        let _ = unsafe {
+            mm::madvise(self.alias(range.start).cast(), range.len(), Advice::LinuxDontNeed)
+        };
+    }
+
+    /// Takes a read lease, which proves that no process can write to the file, and makes any that opens
+    /// it for writing wait until [`end_lease`](Self::end_lease). The thread `owner` gets a SIGIO
+    /// then, and must block it.
+    pub fn take_lease(&self, owner: i32) -> bool {
+        self.file.take_lease(owner)
+    }
+
+    /// Whether the lease is held, with no writer waiting for it.
+    pub fn has_lease(&self) -> bool {
+        self.file.has_lease()
+    }
+
+    pub fn end_lease(&self) {
+        self.file.end_lease();
+    }
+}
+
+impl Drop for MappedFile {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is ours.
+        let _ = unsafe { mm::munmap(self.alias as *mut c_void, self.range.len()) };
+    }
+}
