@@ -120,7 +120,7 @@ def runs() -> Rows:
                     work = f"run, cores: {cores}, {name}, {size_name(size)}"
                     yield speed_up(work, size, times, target)
             for count in (2, 3, 4, 8):
-                times = pair.compare(f"up,paused,repeats=3,run={count}", 256 * KIB, 15)
+                times = pair.compare(f"up,paused,repeats=3,run={count}", 256 * KIB, 45)
                 work = f"run, cores: {cores}, only {count} H2D copies of 256 KiB"
                 yield speed_up(work, 256 * KIB, times, NEVER_SLOWER)
 

@@ -49,6 +49,11 @@ impl Context {
 
     pub fn device(self) -> Result<Device> {
         let _current = self.enter()?;
+        Self::current_device()
+    }
+
+    /// Returns the GPU of the calling thread's current context.
+    pub fn current_device() -> Result<Device> {
         // SAFETY: the only pointer is to a local.
         unsafe { query!(|out| cuCtxGetDevice(out)) }.map(Device)
     }

@@ -121,6 +121,13 @@ fn check_each_area(
 /// A fast path that avoids parsing `/proc/self/maps`: the first and last pages can be accessed, and
 /// those between them are one area that can too. NumPy, for one, splits the first page off.
 fn is_one_accessible_area(range: &Range<usize>, access: Access, pool: &Workers) -> bool {
+    // One query takes the place of the first four system calls below. A protection key can deny writes alone.
+    if Area::by_query(range.start)
+        .is_some_and(|area| area.file.is_none() && range.end <= area.range.end)
+    {
+        return (access == Access::Read || can_access(range.end - 1, access))
+            && !has_faulting_page(range, pool);
+    }
     let inner = pages::page_start(range.start) + PAGE..pages::page_start(range.end - 1);
     let edges = [range.start, inner.end - 1, range.end - 1];
     if inner.is_empty() || !edges.into_iter().all(|address| can_access(address, access)) {

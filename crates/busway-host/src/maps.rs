@@ -39,11 +39,23 @@ impl AreaFile {
     }
 }
 
+static FOR_QUERIES: OnceLock<Option<Maps>> = OnceLock::new();
+
 impl Area {
+    /// As [`at`](Self::at), but only by a query, and only once that has opened the maps. It is safe in a
+    /// signal handler.
+    pub(crate) fn by_query(address: usize) -> Option<Self> {
+        FOR_QUERIES.get()?.as_ref().filter(|_| !fork::is_child())?.query(address).ok()
+    }
+
     /// The area that holds an address. It takes under a microsecond from Linux 6.11, and before that
-    /// reads at most `text_allowed` bytes of text. A forked child gets `None`.
-    pub fn at(address: usize, text_allowed: usize) -> Option<Self> {
-        static FOR_QUERIES: OnceLock<Option<Maps>> = OnceLock::new();
+    /// reads the text of the maps as far as the address. A forked child gets `None`.
+    pub fn at(address: usize) -> Option<Self> {
+        Self::with_text_read(address).map(|found| found.0)
+    }
+
+    /// As [`at`](Self::at), with the bytes of text that it took.
+    pub fn with_text_read(address: usize) -> Option<(Self, usize)> {
         let open = || {
             fork::watch();
             Maps::open(0).ok().filter(Maps::can_query)
@@ -52,9 +64,12 @@ impl Area {
             return None;
         }
         match FOR_QUERIES.get_or_init(open).as_ref().map(|maps| maps.query(address)) {
-            Some(Ok(area)) => Some(area),
+            Some(Ok(area)) => Some((area, 0)),
             Some(Err(Errno::NOENT)) => None,
-            _ => Maps::open(text_allowed).ok()?.area_at(address).ok()?,
+            _ => {
+                let mut maps = Maps::open(usize::MAX).ok()?;
+                Some((maps.area_at(address).ok()??, usize::MAX - maps.text_allowed))
+            }
         }
     }
 }
@@ -190,7 +205,7 @@ mod tests {
                 let range = start + index * PAGE..start + (index + 1) * PAGE;
                 let area = maps.area_at(range.start + 5).unwrap();
                 let is_shared = file.is_some();
-                assert_eq!(area, Area::at(range.start + 5, usize::MAX));
+                assert_eq!(area, Area::at(range.start + 5));
                 assert_eq!(area, Some(Area { range, is_readable, is_writable, is_shared, file }));
             }
         }

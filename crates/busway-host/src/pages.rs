@@ -4,7 +4,7 @@ use std::{ffi::c_void, fs, ops::Range};
 
 use rustix::mm::{self, Advice};
 
-use crate::MIB;
+use crate::{Area, MIB};
 
 pub const PAGE: usize = 4096;
 pub const HUGE_PAGE: usize = 2 * MIB;
@@ -21,7 +21,8 @@ pub fn is_mapped(range: Range<usize>) -> bool {
     // SAFETY: one page needs one byte of output.
     let is_mapped =
         |address| unsafe { libc::mincore(page_start(address) as *mut c_void, 1, &mut 0) } == 0;
-    is_mapped(range.start) && is_mapped(range.end - 1)
+    Area::by_query(range.start).is_some_and(|area| range.end <= area.range.end)
+        || is_mapped(range.start) && is_mapped(range.end - 1)
 }
 
 /// Whether no page of the range has been touched, apart from its ends. Allocators write there, and

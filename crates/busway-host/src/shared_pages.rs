@@ -93,7 +93,7 @@ mod tests {
             let (start, size) = (mapping.start(), mapping.size());
             assert_eq!((start % HUGE_PAGE, size), (0, len.next_multiple_of(PAGE)));
             assert_eq!(pages::last_missing(start..start + size), None);
-            assert!(Area::at(start + size - 1, usize::MAX).unwrap().is_shared);
+            assert!(Area::at(start + size - 1).unwrap().is_shared);
             // SAFETY: the mapping is that long.
             let bytes = unsafe { slice::from_raw_parts(start as *const u8, size) };
             assert!(bytes.iter().all(|&byte| byte == 0));

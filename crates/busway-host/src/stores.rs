@@ -28,13 +28,53 @@ pub unsafe fn copy(to: *mut u8, from: *const u8, len: usize, stores: Stores) {
     fence();
 }
 
+/// Fills a buffer from many short sources, with the stores that one long copy would use.
+pub struct Appender {
+    start: *mut u8,
+    stores: Stores,
+    len: usize,
+    demoted: usize,
+}
+
+impl Appender {
+    pub fn new(start: *mut u8, stores: Stores) -> Self {
+        Self { start, stores, len: 0, demoted: 0 }
+    }
+
+    /// # Safety
+    /// As for [`copy`]. The buffer is not to be used before [`finish`](Self::finish).
+    pub unsafe fn append(&mut self, from: *const u8, len: usize) {
+        // A short copy would demote its lines before they have been written.
+        let demotes_later = self.stores == Stores::Shared && len < GROUP;
+        let stores = if demotes_later { Stores::Cached } else { self.stores };
+        // SAFETY: passed on from the caller.
+        unsafe { copy_unfenced(self.start.add(self.len), from, len, stores) };
+        self.len += len;
+        match demotes_later {
+            true => self.demote_until(self.len.saturating_sub(GROUP) / LINE * LINE),
+            false => self.demoted = self.len,
+        }
+    }
+
+    fn demote_until(&mut self, end: usize) {
+        demote(self.start.wrapping_add(self.demoted), end.saturating_sub(self.demoted));
+        self.demoted = self.demoted.max(end);
+    }
+
+    /// It also fences this thread's other copies.
+    pub fn finish(mut self) {
+        self.demote_until(self.len);
+        fence();
+    }
+}
+
 /// Other threads and the GPU may not see non-temporal stores before this.
-pub fn fence() {
+fn fence() {
     // SAFETY: every x86-64 processor has SSE.
     unsafe { _mm_sfence() };
 }
 
-/// For many short copies that share one [`fence`].
+/// For many short copies that share one fence, by [`Appender::finish`].
 ///
 /// # Safety
 /// As for [`copy`], and the caller must fence before anything else uses the destination.
@@ -52,6 +92,15 @@ pub unsafe fn copy_unfenced(to: *mut u8, from: *const u8, len: usize, stores: St
     if stores == Stores::Shared {
         // The loops demote the group before the one that they write.
         demote(to.wrapping_add(len.saturating_sub(GROUP)), len.min(GROUP));
+    }
+}
+
+/// Starts to load lines into this core's cache. It is a hint, which cannot fault.
+#[inline(always)]
+pub fn prefetch(start: *const u8, len: usize) {
+    for line in (0..len).step_by(LINE).map(|offset| start.wrapping_add(offset)) {
+        // SAFETY: it changes no memory.
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(line.cast()) };
     }
 }
 

@@ -1,27 +1,33 @@
-//! Notices when a thread makes one pageable copy straight after another.
-//!
-//! A short copy ends before a sleeping worker could wake. In a run, workers stay awake between copies.
+//! Follows each thread's runs of pageable copies.
 
-use std::{
-    cell::Cell,
-    time::{Duration, Instant},
-};
+use std::{cell::Cell, time::Instant};
 
-use busway_tensors::thresholds::{MAX_RUN_COPY_LEN, MAX_RUN_GAP_NS, MIN_RUN_COPIES};
+use busway_tensors::runs::Runs;
 
 thread_local! {
-    static COPIES: Cell<u32> = const { Cell::new(0) };
+    static RUNS: Cell<Runs> = const { Cell::new(Runs::NONE) };
+    /// What that becomes if the current copy turns out to be of pageable memory.
+    static WITH_CURRENT: Cell<Option<Runs>> = const { Cell::new(None) };
     static LAST_RETURN: Cell<Option<Instant>> = const { Cell::new(None) };
 }
 
 /// Notes the start of a copy, and says whether to treat it as part of a run.
 pub fn continues_with(len: usize) -> bool {
-    let is_close = |last: Instant| last.elapsed() <= Duration::from_nanos(MAX_RUN_GAP_NS);
-    let earlier = if LAST_RETURN.get().is_some_and(is_close) { COPIES.get() } else { 0 };
-    COPIES.set(earlier.saturating_add(1));
-    COPIES.get() >= MIN_RUN_COPIES && len <= MAX_RUN_COPY_LEN
+    let gap = LAST_RETURN.get().map_or(u64::MAX, |last| last.elapsed().as_nanos() as u64);
+    let mut runs = RUNS.get();
+    let is_in_run = runs.add(len, gap);
+    WITH_CURRENT.set(Some(runs));
+    is_in_run
 }
 
 pub fn note_return() {
-    LAST_RETURN.set(Some(Instant::now()));
+    if let Some(runs) = WITH_CURRENT.take() {
+        RUNS.set(runs);
+        LAST_RETURN.set(Some(Instant::now()));
+    }
+}
+
+/// For a copy that was not of pageable memory.
+pub fn leave_out() {
+    WITH_CURRENT.set(None);
 }

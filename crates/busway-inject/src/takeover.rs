@@ -70,8 +70,17 @@ pub unsafe fn single(request: Request) -> Result<(), Bypass> {
     if request.len < MIN_SHORT_COPY_LEN {
         return Err(Bypass::Small);
     }
+    let is_in_run = runs::continues_with(request.len);
+    let may_be_in_file = || {
+        request.direction != Some(Direction::Download)
+            && in_place::may_be_in_file(request.from as usize)
+    };
+    // With cold caches, the first call to the driver would add several percent to such a copy.
+    if request.len < Transfer::MIN_LEN && !is_in_run && !may_be_in_file() {
+        return Err(Bypass::Small);
+    }
     // SAFETY: passed on from the caller.
-    attempt(|| unsafe { copy(request.transfer()?, runs::continues_with(request.len)) })
+    attempt(|| unsafe { copy(request.transfer()?, is_in_run) })
 }
 
 /// Runs `work` under the hook guard, unless this is a forked child.
@@ -104,9 +113,10 @@ pub fn finish(
         Err(Bypass::StreamStalled) => blocking::observe(stream, driver),
         Err(_) => driver(),
     };
-    let is_pageable = !matches!(outcome, Err(Bypass::Pinned | Bypass::Managed | Bypass::SameSide));
-    if len >= MIN_SHORT_COPY_LEN && is_pageable {
-        runs::note_return();
+    match outcome {
+        _ if len < MIN_SHORT_COPY_LEN => {}
+        Err(Bypass::Pinned | Bypass::Managed | Bypass::SameSide) => runs::leave_out(),
+        _ => runs::note_return(),
     }
     result
 }
@@ -116,7 +126,7 @@ pub fn finish(
 /// # Safety
 /// As for [`single`]. The host side must be pageable.
 pub unsafe fn copy(transfer: Transfer<'_>, is_in_run: bool) -> Result<(), Bypass> {
-    if transfer.direction == Direction::Upload {
+    if transfer.direction == Direction::Upload && in_place::may_be_in_file(transfer.host as usize) {
         let stats = stats::current();
         let admit = || for_program(transfer.admit_for_dma()?);
         // SAFETY: passed on from the caller.

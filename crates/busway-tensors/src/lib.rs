@@ -6,6 +6,7 @@ mod dtype;
 mod error;
 mod layout;
 mod narrowing;
+pub mod runs;
 #[cfg(feature = "checkpoints")]
 pub mod safetensors;
 pub mod thresholds;

@@ -13,8 +13,12 @@ pub const MAX_RUN_COPY_LEN: usize = 4 << 20;
 /// A copy continues a run if it starts this many nanoseconds or fewer after the last one returned.
 pub const MAX_RUN_GAP_NS: u64 = 100_000;
 
-/// A run's copies count as part of it from this one on. Waking the workers for fewer would not pay.
-pub const MIN_RUN_COPIES: u32 = 3;
+/// Waking the workers for a run pays from this many bytes. A run is staged from its second copy if the
+/// last two runs were this long.
+pub const MIN_RUN_LEN: usize = 2 << 20;
+
+/// Any other run is staged from this many bytes on, when the wake-up has become cheap beside it.
+pub const MIN_UNFORESEEN_RUN_LEN: usize = 6 << 20;
 
 /// No shorter `memcpy` is split among threads, since it would end before they have woken.
 pub const MIN_MEMCPY_LEN: usize = 2 << 20;

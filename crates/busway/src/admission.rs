@@ -78,7 +78,7 @@ impl<'s> Admitted<'s> {
             return Err(Bypass::PartlyPinned);
         }
         match device {
-            Some(device) if device != context.device()? => Err(Bypass::OtherContext),
+            Some(device) if device != Context::current_device()? => Err(Bypass::OtherContext),
             _ => Ok(copy),
         }
     }

@@ -26,7 +26,12 @@ pub const RULES: &[Rule] = &[
     rule!(bad_uploads_from_a_pinned_file, "file_uploads" = 2, "bad-range" = 1),
     rule!(threads_share_a_pinned_file, "file_uploads" >= 10),
     rule!(a_locked_file_keeps_its_lock, "file_uploads" = 2),
-    rule!(a_pinned_file_without_the_maps_query, "file_uploads" >= 2, "changed" >= 1),
+    rule!(
+        a_pinned_file_without_the_maps_query,
+        "file_uploads" >= 2,
+        "old-kernel" = 1,
+        "changed" >= 1
+    ),
     rule!(driver_calls_for_a_pinned_file_fail, "file_uploads" >= 2, "failure" >= 5)
         .on_test_driver(),
 ];
@@ -166,12 +171,18 @@ unsafe fn a_locked_file_keeps_its_lock() {
 /// As before Linux 6.11.
 unsafe fn a_pinned_file_without_the_maps_query() {
     refuse_maps_queries();
+    // These come first in the maps, and make their text long.
+    for index in 0..100 {
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED_NOREPLACE;
+        libc::mmap(((1usize << 30) + index * 8192) as _, 4096, libc::PROT_READ, flags, -1, 0);
+    }
     let (file, target) = (DataFile::new(1, 25 * MIB), Target::new(24 * MIB));
     let opened = File::open(&file.path).unwrap();
     let mapped = map(&opened, 0, 24 * MIB, libc::MAP_SHARED, ptr::null());
     for _ in 0..2 {
         target.warm_up(mapped, &file.bytes[..24 * MIB]);
     }
+    target.check(&mapped[..MIB / 4], &file.bytes[..MIB / 4]);
     target
         .check(map(&opened, MIB, 24 * MIB, libc::MAP_SHARED, mapped.as_ptr()), &file.bytes[MIB..]);
 }

@@ -26,7 +26,7 @@ unsafe fn allocate(flags: u32) -> *mut c_void {
 }
 
 fn is_mapped(start: *mut c_void) -> bool {
-    Area::at(start as usize, usize::MAX).is_some_and(|area| area.is_shared && area.is_writable)
+    Area::at(start as usize).is_some_and(|area| area.is_shared && area.is_writable)
 }
 
 unsafe fn describe(start: *mut c_void) {

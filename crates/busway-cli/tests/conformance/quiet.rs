@@ -73,7 +73,8 @@ unsafe fn workers_leave_a_pinned_callers_core() {
     for worker in workers {
         wait_until_asleep(&worker);
         let allowed = Cpus::parse(&status(&worker, "Cpus_allowed_list:")).unwrap();
-        assert!(allowed.count() > 1 && allowed.intersection(&at_start) == allowed);
+        assert!(allowed.iter().any(|cpu| Some(cpu) != at_start.iter().next()));
+        assert!(allowed.intersection(&at_start) == allowed);
     }
 }
 

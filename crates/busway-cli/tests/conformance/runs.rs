@@ -67,8 +67,7 @@ unsafe fn a_run_does_not_wait_for_its_stream() {
     let (device, bytes, stream) = (device_memory(MIB), noise(1, MIB), non_blocking_stream());
     for _ in 0..10 {
         let (gate, other) = (Gate::new(), vec![1; MIB / 2]);
-        (0..4).for_each(|_| download(&mut vec![1; MIB / 4], device, stream).unwrap());
-        (0..4).for_each(|_| upload(device, &other, stream).unwrap());
+        (0..14).for_each(|_| upload(device, &other, stream).unwrap());
         gate.hold(stream);
         upload(device, &bytes[..MIB / 2], stream).unwrap();
         upload(device + MIB as u64 / 2, &bytes[MIB / 2..], stream).unwrap();

@@ -60,7 +60,7 @@ impl MappedFile {
             Self { file, range: area.range.start..area.range.start + len, identity, alias };
         // The path may lead to another file by now. `stat` would not do, since some file systems give
         // it other numbers than the maps.
-        let ours = Area::at(alias, usize::MAX).and_then(|area| area.file);
+        let ours = Area::at(alias).and_then(|area| area.file);
         let is_same = ours.is_some_and(|ours| AreaFile { base: identity.base, ..ours } == identity);
         is_same.then_some(mapped).ok_or(Refusal::Unreachable)
     }
@@ -81,9 +81,9 @@ impl MappedFile {
     }
 
     /// Whether reading this range would now give the program the file's own bytes, at the same offsets
-    /// as when it was opened. `text_allowed` is as for [`Area::at`].
-    pub fn is_mapped_at(&self, range: &Range<usize>, text_allowed: usize) -> bool {
-        Area::at(range.start, text_allowed).is_some_and(|area| {
+    /// as when it was opened.
+    pub fn is_mapped_at(&self, range: &Range<usize>) -> bool {
+        Area::at(range.start).is_some_and(|area| {
             area.file == Some(self.identity)
                 && area.is_readable
                 && range.end <= area.range.end

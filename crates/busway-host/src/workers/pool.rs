@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use rustix::thread::futex;
+use rustix::thread::{futex, sched_getcpu};
 
 use super::{queue, standby::Standby, task::Task, threads};
 use crate::{Cpus, NumaLocality, NumaNode, fair_share, fork};
@@ -40,6 +40,8 @@ pub struct Workers {
     wake_ups: AtomicU32,
     sleepers: AtomicU32,
     standby: Standby,
+    /// The core of the thread that last woke workers.
+    callers_core: AtomicUsize,
     threads: usize,
     spin: Duration,
     node: Option<NumaNode>,
@@ -99,7 +101,7 @@ impl Workers {
     }
 
     pub(super) fn start_threads(&'static self, cpus: Cpus) {
-        threads::spawn(self.threads - 1, cpus, move || self.work_forever());
+        threads::spawn(self.threads - 1, cpus, move || self.work_forever(cpus));
     }
 
     pub(super) fn new(threads: usize, node: Option<NumaNode>) -> Self {
@@ -110,6 +112,7 @@ impl Workers {
             wake_ups: AtomicU32::new(0),
             sleepers: AtomicU32::new(0),
             standby: Standby::new(),
+            callers_core: AtomicUsize::new(usize::MAX),
             threads,
             node,
         }
@@ -125,6 +128,7 @@ impl Workers {
     pub fn wake(&self, count: usize) {
         let count = count.saturating_sub(self.standby.workers());
         if count > 0 && self.sleepers.load(SeqCst) > 0 {
+            self.callers_core.store(sched_getcpu(), Relaxed);
             self.wake_ups.fetch_add(1, SeqCst);
             let _ =
                 futex::wake(&self.wake_ups, futex::Flags::PRIVATE, count.min(self.threads) as u32);
@@ -140,8 +144,17 @@ impl Workers {
             .map(|pair| pair.1)
     }
 
-    fn work_forever(&self) -> ! {
+    /// With no idle core, the scheduler wakes a worker on the caller's, where it can only slow the copy.
+    fn leave_callers_core(&self, cpus: &Cpus) {
+        let taken = self.callers_core.load(Relaxed);
+        if sched_getcpu() == taken {
+            cpus.iter().filter(|&cpu| cpu != taken).collect::<Cpus>().confine_this_thread();
+        }
+    }
+
+    fn work_forever(&self, cpus: Cpus) -> ! {
         loop {
+            self.leave_callers_core(&cpus);
             self.standby.serve(|| self.taken_queues().any(Queue::run_task));
             let mut idle_since = Instant::now();
             while idle_since.elapsed() < self.spin {

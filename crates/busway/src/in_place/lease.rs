@@ -55,6 +55,10 @@ impl Lease {
         self.running.push((stream, dma));
     }
 
+    pub fn withdraw(&mut self, dma: &Arc<Event>) {
+        self.running.retain(|running| !Arc::ptr_eq(&running.1, dma));
+    }
+
     /// The last DMA on a stream that was running at the last [`collect`](Self::collect).
     pub fn last_dma(&self, stream: usize) -> Option<Arc<Event>> {
         self.running.iter().rfind(|dma| dma.0 == stream).map(|dma| dma.1.clone())

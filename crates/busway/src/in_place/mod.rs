@@ -9,6 +9,7 @@
 mod budget;
 mod history;
 mod lease;
+mod lookups;
 mod monitor;
 mod pinned_file;
 pub mod release;
@@ -16,6 +17,7 @@ mod sources;
 mod upload;
 
 pub use budget::has_room_for;
+pub use lookups::may_be_in_file;
 pub use upload::{Declined, Uploaded, upload};
 
 reasons! {
@@ -26,6 +28,7 @@ reasons! {
     LowMemory "low-memory" "too little free memory to pin it",
     Changed "changed" "the file or its mapping has just changed",
     FileSystem "file-system" "its file system could hide a change",
+    OldKernel "old-kernel" "too short to be worth checking before Linux 6.11",
     Unreachable "unreachable" "the file is locked, or cannot be opened again",
     Refused "refused" "the driver cannot pin it",
     Busy "busy" "its stream, or another thread, was busy",

@@ -122,7 +122,7 @@ fn check_files() {
     };
     let files = Vec::from_iter(Sources::lock().list.iter().filter_map(in_use));
     for (file, last_used) in files {
-        if !file.is_unchanged() || !file.is_mapped_at(&(last_used..last_used), usize::MAX) {
+        if !file.is_unchanged() || !file.is_mapped_at(&(last_used..last_used)) {
             Sources::lock().invalidate(&file);
         }
     }

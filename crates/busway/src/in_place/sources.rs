@@ -13,6 +13,7 @@ use busway_host::{Area, fork, mapped_file::MappedFile, workers::Backoff};
 use super::{
     NotInPlace, budget,
     history::History,
+    lookups::{Lookup, Lookups, contains},
     monitor,
     pinned_file::{PinnedFile, chunk_range, chunks_of},
 };
@@ -20,23 +21,16 @@ use super::{
 /// Past this many mappings, the oldest one that is not pinned is forgotten.
 const MAX_SOURCES: usize = 256;
 
-/// Looking for new mappings takes at most one part in this many of the program's time.
-const TIME_PER_LOOKUP: u32 = 100;
-
 /// How long a source is left alone after its first refusal. Each further one doubles that.
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
 const MAX_DOUBLINGS: u32 = 11;
-
-/// Before Linux 6.11, an upload reads the text of the maps. This much takes as long as its DMA.
-pub fn text_allowed(len: usize) -> usize {
-    len / 128
-}
 
 /// One of the program's file mappings, as one context has used it.
 pub struct Source {
     context: Context,
     /// This is how it was at the last look. Only [`MappedFile::is_mapped_at`] proves anything.
     area: Area,
+    min_len: usize,
     history: History,
     pub pinned: Option<PinnedFile>,
     /// The address of the last upload, at which the monitor checks that the file is still mapped.
@@ -49,7 +43,7 @@ pub struct Sources {
     pub list: Vec<Source>,
     /// Files that no new upload uses, and that are yet to be unpinned.
     pub retired: Vec<PinnedFile>,
-    next_lookup: Option<Instant>,
+    lookups: Lookups,
     /// Why nothing may be pinned, and until when. No time means for good.
     suspension: Option<(NotInPlace, Option<Instant>)>,
 }
@@ -57,13 +51,9 @@ pub struct Sources {
 static SOURCES: Mutex<Sources> = Mutex::new(Sources {
     list: Vec::new(),
     retired: Vec::new(),
-    next_lookup: None,
+    lookups: Lookups::new(),
     suspension: None,
 });
-
-fn contains(outer: &Range<usize>, inner: &Range<usize>) -> bool {
-    outer.start <= inner.start && inner.end <= outer.end
-}
 
 impl Sources {
     /// The lock is never held while waiting for a stream.
@@ -92,27 +82,20 @@ impl Sources {
         if known.is_some_and(|index| self.list[index].missing_len(range) == 0) {
             return known;
         }
-        let started = Instant::now();
-        if self.next_lookup.is_some_and(|time| started < time) {
-            return known;
-        }
-        let area = Area::at(range.start, text_allowed(range.len()));
-        self.next_lookup = Some(started + started.elapsed() * TIME_PER_LOOKUP);
-        let area = area.filter(|area| {
-            area.file.is_some()
-                && !(area.is_shared && area.is_writable)
-                && contains(&area.range, range)
-        });
-        if let Some(index) = known {
-            if area.as_ref().is_some_and(|area| area.file == self.list[index].area.file) {
-                return known;
+        match (self.lookups.look_at(range), known) {
+            (Lookup::Skipped, _) => known,
+            (Lookup::File { area, .. }, Some(index)) if area.file == self.list[index].area.file => {
+                known
             }
-            self.remove(index);
+            (Lookup::File { area, min_len }, _) => self.add(context, area, min_len),
+            (Lookup::Other, _) => {
+                known.into_iter().for_each(|index| self.remove(index));
+                None
+            }
         }
-        self.add(context, area?)
     }
 
-    fn add(&mut self, context: Context, area: Area) -> Option<usize> {
+    fn add(&mut self, context: Context, area: Area, min_len: usize) -> Option<usize> {
         let overlaps = |source: &Source| {
             let range = &source.area.range;
             source.context == context
@@ -130,6 +113,7 @@ impl Sources {
             history: History::new(area.range.len()),
             last_used: area.range.start,
             area,
+            min_len,
             pinned: None,
             refusal: None,
             refusals: 0,
@@ -160,7 +144,6 @@ impl Sources {
         if let Some(index) = self.position(file) {
             self.retire(index);
             self.list[index].refuse(NotInPlace::Changed);
-            self.next_lookup = None;
         }
     }
 
@@ -180,6 +163,9 @@ impl Sources {
     pub fn record(&mut self, index: usize, range: &Range<usize>) -> Result<(), NotInPlace> {
         let source = &mut self.list[index];
         source.last_used = range.start;
+        if range.len() < source.min_len {
+            return Err(NotInPlace::OldKernel);
+        }
         let needed = source.missing_len(range);
         if needed == 0 {
             return Ok(());
@@ -259,7 +245,7 @@ impl Sources {
     }
 
     fn forget_unmapped(&mut self) {
-        let file_at = |address| Area::at(address, usize::MAX)?.file;
+        let file_at = |address| Area::at(address)?.file;
         self.list.retain(|it| it.pinned.is_some() || file_at(it.last_used) == it.area.file);
     }
 }
@@ -286,14 +272,14 @@ impl Source {
         let pinned = match self.pinned.take() {
             Some(pinned) => pinned,
             None => {
-                let area = Area::at(range.start, usize::MAX).filter(|it| it.file == self.area.file);
+                let area = Area::at(range.start).filter(|it| it.file == self.area.file);
                 PinnedFile::new(self.context, MappedFile::open(&area.ok_or(NotInPlace::Changed)?)?)
             }
         };
         let pinned = self.pinned.insert(pinned);
         let is_current = contains(&pinned.file.range(), range)
             && pinned.file.is_unchanged()
-            && pinned.file.is_mapped_at(range, text_allowed(range.len()));
+            && pinned.file.is_mapped_at(range);
         is_current.then_some(pinned).ok_or(NotInPlace::Changed)
     }
 }

@@ -13,7 +13,7 @@ use busway_host::{MIB, mapped_file::MappedFile};
 use super::{
     NotInPlace,
     pinned_file::{PinnedFile, chunk_range, chunks_of},
-    sources::{Sources, text_allowed},
+    sources::Sources,
 };
 use crate::{Admitted, Bypass, Transfer, Waiting, plan, staging::wait_for};
 
@@ -84,6 +84,13 @@ pub unsafe fn upload<'s>(
     Ok(Uploaded { time: started.elapsed().saturating_sub(waited), newly_pinned })
 }
 
+/// What keeps the file from changing before the DMAs have read it.
+#[derive(PartialEq, Eq)]
+enum Protection {
+    Lease,
+    None,
+}
+
 struct Upload<'c> {
     copy: &'c Admitted<'c>,
     file: Arc<MappedFile>,
@@ -127,8 +134,12 @@ impl<'c> Upload<'c> {
     /// Returns how long it waited for the program's other work.
     unsafe fn run(self) -> Result<Duration, Declined> {
         // SAFETY: passed on from the caller.
-        let result = unsafe { self.start() }.and_then(|waited| self.finish().map(|()| waited));
+        let result = unsafe { self.copy_and_check() };
         let Some(mut sources) = Sources::lock_within(LOCK_WAIT) else { return result };
+        if result.is_err() {
+            // The copy will be made again, so a writer need not wait for these DMAs.
+            self.pinned(&mut sources).into_iter().for_each(|it| it.lease.withdraw(&self.done));
+        }
         if result == Err(Declined::File(NotInPlace::Changed)) {
             sources.invalidate(&self.file);
         } else if let Some(pinned) = self.pinned(&mut sources) {
@@ -150,14 +161,32 @@ impl<'c> Upload<'c> {
         self.copy.wait_limit() != Some(Duration::ZERO)
     }
 
-    /// Queues the DMAs, and returns once nothing is ahead of them. They are queued behind a previous
-    /// upload's without waiting for it, so that the link does not idle between the two.
-    unsafe fn start(&self) -> Result<Duration, Declined> {
-        let (mapping, range) = (self.file.range(), self.copy.host_range());
+    /// The DMAs are queued behind a previous upload's without waiting for it, so that the link does not
+    /// idle between the two. But the call returns only once nothing is ahead of them: behind the program's
+    /// own work, they could hold up a writer for ever.
+    unsafe fn copy_and_check(&self) -> Result<Duration, Declined> {
         self.marker.record(self.copy.stream)?;
         // Behind other work, the DMAs of an upload that may not block would be wasted.
         let waits_first = self.previous.is_none() && !self.may_block();
-        let waited = if waits_first { self.wait_for_marker()? } else { Duration::ZERO };
+        let mut waited = if waits_first { self.wait_for_marker()? } else { Duration::ZERO };
+        // SAFETY: passed on from the caller.
+        unsafe { self.enqueue() }?;
+        // The driver reads a short source at once, and a long one after the stream's earlier work.
+        let early_check = self.copy.is_buffered().then(|| self.check_source()).transpose()?;
+        if let Some(previous) = &self.previous {
+            self.wait_for_dma(previous, ALWAYS_WAITED_FROM)?;
+        }
+        if !waits_first {
+            waited = self.wait_for_marker()?;
+        }
+        if early_check.map_or_else(|| self.check_source(), Ok)? == Protection::None {
+            self.wait_for_dma(&self.done, self.copy.len)?;
+        }
+        Ok(waited)
+    }
+
+    unsafe fn enqueue(&self) -> busway_cuda::Result<()> {
+        let (mapping, range) = (self.file.range(), self.copy.host_range());
         for chunk in chunks_of(mapping.start, &range).map(|chunk| chunk_range(&mapping, chunk)) {
             let part = chunk.start.max(range.start)..chunk.end.min(range.end);
             let (host, len) = (self.file.alias(part.start), part.len());
@@ -165,11 +194,7 @@ impl<'c> Upload<'c> {
             // SAFETY: the chunk is pinned, and the device range has been checked.
             unsafe { Transfer { host, device, len, ..**self.copy }.enqueue() }?;
         }
-        self.done.record(self.copy.stream)?;
-        if let Some(previous) = &self.previous {
-            self.wait_for_dma(previous, ALWAYS_WAITED_FROM)?;
-        }
-        if waits_first { Ok(waited) } else { self.wait_for_marker() }
+        self.done.record(self.copy.stream)
     }
 
     fn wait_for_marker(&self) -> Result<Duration, Declined> {
@@ -198,17 +223,17 @@ impl<'c> Upload<'c> {
         wait_for(dma, Some(Duration::from_nanos((len + MIB) as u64)), false).map_err(|_| BUSY)
     }
 
-    /// Checks the source while the DMAs run, and returns once the program can no longer change it.
-    fn finish(&self) -> Result<(), Declined> {
+    /// Checks that the DMAs read what the program has mapped.
+    fn check_source(&self) -> Result<Protection, Declined> {
         let range = self.copy.host_range();
         // The lease comes first, since the file could change between a check and the lease.
         let is_leased = self.copy.len < ALWAYS_WAITED_FROM
             && self.copy.waiting != Waiting::Allowed
             && self.hold_lease();
-        if !self.file.is_unchanged() || !self.file.is_mapped_at(&range, text_allowed(range.len())) {
+        if !self.file.is_unchanged() || !self.file.is_mapped_at(&range) {
             return Err(Declined::File(NotInPlace::Changed));
         }
-        if is_leased { Ok(()) } else { self.wait_for_dma(&self.done, self.copy.len) }
+        Ok(if is_leased { Protection::Lease } else { Protection::None })
     }
 
     fn hold_lease(&self) -> bool {

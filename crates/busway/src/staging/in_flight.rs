@@ -32,6 +32,11 @@ impl InFlightDmas {
         self.ends.len()
     }
 
+    /// Starts the next copy at offset zero, once no DMA is in flight. The events are kept for it.
+    pub fn restart(&mut self) {
+        (self.start, self.completed) = (0, 0);
+    }
+
     /// Starts the next copy at a whole chunk after the last.
     pub fn advance(&mut self) {
         self.start = self.next_start();

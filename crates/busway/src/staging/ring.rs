@@ -29,7 +29,7 @@ pub struct Ring {
     /// Bytes of all the copies so far.
     total_staged: usize,
     pub usage: Usage,
-    /// The last copy's stream and its DMAs in flight, if another copy may be chained behind it.
+    /// The last copy's stream and its DMAs, if another copy may be chained behind it.
     pub pending: Option<(usize, InFlightDmas)>,
 }
 
@@ -37,6 +37,8 @@ pub struct Ring {
 pub enum Usage {
     Idle,
     Until(Event),
+    /// Until the [`pending`](Ring::pending) DMAs are complete.
+    Chained,
     /// A copy is under way, or one failed so badly that no event could be recorded behind it.
     Unknown,
 }
@@ -90,10 +92,15 @@ impl Ring {
 
     pub fn is_idle(&mut self) -> bool {
         self.notice_reset();
-        if matches!(&self.usage, Usage::Until(event) if event.is_complete() == Ok(true))
-            && self.pending.as_mut().is_none_or(|pending| pending.1.held() == Ok(0))
-        {
-            (self.usage, self.pending) = (Usage::Idle, None);
+        let has_finished = match &self.usage {
+            Usage::Until(event) => event.is_complete() == Ok(true),
+            Usage::Chained => {
+                self.pending.as_mut().is_some_and(|pending| pending.1.held() == Ok(0))
+            }
+            Usage::Idle | Usage::Unknown => false,
+        };
+        if has_finished {
+            self.usage = Usage::Idle;
         }
         matches!(self.usage, Usage::Idle)
     }

@@ -1,6 +1,7 @@
 //! A context's rings and workers, and the steps of a staged copy.
 
 use std::{
+    mem,
     sync::{
         Mutex, MutexGuard,
         atomic::{AtomicUsize, Ordering::Relaxed},
@@ -83,12 +84,12 @@ impl Stager {
 
         let _relaxed = RelaxedCapture::enter()?;
         // An event also covers the work on other streams that this one is implicitly ordered after.
-        let sleeps = self.context.sleeps_while_waiting()?;
+        let sleeps = !is_queued && self.context.sleeps_while_waiting()?;
         // SAFETY: the program keeps its context alive while it copies.
-        let marker = unsafe { Event::new(sleeps) }?;
-        let is_busy = !is_queued && {
-            marker.record(copy.stream)?;
-            !marker.is_complete()?
+        let marker = (!is_queued).then(|| unsafe { Event::new(sleeps) }).transpose()?;
+        let is_busy = match &marker {
+            Some(marker) => !marker.record(copy.stream).and_then(|()| marker.is_complete())?,
+            None => false,
         };
         if is_busy && !may_wait {
             return Err(Bypass::StreamBusy);
@@ -104,8 +105,8 @@ impl Stager {
             unsafe { pages::prefer_huge(copy.host_range()) };
         }
         let mut prefault = Prefault::new(workers, copy.host_range(), is_fresh);
-        if is_busy {
-            wait_for_earlier_work(&marker, &mut prefault, wait_limit, sleeps)?;
+        if let Some(marker) = marker.as_ref().filter(|_| is_busy) {
+            wait_for_earlier_work(marker, &mut prefault, wait_limit, sleeps)?;
             started = Instant::now();
         }
 
@@ -136,7 +137,7 @@ impl Stager {
         }
         let started = Instant::now();
         // SAFETY: passed on from the caller.
-        unsafe { self.run_staged(batch, workers, marker, Prefault::none(batch.len())) }?;
+        unsafe { self.run_staged(batch, workers, Some(marker), Prefault::none(batch.len())) }?;
         Ok(started.elapsed())
     }
 
@@ -150,16 +151,18 @@ impl Stager {
         &self,
         copy: &impl StagedCopy,
         workers: &Workers,
-        marker: Event,
+        marker: Option<Event>,
         mut prefault: Prefault<'_>,
     ) -> Result<(), Bypass> {
         let mut slot = self.free_ring(copy, workers)?;
         let ring = slot.as_mut().ok_or(Bypass::EngineBusy)?;
         ring.pin_for(copy, workers).inspect_err(|_| _ = self.pin_failures.fetch_add(1, Relaxed))?;
         let jobs = JobQueue::acquire(workers).ok_or(Bypass::EngineBusy)?;
-        ring.usage = Usage::Unknown;
         let mut dmas = ring.pending.take().map(|pending| pending.1).unwrap_or_default();
-        dmas.advance();
+        match mem::replace(&mut ring.usage, Usage::Unknown) {
+            Usage::Idle => dmas.restart(),
+            _ => dmas.advance(),
+        }
         // SAFETY: the ring is ours, pinned and idle apart from `dmas`; the caller guarantees the ranges.
         let result = unsafe {
             match copy.direction() {
@@ -171,10 +174,15 @@ impl Stager {
         };
         if result == Ok(Progress::Complete) {
             ring.usage = Usage::Idle;
-        } else if marker.record(copy.stream()).is_ok() {
-            ring.usage = Usage::Until(marker);
-            let stream = copy.stream().as_raw() as usize;
-            ring.pending = (result.is_ok() && copy.is_chained()).then_some((stream, dmas));
+        } else if result.is_ok() && copy.is_chained() {
+            ring.usage = Usage::Chained;
+            ring.pending = Some((copy.stream().as_raw() as usize, dmas));
+        } else {
+            // SAFETY: the context is alive while it copies.
+            let marker = marker.map_or_else(|| unsafe { Event::new(false) }, Ok);
+            if let Ok(marker) = marker.and_then(|it| it.record(copy.stream()).map(|()| it)) {
+                ring.usage = Usage::Until(marker);
+            }
         }
         result.map(drop)
     }
