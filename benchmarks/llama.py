@@ -207,7 +207,40 @@ def logits() -> Rows:
         yield f"its uploads from the pinned file | {cells} | at least 1", uploads["count"] > 0
 
 
+def report_of(shape: Shape, *record_options: str) -> Any:
+    """The report on a recorded prefill. `KEEP=DIR` keeps the recordings."""
+    name = "-".join(["llama", f"{shape.expert_mib:.1f}" if shape.is_moe else "dense"])
+    path = Path(os.environ.get("KEEP", _scratch.name), f"{name}{''.join(record_options)}.busway")
+    launcher = [
+        str(BIN / "busway"),
+        "record",
+        *record_options,
+        "--save",
+        str(path),
+        "--force",
+        "--",
+    ]
+    command = [*launcher, program("llama-bench"), "-m", model_file(shape), *COMMON, *spilled(shape)]
+    output_of([*command, "-p", str(BATCH), "-n", "0", "-r", str(REPETITIONS)])
+    return json.loads(output_of([str(BIN / "busway"), "report", "--format", "json", str(path)]))
+
+
+def prediction() -> Rows:
+    """A recording's `what_if.run`, beside the span of the same program recorded under busway."""
+    for shape in MOE, LARGE_EXPERTS, DENSE:
+        plain, busway = report_of(shape), report_of(shape, "--accelerate")
+        before, predicted, measured = (
+            report["what_if"][change]["span_ns"] / 1e9
+            for report, change in ((plain, "unchanged"), (plain, "run"), (busway, "unchanged"))
+        )
+        error = predicted / measured - 1
+        cells = (
+            f"{before:.2f} s becomes {measured:.2f} s, predicted {predicted:.2f} s: {error:+.0%}"
+        )
+        yield f"prediction, {name_of(shape)} | {cells} | within 15%", abs(error) <= 0.15
+
+
 if __name__ == "__main__":
     with _scratch:
-        suites = (logits, prefill, decode, resident)
+        suites = (logits, prefill, decode, resident, prediction)
         sys.exit(run_suites(__doc__, {suite.__name__: suite for suite in suites}))

@@ -155,6 +155,9 @@ fn a_random_recording_never_panics() {
                 3 => Record::Migration { duration, device, kind: stream as u8, address, bytes },
                 4 => Record::RangeStart { key, thread, name },
                 5 => Record::RangeEnd { key },
+                7 if thread == 0 => {
+                    Record::FileSource { correlation, inode: bytes % 3, offset: address }
+                }
                 8 => Record::Hashed(Hashed {
                     duration,
                     correlation,

@@ -1,22 +1,13 @@
 //! The cost of a copy: a fixed latency, and a time for each byte.
 
-use busway_tensors::thresholds::MIN_COPY_LEN;
 use serde::Serialize;
 
-use crate::{Bytes, Link, Nanos, Rate, trace::Direction};
+use crate::{Bytes, Link, Nanos, Rate};
 
 /// The share of the line rate that pinned copies usually reach on a healthy link.
 const PINNED_SHARE: f64 = 0.85;
 const DMA_LATENCY: Nanos = Nanos(1_500);
 
-/// `busway run` adds this latency to a DMA's, as measured.
-const STAGING_LATENCY: Nanos = Nanos(150_000);
-/// The share of pinned throughput that `busway run` reaches, as measured.
-const STAGED_SHARE: f64 = 0.9;
-/// The same share for a D2H copy into untouched pages, which must be faulted in.
-const STAGED_FRESH_SHARE: f64 = 0.5;
-/// The driver's D2H copies are slower than this only into untouched pages.
-const DRIVER_FRESH_RATE: Rate = Rate(3.0);
 /// The throughput of the driver's single-threaded staging of pageable memory.
 pub const DRIVER_STAGING_RATE: Rate = Rate(10.0);
 
@@ -62,16 +53,6 @@ pub fn dma_time(bytes: u64, rate: Rate) -> i64 {
     (DMA_LATENCY.0 as f64 + bytes as f64 / rate.0).min(1e12) as i64
 }
 
-/// The nanoseconds that `busway run` takes for a pageable copy that took the driver `driver_ns`.
-/// `None` means that the engine leaves a copy of this size to the driver.
-pub fn staged_time(bytes: u64, direction: Direction, driver_ns: i64, pinned: Rate) -> Option<i64> {
-    let is_fresh = direction == Direction::DeviceToHost
-        && (bytes as f64) < DRIVER_FRESH_RATE.0 * driver_ns as f64;
-    let share = if is_fresh { STAGED_FRESH_SHARE } else { STAGED_SHARE };
-    (bytes >= MIN_COPY_LEN as u64)
-        .then(|| STAGING_LATENCY.0 as i64 + dma_time(bytes, Rate(share * pinned.0)))
-}
-
 /// The size at which throughput first reaches half of its peak, interpolated on a logarithmic
 /// scale. The points must be sorted by size.
 pub fn half_rate_size(points: &[(Bytes, Nanos)]) -> Option<Bytes> {
@@ -99,15 +80,6 @@ mod tests {
         assert_eq!((model.latency, model.rate.0.round()), (Nanos(8000), 50.0));
         assert!(model.worst_error < 0.001);
         assert!((380_000..420_000).contains(&half_rate_size(&points).unwrap().0));
-    }
-
-    #[test]
-    fn staging_starts_at_the_engines_threshold_and_is_slower_into_fresh_pages() {
-        let (len, pinned) = (MIN_COPY_LEN as u64, Rate(50.0));
-        let time = |bytes, direction| staged_time(bytes, direction, 1_000_000_000, pinned);
-        assert_eq!(time(len - 1, Direction::HostToDevice), None);
-        assert!(time(len, Direction::HostToDevice) > Some(dma_time(len, pinned)));
-        assert!(time(len, Direction::DeviceToHost) > time(len, Direction::HostToDevice));
     }
 
     #[test]

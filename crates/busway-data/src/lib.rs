@@ -16,6 +16,7 @@ mod parse;
 pub mod platforms;
 pub mod recording;
 pub mod round_trip;
+pub mod run_cost;
 pub mod run_summary;
 pub mod stats;
 pub mod trace;

@@ -93,6 +93,31 @@ pub struct Copy {
     pub bytes: Option<u64>,
     /// Within one trace, copies with equal contents have equal hashes.
     pub hash: Option<NonZeroU64>,
+    /// Where its source is in a mapped file. Only a busway recording has this.
+    pub file: Option<FilePosition>,
+}
+
+/// A file's number within a trace, and an offset in that file. They share a word, since a trace can
+/// have millions of activities.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct FilePosition(NonZeroU64);
+
+impl FilePosition {
+    const OFFSET_BITS: u32 = 44;
+
+    /// `None` past a million files, or an offset of 16 TiB.
+    pub fn new(file: u32, offset: u64) -> Option<Self> {
+        let file = (u64::from(file) + 1).checked_mul(1 << Self::OFFSET_BITS)?;
+        NonZeroU64::new(file | offset).filter(|_| offset >> Self::OFFSET_BITS == 0).map(Self)
+    }
+
+    pub fn file(self) -> u32 {
+        (self.0.get() >> Self::OFFSET_BITS) as u32 - 1
+    }
+
+    pub fn offset(self) -> u64 {
+        self.0.get() % (1 << Self::OFFSET_BITS)
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -138,7 +163,8 @@ pub enum CallKind {
     AsyncCopy,
     BlockingCopy,
     Sync,
-    /// Pinning or unpinning host memory.
+    AllocatePinned,
+    /// Any other pinning or unpinning of host memory.
     Pin,
     /// Allocating or freeing device memory.
     Allocate,
@@ -166,6 +192,10 @@ pub struct NamedRange {
 }
 
 impl CallKind {
+    pub fn is_pinning(self) -> bool {
+        matches!(self, Self::AllocatePinned | Self::Pin)
+    }
+
     /// Classifies a call by its name in the runtime or driver API of CUDA or HIP.
     pub fn of(name: &str) -> Option<Self> {
         let has = |parts: &[&str]| parts.iter().any(|part| name.contains(part));
@@ -179,18 +209,8 @@ impl CallKind {
                 }
             }
             () if has(&["Synchronize"]) => Self::Sync,
-            () if has(&[
-                "HostAlloc",
-                "HostMalloc",
-                "llocHost",
-                "FreeHost",
-                "HostFree",
-                "HostRegister",
-                "HostUnregister",
-            ]) =>
-            {
-                Self::Pin
-            }
+            () if has(&["HostAlloc", "HostMalloc", "llocHost"]) => Self::AllocatePinned,
+            () if has(&["FreeHost", "HostFree", "HostRegister", "HostUnregister"]) => Self::Pin,
             () if has(&["Malloc", "MemAlloc", "Free"]) && !has(&["Async"]) => Self::Allocate,
             () if has(&[
                 "cuMemCreate",

@@ -7,7 +7,7 @@ use busway::{
     in_place::{self, Declined},
 };
 use busway_cuda::{DevicePtr, MemoryKind, PointerInfo, StreamRef, sys::CUresult};
-use busway_host::{fork, hook_guard};
+use busway_host::{fork, hook_guard, mapped_file};
 use busway_tensors::thresholds::MIN_SHORT_COPY_LEN;
 
 use crate::{
@@ -73,7 +73,7 @@ pub unsafe fn single(request: Request) -> Result<(), Bypass> {
     let is_in_run = runs::continues_with(request.len);
     let may_be_in_file = || {
         request.direction != Some(Direction::Download)
-            && in_place::may_be_in_file(request.from as usize)
+            && mapped_file::may_be_in_file(request.from as usize)
     };
     // With cold caches, the first call to the driver would add several percent to such a copy.
     if request.len < Transfer::MIN_LEN && !is_in_run && !may_be_in_file() {
@@ -126,7 +126,9 @@ pub fn finish(
 /// # Safety
 /// As for [`single`]. The host side must be pageable.
 pub unsafe fn copy(transfer: Transfer<'_>, is_in_run: bool) -> Result<(), Bypass> {
-    if transfer.direction == Direction::Upload && in_place::may_be_in_file(transfer.host as usize) {
+    if transfer.direction == Direction::Upload
+        && mapped_file::may_be_in_file(transfer.host as usize)
+    {
         let stats = stats::current();
         let admit = || for_program(transfer.admit_for_dma()?);
         // SAFETY: passed on from the caller.

@@ -14,8 +14,8 @@ use busway_data::{
 };
 
 use crate::{
-    clock::now, driver_call::DriverCall, log, migrations, nvtx, open_ranges, preload, sites,
-    thread_id,
+    clock::now, driver_call::DriverCall, file_sources, log, migrations, nvtx, open_ranges, preload,
+    sites, thread_id,
 };
 
 /// NCCL launches its kernels with this function. Little else does, so a callback on it is cheap.
@@ -58,6 +58,7 @@ pub fn on_call(call: &DriverCall<'_>) {
     // have waited for its stream since then.
     let staged_at = takeover.and_then(|_| preload::staged_copy_start());
     let start = staged_at.map_or(start, |staged_at| start.min(staged_at));
+    let file_source = takeover.is_none().then(|| file_sources::of(call)).flatten();
     log::with(|log| {
         open_ranges::record_missing_starts(log);
         let record = Call {
@@ -70,6 +71,7 @@ pub fn on_call(call: &DriverCall<'_>) {
             memory,
         };
         log.push(start, &Record::Call(record));
+        file_source.iter().for_each(|record| log.push(start, record));
         if function == "cuMemAllocManaged"
             && !migrations::are_traced()
             && !HAS_WARNED.swap(true, Relaxed)

@@ -17,6 +17,7 @@ mod contents;
 mod context_changes;
 mod counters;
 mod driver_call;
+mod file_sources;
 mod find_cupti;
 mod log;
 mod maps;

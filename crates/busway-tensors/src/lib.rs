@@ -10,6 +10,7 @@ pub mod runs;
 #[cfg(feature = "checkpoints")]
 pub mod safetensors;
 pub mod thresholds;
+pub mod upload_history;
 
 pub use dtype::{Dtype, Kind};
 pub use error::{Error, Result};

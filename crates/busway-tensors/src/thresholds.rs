@@ -27,5 +27,9 @@ pub const MIN_MEMCPY_LEN: usize = 2 << 20;
 /// stream. Version 580 blocks from one byte more.
 pub const MAX_BUFFERED_LEN: usize = 2 << 20;
 
+/// A mapped file is pinned in chunks of this size. Each takes about a millisecond to pin, and a DMA
+/// cannot span two.
+pub const FILE_CHUNK: usize = 32 << 20;
+
 /// No smaller pinned allocation is made by busway.
 pub const MIN_PINNED_ALLOCATION: usize = 8 << 20;

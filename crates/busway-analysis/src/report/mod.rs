@@ -14,6 +14,7 @@ mod replay;
 mod selection;
 mod single;
 mod totals;
+mod under_run;
 mod what_if;
 
 pub use before_after::BeforeAfter;

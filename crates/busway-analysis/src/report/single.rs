@@ -150,6 +150,9 @@ fn framework_of(trace: &Trace) -> Option<Framework> {
 #[doc(hidden)]
 pub fn replayed_span(trace: &Trace) -> i64 {
     let copy_calls = copy_calls::of(trace, &trace.activities);
-    replay::Replay::new(trace, &trace.activities, &copy_calls)
-        .span_discounting(0.0, |_, _| replay::Edit::Keep)
+    replay::Replay::new(trace, &trace.activities, &copy_calls).span_discounting(
+        0.0,
+        |call| call.end - call.start,
+        |_, _| replay::Edit::Keep,
+    )
 }

@@ -124,11 +124,11 @@ pub fn is_communication(activity: &Activity) -> bool {
 
 /// Totals over the whole trace, each with the split of its `steady` part.
 pub fn devices(trace: &Trace, steady: &[Activity], copy_calls: &[Option<CopyCall>]) -> Vec<Device> {
-    let in_calls = |kind| {
+    let in_calls = |is_of_kind: fn(CallKind) -> bool| {
         trace
             .calls
             .iter()
-            .filter(|call| call.kind == kind)
+            .filter(|call| is_of_kind(call.kind))
             .map(|call| [call.start, call.end])
             .collect()
     };
@@ -139,7 +139,11 @@ pub fn devices(trace: &Trace, steady: &[Activity], copy_calls: &[Option<CopyCall
         let margin = 2 * MAX_DISPATCH_GAP + copy.duration();
         Some([copy_call.prepared_from.max(copy.start - margin), end.min(copy.end + margin)])
     });
-    let host = [in_copy_calls.collect(), in_calls(CallKind::Pin), in_calls(CallKind::Allocate)];
+    let host = [
+        in_copy_calls.collect(),
+        in_calls(CallKind::is_pinning),
+        in_calls(|kind| kind == CallKind::Allocate),
+    ];
     let steady = by_device(steady);
     let device = |(id, busy): (u32, Busy<'_>)| {
         let ([first, last], kernels) = (busy.span(), busy.with(Activity::is_kernel));

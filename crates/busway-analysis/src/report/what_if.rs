@@ -10,11 +10,14 @@ use serde::Serialize;
 use super::{
     copy_calls::CopyCall,
     replay::{Edit, Replay},
+    under_run,
 };
 
 /// Up to this size, a copy's time is dominated by call overhead and not by bandwidth.
 pub const SMALL_COPY: u64 = 256 << 10;
 const NEGLIGIBLE_RATIO: i64 = 16;
+/// The nanoseconds that the driver takes to queue a copy from pinned memory.
+const PINNED_CALL: i64 = 2_000;
 
 /// These are NVIDIA's and AMD's published figures.
 const C2C: Rate = Rate(450.0);
@@ -177,13 +180,7 @@ impl Simulator<'_> {
         let batch = self.without(|index| batchable[index]);
         WhatIf {
             unchanged: self.predict(|_, _| Edit::Keep),
-            pin: self.predict(|_, activity| {
-                if is_pageable(activity) {
-                    Edit::Takes(self.pinned_time(activity))
-                } else {
-                    Edit::Keep
-                }
-            }),
+            pin: self.predict(|_, activity| self.when_pinned(activity)),
             overlap: self.predict(|_, activity| match activity.transfer() {
                 Some(_) if !is_small(activity) => Edit::Overlaps(self.pinned_time(activity)),
                 _ => Edit::Keep,
@@ -191,15 +188,26 @@ impl Simulator<'_> {
             batch: Prediction { span_ns: batch.span_ns + (batched_bytes / self.rate.0) as i64 },
             defer: self.without(|index| self.is_readback(index) && Some(index) != last_readback),
             resident: self.without(|index| is_avoidable(&self.activities[index])),
-            run: self.predict(|_, activity| self.under_run(activity)),
+            run: self.under_run(),
         }
     }
 
-    fn under_run(&self, activity: &Activity) -> Edit {
-        let staged = activity.transfer().filter(|_| is_pageable(activity)).and_then(|copy| {
-            cost::staged_time(copy.bytes?, copy.direction, activity.duration(), self.rate)
-        });
-        staged.map_or(Edit::Keep, |time| Edit::Takes(time.min(activity.duration())))
+    fn under_run(&self) -> Prediction {
+        let edits = under_run::edits(self.replay.trace, self.rate);
+        let edits = &edits[edits.len() - self.activities.len()..];
+        let span = self.replay.span_with_allocations(under_run::call_time, |index, _| edits[index]);
+        Prediction { span_ns: self.warm_up + span }
+    }
+
+    fn when_pinned(&self, activity: &Activity) -> Edit {
+        let duration = self.pinned_time(activity);
+        match is_pageable(activity) {
+            true if under_run::is_buffered(self.replay.trace, activity) => {
+                Edit::Queued { lead: PINNED_CALL, duration }
+            }
+            true => Edit::Takes(duration),
+            false => Edit::Keep,
+        }
     }
 
     /// A faster link does not help a pageable copy, which is bound by its staging.

@@ -24,6 +24,7 @@ mod record;
 mod record_contents;
 mod record_counters;
 mod record_endings;
+mod record_files;
 mod record_fixture;
 mod record_sites;
 mod report;

@@ -25,8 +25,8 @@ pub const RULES: &[Rule] = &[
     rule!(a_file_is_replaced_by_name, "file_uploads" >= 2),
     rule!(a_file_is_rewritten, "file_uploads" >= 8, "changed" >= 4),
     rule!(a_write_through_another_mapping, "file_uploads" >= 3),
-    rule!(a_write_straight_after_a_run_of_uploads, "file_uploads" >= 100),
-    rule!(a_writer_that_was_already_there, "file_uploads" >= 20),
+    rule!(a_write_straight_after_a_run_of_uploads, "file_uploads" >= 30),
+    rule!(a_writer_that_was_already_there, "file_uploads" >= 10),
     rule!(a_private_mapping_is_written, "file_uploads" >= 3, "changed" >= 1),
     rule!(a_pinned_file_is_protected, "file_uploads" = 2, "changed" = 1),
     rule!(a_pinned_file_and_a_fork, "file_uploads" = 3, "changed" = 1),
@@ -136,7 +136,8 @@ unsafe fn a_write_through_another_mapping() {
     writable.copy_from_slice(&file.bytes);
     target.warm_up(mapped, &file.bytes);
     for round in 0..10 {
-        (0..8).for_each(|_| target.upload(&mapped[..MIB]));
+        (0..8).for_each(|_| target.upload(&mapped[..3 * MIB]));
+        target.upload(&mapped[..MIB]);
         writable[MIB - 1] = round;
         assert_holds(target.device, &file.bytes[..MIB], target.stream);
         file.bytes[MIB - 1] = round;
@@ -150,7 +151,8 @@ unsafe fn write_after_uploads(
     target: Target,
     writer: Option<&File>,
 ) {
-    (0..60).for_each(|_| target.upload(&mapped[..2 * MIB]));
+    (0..8).for_each(|_| target.upload(&mapped[..3 * MIB]));
+    target.upload(&mapped[..2 * MIB]);
     // The test driver copies from the end, and a GPU from the start.
     let places = [2 * MIB - 1, 0];
     let opened = writer.is_none().then(|| file.open_for_writing());

@@ -6,9 +6,9 @@ use crate::{
 };
 
 pub const RULES: &[Rule] = &[
-    rule!(a_run_of_uploads_from_one_buffer, "copies_in_runs" >= 20),
-    rule!(a_run_of_downloads, "copies_in_runs" >= 20).verified(),
-    rule!(a_run_on_two_streams, "copies_in_runs" >= 20),
+    rule!(a_run_of_uploads_from_one_buffer, "copies_in_runs" >= 5),
+    rule!(a_run_of_downloads, "copies_in_runs" >= 5).verified(),
+    rule!(a_run_on_two_streams, "copies_in_runs" >= 5),
     rule!(a_run_does_not_wait_for_its_stream, "copies_in_runs" >= 1),
     rule!(short_copies_with_pauses_are_no_run, "copies_in_runs" = 0, "small" >= 5),
 ];

@@ -84,6 +84,12 @@ pub enum Record {
     Hashing,
     Hashed(Hashed),
     Counted(Counted),
+    /// The source of a call's copy is in a mapped file, from this offset on.
+    FileSource {
+        correlation: u32,
+        inode: u64,
+        offset: u64,
+    },
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]

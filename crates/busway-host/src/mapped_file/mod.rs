@@ -6,11 +6,13 @@
 
 mod file;
 mod file_system;
+mod lookups;
 mod private_pages;
 
 use std::{ffi::c_void, fs, ops::Range, os::fd::AsRawFd, path::PathBuf, ptr};
 
 pub use file_system::note_process_start;
+pub use lookups::{Lookup, Lookups, contains, may_be_in_file};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 use self::file::OpenFile;

@@ -116,7 +116,7 @@ fn copy_named(name: &str, details: &str, bytes: Option<u64>) -> Copy {
     };
     let size =
         || details.split_once("size:")?.1.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok();
-    Copy { direction, host, bytes: bytes.or_else(size), hash: None }
+    Copy { direction, host, bytes: bytes.or_else(size), hash: None, file: None }
 }
 
 /// An XLA event whose thread has not been named yet.

@@ -20,7 +20,7 @@ pub fn copy(kind: i64, [from, to]: [i64; 2], bytes: Option<u64>) -> Copy {
         13 => (Direction::MigrationToPeer, HostMemory::None),
         _ => (Direction::OnDevice, HostMemory::None),
     };
-    Copy { direction, host, bytes, hash: None }
+    Copy { direction, host, bytes, hash: None, file: None }
 }
 
 pub fn name_of(copy: Copy) -> String {

@@ -7,9 +7,7 @@
 //! This is for the preloaded library, whose hooks must report the events in [`release`].
 
 mod budget;
-mod history;
 mod lease;
-mod lookups;
 mod monitor;
 mod pinned_file;
 pub mod release;
@@ -17,7 +15,6 @@ mod sources;
 mod upload;
 
 pub use budget::has_room_for;
-pub use lookups::may_be_in_file;
 pub use upload::{Declined, Uploaded, upload};
 
 reasons! {

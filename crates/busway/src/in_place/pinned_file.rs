@@ -8,12 +8,10 @@ use std::{
 };
 
 use busway_cuda::{Context, Event, Result, registration, sys::CU_MEMHOSTREGISTER_READ_ONLY};
-use busway_host::{MIB, mapped_file::MappedFile};
+use busway_host::mapped_file::MappedFile;
+use busway_tensors::thresholds::FILE_CHUNK as CHUNK;
 
 use super::{budget::PINNED, lease::Lease};
-
-/// Pinning a chunk takes about a millisecond. A DMA cannot span two, and each costs 3 µs to start.
-pub const CHUNK: usize = 32 * MIB;
 
 /// The indexes of the chunks that hold a range of a mapping that begins at `start`.
 pub fn chunks_of(start: usize, range: &Range<usize>) -> Range<usize> {

@@ -8,13 +8,15 @@ use std::{
 };
 
 use busway_cuda::{Context, driver, sys::CUresult};
-use busway_host::{Area, fork, mapped_file::MappedFile, workers::Backoff};
+use busway_host::{
+    Area, fork,
+    mapped_file::{Lookup, Lookups, MappedFile, contains},
+    workers::Backoff,
+};
+use busway_tensors::upload_history::UploadHistory;
 
 use super::{
-    NotInPlace, budget,
-    history::History,
-    lookups::{Lookup, Lookups, contains},
-    monitor,
+    NotInPlace, budget, monitor,
     pinned_file::{PinnedFile, chunk_range, chunks_of},
 };
 
@@ -31,7 +33,7 @@ pub struct Source {
     /// This is how it was at the last look. Only [`MappedFile::is_mapped_at`] proves anything.
     area: Area,
     min_len: usize,
-    history: History,
+    history: UploadHistory,
     pub pinned: Option<PinnedFile>,
     /// The address of the last upload, at which the monitor checks that the file is still mapped.
     pub last_used: usize,
@@ -110,7 +112,7 @@ impl Sources {
         }
         self.list.push(Source {
             context,
-            history: History::new(area.range.len()),
+            history: UploadHistory::default(),
             last_used: area.range.start,
             area,
             min_len,

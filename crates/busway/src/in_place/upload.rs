@@ -26,6 +26,11 @@ const LEASE_GAP: Duration = Duration::from_micros(25);
 /// How long a thread that has been uploading in place waits for another, which may be pinning.
 const LOCK_WAIT: Duration = Duration::from_millis(2);
 
+/// About as long as the driver's own call takes for a short upload.
+fn driver_time(len: usize) -> Duration {
+    Duration::from_nanos(len as u64 / 8)
+}
+
 thread_local! {
     static WAS_IN_PLACE: Cell<bool> = const { Cell::new(false) };
 }
@@ -118,8 +123,8 @@ impl<'c> Upload<'c> {
         let (marker, done) = (event()?, Arc::new(event()?));
         // A stream is still busy just after a staged copy. With no grace, one such copy would make all
         // later ones staged too. On a stream that stays busy, few uploads spend it.
-        let spends_grace = pinned.busy_streak < 4 || pinned.busy_streak.is_multiple_of(8);
-        let grace = Duration::from_nanos(20_000 + copy.len as u64 / 40) * u32::from(spends_grace);
+        let spends_grace = pinned.busy_streak < 3 || pinned.busy_streak.is_multiple_of(16);
+        let grace = if spends_grace { driver_time(copy.len) } else { Duration::ZERO };
         Ok(Self {
             copy,
             file: pinned.file.clone(),

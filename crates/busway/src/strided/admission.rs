@@ -56,8 +56,8 @@ pub unsafe fn admit(
     let transfer = Transfer { host: host.start as *mut u8, ..transfer };
     transfer.check_pageable()?;
     let (device, gpu) = match device.dstMemoryType {
-        // SAFETY: passed on from the caller.
         Memory::CU_MEMORYTYPE_ARRAY => {
+            // SAFETY: passed on from the caller.
             (unsafe { array(&device, is_2d) }.ok_or(Bypass::Strided)?, None)
         }
         Memory::CU_MEMORYTYPE_DEVICE | Memory::CU_MEMORYTYPE_UNIFIED => {
@@ -116,7 +116,7 @@ unsafe fn array(side: &CUDA_MEMCPY3D, is_2d: bool) -> Option<DeviceSide> {
     // A DMA ends at a multiple of a large power of two, which must not split an element.
     let is_plain = array.Flags & !PLAIN == 0
         && element.is_power_of_two()
-        && (origin[0] | extent[0]) % element == 0
+        && (origin[0] | extent[0]).is_multiple_of(element)
         && (!is_2d || array.Depth == 0)
         && (0..3).all(|axis| origin[axis].saturating_add(extent[axis]) <= size[axis]);
     is_plain.then_some(DeviceSide::Array { handle: handle as usize, origin })

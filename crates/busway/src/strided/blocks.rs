@@ -45,7 +45,7 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..2000 {
             let extent = [(); 3].map(|()| random.usize(1..7));
-            let end = random.usize(..=extent.iter().product());
+            let end = random.usize(..=extent.iter().product::<usize>());
             let bytes = random.usize(..=end)..end;
             let mut visited = Vec::new();
             for Block { origin, extent: part } in blocks(extent, bytes.clone()) {

@@ -24,13 +24,16 @@ pub fn find(context: &Context<'_>) -> Vec<Finding> {
     let (split, activities) = (context.split, context.simulator.activities);
     let last_end = activities.iter().map(|activity| activity.end).max().unwrap_or(0);
     let span = activities.first().map_or(0, |first| first.start)..last_end;
-    let pinning = churn(context, &span, CallKind::Pin, split.pinning_ns, |idle, calls| {
+    let pinning = churn(context, &span, CallKind::is_pinning, split.pinning_ns, |idle, calls| {
         FindingKind::PinChurn { idle, calls }
     });
-    let allocating =
-        churn(context, &span, CallKind::Allocate, split.allocating_ns, |idle, calls| {
-            FindingKind::AllocChurn { idle, calls }
-        });
+    let allocating = churn(
+        context,
+        &span,
+        |kind| kind == CallKind::Allocate,
+        split.allocating_ns,
+        |idle, calls| FindingKind::AllocChurn { idle, calls },
+    );
     let host =
         host_bound(context, span.start, split.host_ns - pinning.saving_ns - allocating.saving_ns);
     vec![pinning, allocating, page_migration(context), peer_traffic(context), host]
@@ -39,12 +42,12 @@ pub fn find(context: &Context<'_>) -> Vec<Finding> {
 fn churn(
     context: &Context<'_>,
     span: &Range<i64>,
-    call_kind: CallKind,
+    is_of_kind: fn(CallKind) -> bool,
     idle_ns: i64,
     kind: fn(Nanos, Count) -> FindingKind,
 ) -> Finding {
     let calls = context.trace.calls.iter();
-    let calls = calls.filter(|call| call.kind == call_kind && span.contains(&call.start));
+    let calls = calls.filter(|call| is_of_kind(call.kind) && span.contains(&call.start));
     let count = calls.clone().count() as u64;
     Finding {
         kind: kind(Nanos::clamped(idle_ns), Count(count)),

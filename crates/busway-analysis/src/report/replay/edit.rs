@@ -8,6 +8,11 @@ pub enum Edit {
     Keep,
     /// The copy or kernel takes this long.
     Takes(i64),
+    /// The call returns after `lead`, and the copy can start then.
+    Queued {
+        lead: i64,
+        duration: i64,
+    },
     /// The copy takes this long on its own stream, and the host does not wait for it.
     Overlaps(i64),
     /// The activity is removed, along with the host's work for it.
@@ -21,7 +26,7 @@ impl Edit {
         match self {
             Self::Keep => true,
             Self::Takes(duration) => !is_pageable || duration > activity.duration(),
-            Self::Overlaps(_) | Self::Removed => false,
+            Self::Queued { .. } | Self::Overlaps(_) | Self::Removed => false,
         }
     }
 }

@@ -51,7 +51,7 @@ pub(super) struct Dependencies {
 }
 
 pub struct Replay<'a> {
-    pub(super) trace: &'a Trace,
+    pub trace: &'a Trace,
     pub(super) activities: &'a [Activity],
     pub(super) copy_calls: &'a [Option<CopyCall>],
     pub(super) dependencies: Vec<Dependencies>,
@@ -121,8 +121,13 @@ impl<'a> Replay<'a> {
             });
         }
 
-        let mut returns: Vec<_> =
-            trace.calls.iter().map(|call| (call.kind == CallKind::Sync).then_some(None)).collect();
+        let mut returns: Vec<_> = trace
+            .calls
+            .iter()
+            .map(|call| {
+                matches!(call.kind, CallKind::Sync | CallKind::AllocatePinned).then_some(None)
+            })
+            .collect();
         for (index, copy_call) in copy_calls
             .iter()
             .enumerate()

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use busway_data::trace::{Activity, CallKind, Direction, LAUNCH_LATENCY, Source};
+use busway_data::trace::{Activity, Call, CallKind, Direction, LAUNCH_LATENCY, Source};
 
 use super::{
     edit::Edit,
@@ -13,12 +13,27 @@ use super::{
 impl Replay<'_> {
     /// The span with each activity edited, and without the profiler's own cost on the host.
     pub fn span(&self, edit: impl Fn(usize, &Activity) -> Edit) -> i64 {
+        self.span_with_allocations(|call| call.end - call.start, edit)
+    }
+
+    /// As [`span`](Self::span), with the time that each pinned allocation takes.
+    pub fn span_with_allocations(
+        &self,
+        allocation_time: fn(&Call) -> i64,
+        edit: impl Fn(usize, &Activity) -> Edit,
+    ) -> i64 {
         // torch.profiler takes a launch from 10.25 to 13.6 µs.
-        self.span_discounting(if self.trace.source == Source::Kineto { 0.25 } else { 0.0 }, edit)
+        let overhead = if self.trace.source == Source::Kineto { 0.25 } else { 0.0 };
+        self.span_discounting(overhead, allocation_time, edit)
     }
 
     /// `overhead` is the profiler's share of the host's time between calls that follow closely.
-    pub fn span_discounting(&self, overhead: f64, edit: impl Fn(usize, &Activity) -> Edit) -> i64 {
+    pub fn span_discounting(
+        &self,
+        overhead: f64,
+        allocation_time: fn(&Call) -> i64,
+        edit: impl Fn(usize, &Activity) -> Edit,
+    ) -> i64 {
         let mut ends = vec![0; self.activities.len()];
         // When each activity releases its stream. An overlapped D2H copy does so before it ends.
         let mut releases = ends.clone();
@@ -54,7 +69,12 @@ impl Replay<'_> {
                     let change = edit(index, activity);
                     let keeps_delay = change.keeps_delay(activity);
                     let issued = dependencies.lead.map(|lead| {
-                        issues[index] + if keeps_delay { lead } else { lead.min(LAUNCH_LATENCY) }
+                        issues[index]
+                            + match change {
+                                Edit::Queued { lead, .. } => lead,
+                                _ if keeps_delay => lead,
+                                _ => lead.min(LAUNCH_LATENCY),
+                            }
                     });
                     let after = dependencies
                         .after
@@ -93,10 +113,14 @@ impl Replay<'_> {
                     };
                     let (start, duration, release) = match change {
                         Edit::Keep => (queued_start, activity.duration(), None),
-                        Edit::Takes(duration) if activity.transfer().is_some() => {
+                        Edit::Takes(duration) | Edit::Queued { duration, .. }
+                            if activity.transfer().is_some() =>
+                        {
                             (schedule_copy(queued_start, duration), duration, None)
                         }
-                        Edit::Takes(duration) => (queued_start, duration, None),
+                        Edit::Takes(duration) | Edit::Queued { duration, .. } => {
+                            (queued_start, duration, None)
+                        }
                         // A removed copy ends with its predecessor on the engine, which the next
                         // copy then waits for.
                         Edit::Removed => (
@@ -154,6 +178,14 @@ impl Replay<'_> {
                             host.skip_until(copy_call.resumed)
                         }
                         (Some((_, Edit::Removed)), _) => host.skip_until(time),
+                        (Some((_, Edit::Queued { lead, .. })), _)
+                            if call.kind != CallKind::Sync =>
+                        {
+                            host.wait(call.start, time, i64::MIN, lead);
+                        }
+                        (None, _) if call.kind == CallKind::AllocatePinned => {
+                            host.shift -= call.end - call.start - allocation_time(call);
+                        }
                         (Some((_, Edit::Overlaps(_))), _) => {
                             host.work_until((call.start + LAUNCH_LATENCY).min(time));
                             host.skip_until(time);

@@ -2,6 +2,7 @@
 
 mod contents;
 mod counters;
+mod file_sources;
 mod launches;
 mod overhead;
 mod process;

@@ -10,7 +10,7 @@ use busway_data::{
 use cpp_demangle::{DemangleOptions, Symbol};
 use foldhash::HashMap;
 
-use super::{contents, counters, launches, overhead};
+use super::{contents, counters, file_sources::FileSources, launches, overhead};
 use crate::trace::{
     builder::{Builder, Scope, span},
     cupti,
@@ -34,6 +34,7 @@ pub struct Process {
     migrations: Vec<(usize, u64)>,
     counted: Vec<(i64, Counted)>,
     hashed: Vec<(i64, Hashed)>,
+    file_sources: FileSources,
     open_ranges: HashMap<RangeKey, Vec<(i64, u32, Id)>>,
     last_time: i64,
     dropped: u64,
@@ -76,7 +77,7 @@ impl Process {
                     2 => (Direction::MigrationToHost, HostMemory::Managed),
                     _ => (Direction::MigrationToPeer, HostMemory::None),
                 };
-                let copy = Copy { direction, host, bytes: Some(bytes), hash: None };
+                let copy = Copy { direction, host, bytes: Some(bytes), hash: None, file: None };
                 let place = self.builder.activities.len();
                 let (time, name) = (span(time, duration), cupti::name_of(copy));
                 self.builder.activity(time, device, (MIGRATING, 0), &name, Work::Copy(copy), None);
@@ -85,6 +86,9 @@ impl Process {
             }
             Record::Call(call) => self.calls.push((time, call)),
             Record::Counted(counted) => self.counted.push((time, counted)),
+            Record::FileSource { correlation, inode, offset } => {
+                self.file_sources.add(correlation, inode, offset)
+            }
             Record::Hashing => trace.has_contents = true,
             Record::Hashed(hashed) => self.hashed.push((time, hashed)),
             Record::RangeStart { key, thread, name } => {
@@ -154,6 +158,7 @@ impl Process {
             }
         }
         self.attach_counters();
+        self.file_sources.attach(&mut self.builder);
         self.warn();
         launches::infer(&mut self.builder);
         let hashing = contents::attach(&mut self.builder, &self.hashed);

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use busway_host::Area;
+use crate::Area;
 
 /// Look-ups take at most one part in this many of the program's time.
 const TIME_PER_LOOKUP: u32 = 200;
@@ -30,7 +30,7 @@ thread_local! {
     static NOT_A_FILE: Cell<Option<(usize, usize, Instant)>> = const { Cell::new(None) };
 }
 
-/// Whether an upload from this address is worth offering to [`upload`](super::upload()).
+/// False for an address that this thread has lately found to be in no file.
 pub fn may_be_in_file(address: usize) -> bool {
     let is_known = |(start, end, until)| (start..end).contains(&address) && Instant::now() < until;
     !NOT_A_FILE.get().is_some_and(is_known)
@@ -47,6 +47,7 @@ pub enum Lookup {
     Other,
 }
 
+#[derive(Default)]
 pub struct Lookups {
     next: Option<Instant>,
 }

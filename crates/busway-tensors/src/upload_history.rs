@@ -1,35 +1,33 @@
 //! Which parts of a mapping have been uploaded before, and whether pinning more of it would pay.
+//! The engine and the cost model share it.
 
-use std::ops::Range;
+use std::{collections::BTreeMap, ops::Range};
 
-use busway_host::KIB;
-
-const GRANULE: usize = 64 * KIB;
+const GRANULE: usize = 64 << 10;
 
 /// Pinning this many bytes takes about as long as the driver takes to upload five, and a file that
 /// has been uploaded twice is usually uploaded many more times.
 const BYTES_PINNED_PER_REPEAT: usize = 16;
 
-pub struct History {
-    /// A bit for each granule that an upload has wholly covered.
-    uploaded: Vec<u64>,
+#[derive(Debug, Default)]
+pub struct UploadHistory {
+    /// A bit for each granule that an upload has wholly covered, in words of 64.
+    uploaded: BTreeMap<usize, u64>,
     /// How many bytes the repeated uploads so far allow to be pinned.
     allowance: usize,
 }
 
-impl History {
-    pub fn new(len: usize) -> Self {
-        Self { uploaded: vec![0; len.div_ceil(64 * GRANULE)], allowance: 0 }
-    }
-
+impl UploadHistory {
     /// Notes an upload of these offsets, and says whether to pin the `needed` bytes for it.
     pub fn record(&mut self, offsets: Range<usize>, needed: usize) -> bool {
         let granules = offsets.start.div_ceil(GRANULE)..offsets.end / GRANULE;
         let mut repeats = 0;
-        for granule in granules.clone() {
-            let (word, bit) = (&mut self.uploaded[granule / 64], 1 << (granule % 64));
-            repeats += usize::from(*word & bit != 0);
-            *word |= bit;
+        for index in granules.start / 64..granules.end.div_ceil(64) {
+            let below = |granule: usize| (1u128 << granule.saturating_sub(64 * index).min(64)) - 1;
+            let bits = (below(granules.end) & !below(granules.start)) as u64;
+            let word = self.uploaded.entry(index).or_default();
+            repeats += (*word & bits).count_ones() as usize;
+            *word |= bits;
         }
         if 2 * repeats <= granules.len() {
             return false;
@@ -44,14 +42,15 @@ impl History {
 
 #[cfg(test)]
 mod tests {
-    use busway_host::MIB;
-
     use super::*;
+
+    const KIB: usize = 1 << 10;
+    const MIB: usize = 1 << 20;
 
     #[test]
     fn one_pass_pins_nothing_however_it_is_cut() {
         let (mut random, mut start) = (fastrand::Rng::with_seed(1), 0);
-        let mut history = History::new(1024 * MIB);
+        let mut history = UploadHistory::default();
         while start < 1000 * MIB {
             let end = start + random.usize(256 * KIB..9 * MIB);
             assert!(!history.record(start..end, 1));
@@ -62,7 +61,7 @@ mod tests {
     #[test]
     fn short_uploads_must_repeat_more_often_than_long_ones() {
         let uploads_until_pinned = |len: usize| {
-            let mut history = History::new(64 * MIB);
+            let mut history = UploadHistory::default();
             (1..).find(|_| history.record(5..5 + len, 32 * MIB))
         };
         assert_eq!(
