@@ -3,6 +3,8 @@
 use std::{
     ptr, slice,
     sync::{Arc, atomic::Ordering::SeqCst},
+    thread,
+    time::Duration,
 };
 
 use busway_cuda::sys::*;
@@ -59,6 +61,9 @@ fn dma(to: u64, from: u64, len: usize, is_corrupt: bool) -> Work {
     let pages = state().allocation_at(from).and_then(|source| source.pages.clone());
     Arc::new(move || {
         faults::wait_while_held();
+        if let Some(delay) = setting("FILE_DELAY").filter(|_| pages.is_some()) {
+            thread::sleep(Duration::from_millis(delay as u64));
+        }
         let pinned = pages.as_ref().map(|pages| pages.read(from, len));
         copy_bytes(to, pinned.as_ref().map_or(from, |bytes| bytes.as_ptr() as u64), len);
         faults::after_dma();

@@ -9,6 +9,7 @@
 //! - `GPUS`: how many (default 1). `INTEGRATED`: they share the host's memory.
 //! - `PIN_LIMIT`: the most bytes that one call may pin. `PIN_CAP`: the most in all. `DEVICE_LIMIT`: all device memory.
 //! - `BUFFERED`: the longest `Async` upload that does not wait. `QUEUED_DOWNLOADS`: no `Async` download waits.
+//! - `FILE_DELAY`: the milliseconds that a DMA from a pinned file waits before it reads.
 //! - `BAD_LINK`: every copy with pinned memory is corrupt. `BAD_PEERS`: so is every direct peer copy.
 //! - `BUSY`: NVML reports another user. `GENERATION`: the Gen5 link's current speed.
 //! - `SUBSCRIBED`: another profiler holds CUPTI. `BAD_ARITHMETIC`: cuBLAS gets one element wrong.

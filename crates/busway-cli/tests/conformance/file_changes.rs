@@ -24,9 +24,9 @@ pub const RULES: &[Rule] = &[
     rule!(other_memory_in_the_middle_of_a_file, "file_uploads" = 2, "changed" = 1),
     rule!(a_file_is_replaced_by_name, "file_uploads" >= 2),
     rule!(a_file_is_rewritten, "file_uploads" >= 8, "changed" >= 4),
-    rule!(a_write_through_another_mapping, "file_uploads" >= 3),
-    rule!(a_write_straight_after_a_run_of_uploads, "file_uploads" >= 30),
-    rule!(a_writer_that_was_already_there, "file_uploads" >= 10),
+    rule!(a_write_through_another_mapping, "file_uploads" >= 3).with(SLOW_DMAS),
+    rule!(a_write_straight_after_a_run_of_uploads, "file_uploads" >= 30).with(SLOW_DMAS),
+    rule!(a_writer_that_was_already_there, "file_uploads" >= 10).with(SLOW_DMAS),
     rule!(a_private_mapping_is_written, "file_uploads" >= 3, "changed" >= 1),
     rule!(a_pinned_file_is_protected, "file_uploads" = 2, "changed" = 1),
     rule!(a_pinned_file_and_a_fork, "file_uploads" = 3, "changed" = 1),
@@ -34,6 +34,9 @@ pub const RULES: &[Rule] = &[
 ];
 
 const LEN: usize = 4 * MIB;
+
+/// A write then always comes before a DMA that was left running.
+const SLOW_DMAS: &[(&str, &str)] = &[("TEST_DRIVER_FILE_DELAY", "2")];
 
 unsafe fn pinned_file(seed: u64) -> (DataFile, &'static [u8], Target) {
     let (file, target) = (DataFile::new(seed, LEN), Target::new(LEN));
