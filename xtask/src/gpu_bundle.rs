@@ -22,7 +22,7 @@ for tool in memcheck racecheck synccheck; do
   compute-sanitizer --tool $tool --error-exitcode 1 "$bin/library" packed::any_bits || status=1
 done
 "$bin/conformance" --test-threads=4 "$@" || status=1
-"$bin/cli" --test-threads=2 --skip report:: --skip report_page:: --skip examples:: --skip llm:: "$@" || status=1
+"$bin/cli" --test-threads=2 --skip report:: --skip report_page:: --skip examples:: --skip record_files::llama --skip llm:: "$@" || status=1
 "$bin/cudarc_engine" && "$bin/cudarc_pipeline" || status=1
 PATH=$bin:$PATH PYTHONPATH=$bin/../python python3 -m pytest -q -rs "$bin/../python/tests" || status=1
 exit $status

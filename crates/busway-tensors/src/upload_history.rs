@@ -9,10 +9,14 @@ const GRANULE: usize = 64 << 10;
 /// has been uploaded twice is usually uploaded many more times.
 const BYTES_PINNED_PER_REPEAT: usize = 16;
 
+/// From this size staging nearly fills the link, so a second upload is not reason enough to pin. Loading
+/// a model twice is common.
+const PINNED_AT_THIRD_UPLOAD_FROM: usize = 8 << 20;
+
 #[derive(Debug, Default)]
 pub struct UploadHistory {
-    /// A bit for each granule that an upload has wholly covered, in words of 64.
-    uploaded: BTreeMap<usize, u64>,
+    /// For each 64 granules, the bits of those that uploads have wholly covered once, and twice.
+    uploaded: BTreeMap<usize, [u64; 2]>,
     /// How many bytes the repeated uploads so far allow to be pinned.
     allowance: usize,
 }
@@ -25,9 +29,10 @@ impl UploadHistory {
         for index in granules.start / 64..granules.end.div_ceil(64) {
             let below = |granule: usize| (1u128 << granule.saturating_sub(64 * index).min(64)) - 1;
             let bits = (below(granules.end) & !below(granules.start)) as u64;
-            let word = self.uploaded.entry(index).or_default();
-            repeats += (*word & bits).count_ones() as usize;
-            *word |= bits;
+            let [once, twice] = self.uploaded.entry(index).or_default();
+            let earlier = if offsets.len() < PINNED_AT_THIRD_UPLOAD_FROM { *once } else { *twice };
+            repeats += (earlier & bits).count_ones() as usize;
+            (*once, *twice) = (*once | bits, *twice | (*once & bits));
         }
         if 2 * repeats <= granules.len() {
             return false;
@@ -59,14 +64,14 @@ mod tests {
     }
 
     #[test]
-    fn short_uploads_must_repeat_more_often_than_long_ones() {
+    fn very_short_and_very_long_uploads_must_repeat_more_often() {
         let uploads_until_pinned = |len: usize| {
             let mut history = UploadHistory::default();
             (1..).find(|_| history.record(5..5 + len, 32 * MIB))
         };
         assert_eq!(
-            [256 * KIB, MIB, 2 * MIB].map(uploads_until_pinned),
-            [Some(9), Some(3), Some(2)]
+            [256 * KIB, MIB, 2 * MIB, 8 * MIB].map(uploads_until_pinned),
+            [Some(9), Some(3), Some(2), Some(3)]
         );
     }
 }

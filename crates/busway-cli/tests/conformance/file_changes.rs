@@ -155,7 +155,8 @@ unsafe fn write_after_uploads(
     writer: Option<&File>,
 ) {
     (0..8).for_each(|_| target.upload(&mapped[..3 * MIB]));
-    target.upload(&mapped[..2 * MIB]);
+    // The driver treats these two lengths differently, and so does busway.
+    target.upload(&mapped[..if writer.is_some() { 3 * MIB } else { 2 * MIB }]);
     // The test driver copies from the end, and a GPU from the start.
     let places = [2 * MIB - 1, 0];
     let opened = writer.is_none().then(|| file.open_for_writing());

@@ -19,7 +19,7 @@ pub const RULES: &[Rule] = &[
     rule!(pinning_a_file_is_refused, "refused" >= 1, "pinned_mib" = 0, "uploads" = 3)
         .with(&[("TEST_DRIVER_PIN_LIMIT", "16777216")])
         .on_test_driver(),
-    rule!(the_program_needs_capped_pinned_memory, "file_uploads" = 2)
+    rule!(the_program_needs_capped_pinned_memory, "file_uploads" = 1)
         .with(&[("TEST_DRIVER_PIN_CAP", "50331648")])
         .on_test_driver(),
 ];

@@ -67,7 +67,7 @@ unsafe fn a_pinned_file_on_one_core() {
 }
 
 unsafe fn a_pinned_file_stays_pageable() {
-    let (file, target) = (DataFile::new(1, 8 * MIB), Target::new(8 * MIB));
+    let (file, target) = (DataFile::new(1, 6 * MIB), Target::new(6 * MIB));
     let mapped = file.map();
     target.warm_up(mapped, &file.bytes);
     let start = mapped.as_ptr().cast_mut().cast();

@@ -146,6 +146,7 @@ impl Sources {
         if let Some(index) = self.position(file) {
             self.retire(index);
             self.list[index].refuse(NotInPlace::Changed);
+            self.list[index].history = UploadHistory::default();
         }
     }
 
