@@ -156,7 +156,7 @@ fn a_random_recording_never_panics() {
                 4 => Record::RangeStart { key, thread, name },
                 5 => Record::RangeEnd { key },
                 7 if thread == 0 => {
-                    Record::FileSource { correlation, inode: bytes % 3, offset: address }
+                    Record::FileSource { correlation, file: bytes % 3, offset: address }
                 }
                 8 => Record::Hashed(Hashed {
                     duration,

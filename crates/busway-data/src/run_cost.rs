@@ -34,7 +34,11 @@ const PINNING_RATE: Rate = Rate(25.0);
 /// How fast the driver and busway allocate pinned memory.
 const ALLOCATION_RATES: [Rate; 2] = [Rate(3.0), Rate(25.0)];
 
-/// A longer copy counts as staged, which is about as fast. That bounds the work for a corrupt trace.
+/// Once uploads of this many bytes have been from unpinned chunks, further ones count as staged. That bounds the
+/// work for a corrupt trace.
+const MAX_FOLLOWED_LEN: usize = 1 << 41;
+
+/// So does a longer copy, for which staging is about as fast.
 const MAX_FILE_COPY: usize = 1 << 33;
 
 /// Nanoseconds that a copy takes under `busway run`.
@@ -56,6 +60,7 @@ struct File {
 pub struct RunCosts {
     runs_by_thread: BTreeMap<u32, Runs>,
     files: BTreeMap<u32, File>,
+    followed_len: usize,
 }
 
 impl RunCosts {
@@ -95,7 +100,11 @@ impl RunCosts {
         let chunks = start / FILE_CHUNK..(start + len).div_ceil(FILE_CHUNK);
         let needed =
             chunks.clone().filter(|chunk| !file.pinned_chunks.contains(chunk)).count() * FILE_CHUNK;
-        (needed == 0 || file.history.record(start..start + len, needed)).then(|| {
+        self.followed_len = self.followed_len.saturating_add(if needed > 0 { len } else { 0 });
+        (needed == 0
+            || (self.followed_len <= MAX_FOLLOWED_LEN
+                && file.history.record(start..start + len, needed)))
+        .then(|| {
             file.pinned_chunks.extend(chunks);
             needed
         })

@@ -53,8 +53,7 @@ pub fn check_access<const N: usize>(
     mut ranges: [(Range<usize>, Access); N],
     pool: &Workers,
 ) -> Result<(), Refusal> {
-    // With no handler, a fault ends the process on any thread.
-    if ![libc::SIGSEGV, libc::SIGBUS].into_iter().any(has_handler) {
+    if !is_needed() {
         return Ok(());
     }
     ranges.sort_unstable_by_key(|(range, _)| range.start);
@@ -64,6 +63,11 @@ pub fn check_access<const N: usize>(
         Err(Errno::NOBUFS) => Err(Refusal::TooCostly),
         Err(_) => Err(Refusal::Unknown),
     }
+}
+
+/// With no handler, a fault ends the process on any thread.
+pub fn is_needed() -> bool {
+    [libc::SIGSEGV, libc::SIGBUS].into_iter().any(has_handler)
 }
 
 /// Asks the kernel, since sanitizers and language runtimes interpose `sigaction`.

@@ -24,6 +24,8 @@ struct CgroupVersion {
     usage: &'static str,
     cache: [&'static str; 2],
     mapped: &'static str,
+    /// Shared memory counts as mapped, but is not available in the first place.
+    shared: &'static str,
 }
 
 const V1: CgroupVersion = CgroupVersion {
@@ -32,6 +34,7 @@ const V1: CgroupVersion = CgroupVersion {
     usage: "memory.usage_in_bytes",
     cache: ["total_active_file", "total_inactive_file"],
     mapped: "total_mapped_file",
+    shared: "total_shmem",
 };
 
 const V2: CgroupVersion = CgroupVersion {
@@ -40,6 +43,7 @@ const V2: CgroupVersion = CgroupVersion {
     usage: "memory.current",
     cache: ["active_file", "inactive_file"],
     mapped: "file_mapped",
+    shared: "shmem",
 };
 
 impl MemoryLimit {
@@ -64,7 +68,8 @@ impl MemoryLimit {
         let machine = Self {
             total: bytes("MemTotal:")?,
             available: bytes("MemAvailable:")?,
-            pinned_cache: pinned.min(bytes("Mapped:")?),
+            pinned_cache: pinned
+                .min(bytes("Mapped:")?.saturating_sub(bytes("Shmem:").unwrap_or(0))),
         };
         let mut limits = vec![machine];
         for (version, folder) in cgroups(root, &read("proc/self/cgroup").unwrap_or_default()) {
@@ -77,7 +82,10 @@ impl MemoryLimit {
             limits.push(Self {
                 total,
                 available: (total + active? + inactive?).saturating_sub(number(version.usage)?),
-                pinned_cache: pinned.min(field(&statistics, version.mapped)?),
+                pinned_cache: pinned.min(
+                    field(&statistics, version.mapped)?
+                        .saturating_sub(field(&statistics, version.shared).unwrap_or(0)),
+                ),
             });
         }
         Some(limits)
@@ -109,7 +117,8 @@ fn field(text: &str, name: &str) -> Option<usize> {
 mod tests {
     use super::*;
 
-    const MEMINFO: &str = "MemTotal:  1000 kB\nMemAvailable:  800 kB\nMapped:  100 kB\n";
+    const MEMINFO: &str =
+        "MemTotal:  1000 kB\nMemAvailable:  800 kB\nMapped:  400 kB\nShmem: 300 kB\n";
 
     /// Each limit's total, and its headroom with `own` bytes pinned.
     fn limits(files: &[(&str, &str)], own: usize) -> Option<Vec<[usize; 2]>> {

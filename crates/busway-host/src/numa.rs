@@ -72,6 +72,28 @@ impl NumaNode {
     }
 }
 
+/// Gives a mapping the calling thread's memory policy, if it has one, whichever thread faults it in.
+pub fn apply_own_policy(mapping: Range<usize>) {
+    let (mut mode, mut mask) = (0i32, [0u64; 16]);
+    let bits = 64 * mask.len();
+    // SAFETY: a placement policy changes no contents, and the mask has `bits` bits.
+    unsafe {
+        if libc::syscall(libc::SYS_get_mempolicy, &mut mode, &mut mask, bits, 0usize, 0usize) == 0
+            && mode != 0
+        {
+            libc::syscall(
+                libc::SYS_mbind,
+                mapping.start,
+                mapping.len(),
+                mode as usize,
+                &mask,
+                bits,
+                0usize,
+            );
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

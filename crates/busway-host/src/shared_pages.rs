@@ -15,6 +15,7 @@ use linux_raw_sys::general::MADV_COLLAPSE;
 use rustix::mm::{self, MapFlags, ProtFlags};
 
 use crate::{
+    numa,
     pages::{self, HUGE_PAGE},
     workers::{ParallelFor, Workers},
 };
@@ -49,6 +50,7 @@ pub unsafe fn fill(range: Range<usize>, pool: &Workers) -> bool {
         return false;
     }
     pages::advise_huge(range.clone());
+    numa::apply_own_policy(range.clone());
     let (segments, setbacks) = (range.len().div_ceil(segment), AtomicIsize::new(0));
     pool.for_each(segments * (segment / HUGE_PAGE), &|index| {
         let start = range.start + index % segments * segment + index / segments * HUGE_PAGE;

@@ -16,7 +16,8 @@ const MAX_AREAS: usize = 256;
 
 /// The record for a call that has returned, if it was such an upload.
 pub fn of(call: &DriverCall<'_>) -> Option<Record> {
-    static KNOWN: Mutex<(Lookups, Vec<Area>)> = Mutex::new((Lookups::new(), Vec::new()));
+    /// Each mapping, and whether its file could be pinned.
+    static KNOWN: Mutex<(Lookups, Vec<(Area, bool)>)> = Mutex::new((Lookups::new(), Vec::new()));
     // SAFETY: CUPTI passes the function's parameters.
     let CopyCall::Linear(LinearCopy { from, len, kind, .. }) =
         (unsafe { CopyCall::decode(call.function, call.data.functionParams) })?
@@ -34,14 +35,25 @@ pub fn of(call: &DriverCall<'_>) -> Option<Record> {
     match lookups.look_at(&range) {
         Lookup::Skipped => {}
         found => {
-            areas.retain(|area| !area.range.contains(&range.start));
+            let known = areas.extract_if(.., |known| known.0.range.contains(&range.start)).last();
             let Lookup::File { area, .. } = found else { return None };
+            let known = known.filter(|known| known.0 == area);
+            let qualifies = known.map_or_else(|| mapped_file::qualifies(&area), |known| known.1);
             areas.truncate(MAX_AREAS - 1);
-            areas.insert(0, area);
+            areas.insert(0, (area, qualifies));
         }
     }
-    let file = areas.iter().find(|area| contains(&area.range, &range))?.file?;
+    let file = areas
+        .iter()
+        .find(|(area, qualifies)| *qualifies && contains(&area.range, &range))?
+        .0
+        .file?;
     let (correlation, offset) =
         (call.data.correlationId, range.start.wrapping_sub(file.base) as u64);
-    Some(Record::FileSource { correlation, inode: file.inode, offset })
+    let [major, minor] = file.device.map(u64::from);
+    Some(Record::FileSource {
+        correlation,
+        file: file.inode ^ (major << 52) ^ (minor << 40),
+        offset,
+    })
 }

@@ -54,6 +54,7 @@ extern "C" fn initialize() -> c_int {
     // Some programs, such as those that use Lightning, cause a second call.
     static WAS_CALLED: AtomicBool = AtomicBool::new(false);
     if !WAS_CALLED.swap(true, Relaxed) {
+        busway_host::mapped_file::note_process_start();
         hook_guard(|| Settings::from_environment().map(session::start_injected));
     }
     1

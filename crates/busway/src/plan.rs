@@ -53,6 +53,10 @@ pub fn wait_limit(len: usize) -> Duration {
     STALL + Duration::from_millis(2 * (len / MIB) as u64)
 }
 
+/// The check for faults covers the gaps between rows too. Past this many times the rows' own bytes, it
+/// costs more than staging gains.
+pub const MAX_CHECKED_SPAN: usize = 32;
+
 /// This many workers stay awake during a run. With the caller, they can fill the link.
 pub const RUN_WORKERS: usize = 7;
 

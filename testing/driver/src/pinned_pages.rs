@@ -23,7 +23,10 @@ impl PinnedPages {
         let live = unsafe { libc::mremap(start as _, 0, len, libc::MREMAP_MAYMOVE) };
         let live = (live != libc::MAP_FAILED).then_some(live as u64)?;
         let mut snapshot = vec![0; len];
-        copy_bytes(snapshot.as_mut_ptr() as u64, live, len);
+        // Pinning faults the pages into the caller's mapping too.
+        [start, live]
+            .into_iter()
+            .for_each(|from| copy_bytes(snapshot.as_mut_ptr() as u64, from, len));
         Some(Self { start, live, snapshot })
     }
 

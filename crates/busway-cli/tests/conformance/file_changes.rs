@@ -35,9 +35,6 @@ pub const RULES: &[Rule] = &[
 
 const LEN: usize = 4 * MIB;
 
-/// A write then always comes before a DMA that was left running.
-const SLOW_DMAS: &[(&str, &str)] = &[("TEST_DRIVER_FILE_DELAY", "2")];
-
 unsafe fn pinned_file(seed: u64) -> (DataFile, &'static [u8], Target) {
     let (file, target) = (DataFile::new(seed, LEN), Target::new(LEN));
     let mapped = file.map();

@@ -1,6 +1,6 @@
 //! Pinned files stay well inside free memory, and are given back without stalling the program.
 
-use std::{ffi::CString, fs, os::unix::fs::FileExt, ptr, thread, time::Duration};
+use std::{fs, os::unix::fs::FileExt, ptr, thread, time::Duration};
 
 use crate::{
     files::*,
@@ -12,10 +12,14 @@ pub const RULES: &[Rule] = &[
     rule!(an_unmapped_file_is_unpinned, "file_uploads" = 2),
     rule!(unpinning_waits_for_an_idle_gpu, "file_uploads" = 2),
     rule!(unpinning_leaves_a_capture_intact, "file_uploads" = 2),
+    rule!(unpinning_ignores_an_abandoned_capture, "file_uploads" = 2),
+    rule!(unpinning_never_catches_a_waiting_kernel, "file_uploads" >= 12).on_test_driver(),
+    rule!(an_impossible_allocation_unpins_nothing, "file_uploads" = 3),
+    rule!(a_stalled_gpu_when_memory_runs_short, "file_uploads" = 2).only_if(can_mount),
     rule!(a_file_that_is_not_cached, "not-cached" >= 1, "pinned_mib" = 0),
-    rule!(little_free_memory, "low-memory" >= 1, "pinned_mib" = 0).only_if(can_fake_memory),
-    rule!(a_file_larger_than_memory, "low-memory" >= 1, "pinned_mib" = 0).only_if(can_fake_memory),
-    rule!(memory_runs_short, "file_uploads" = 2, "low-memory" = 3).only_if(can_fake_memory),
+    rule!(little_free_memory, "low-memory" >= 1, "pinned_mib" = 0).only_if(can_mount),
+    rule!(a_file_larger_than_memory, "low-memory" >= 1, "pinned_mib" = 0).only_if(can_mount),
+    rule!(memory_runs_short, "file_uploads" = 2, "low-memory" = 3).only_if(can_mount),
     rule!(pinning_a_file_is_refused, "refused" >= 1, "pinned_mib" = 0, "uploads" = 3)
         .with(&[("TEST_DRIVER_PIN_LIMIT", "16777216")])
         .on_test_driver(),
@@ -40,11 +44,7 @@ fn wait_for_a_check() {
 
 unsafe fn an_unmapped_file_is_unpinned() {
     let (file, _) = unmapped_pinned_file(drop);
-    let is_open = || {
-        let descriptors = fs::read_dir("/proc/self/fd").unwrap().flatten();
-        descriptors.flat_map(|entry| fs::read_link(entry.path())).any(|path| path == *file.path)
-    };
-    wait_until(|| file.mappings() == 0 && !is_open());
+    wait_until(|| file.mappings() == 0 && file.descriptors().is_empty());
 }
 
 /// Unpinning would wait for the stream, and block the upload that comes before the gate opens.
@@ -65,6 +65,62 @@ unsafe fn unpinning_leaves_a_capture_intact() {
     wait_until(|| file.mappings() == 0);
 }
 
+unsafe fn unpinning_ignores_an_abandoned_capture() {
+    let (file, _) = unmapped_pinned_file(|target| {
+        begin_capture(target.stream);
+        call!(cuStreamDestroy_v2(target.stream)).unwrap();
+    });
+    wait_until(|| file.mappings() == 0);
+}
+
+/// As with a collective, each kernel ends only after a later call.
+unsafe fn unpinning_never_catches_a_waiting_kernel() {
+    let files = [(); 12].map(|()| DataFile::new(1, 2 * MIB));
+    let (target, flag) = (Target::new(2 * MIB), pinned_memory(4096, 0).as_mut_ptr().cast::<u32>());
+    let mappings = files.each_ref().map(|file| file.map());
+    settle();
+    for mapped in mappings.repeat(3) {
+        target.check(mapped, &files[0].bytes);
+        thread::sleep(Duration::from_millis(10));
+    }
+    mappings.iter().for_each(|mapped| _ = libc::munmap(mapped.as_ptr() as _, mapped.len()));
+    let config = CUlaunchConfig { hStream: non_blocking_stream(), ..Default::default() };
+    for round in 0.. {
+        if round % 256 == 0 && files.iter().all(|file| file.mappings() == 0) {
+            break;
+        }
+        flag.write_volatile(0);
+        let (kernel, mut arguments) = (c"wait".as_ptr() as CUfunction, [&raw const flag as *mut _]);
+        call!(cuLaunchKernelEx(&config, kernel, arguments.as_mut_ptr(), ptr::null_mut())).unwrap();
+        target.upload(&[1; 4]);
+        flag.write_volatile(1);
+        call!(cuCtxSynchronize()).unwrap();
+    }
+}
+
+unsafe fn an_impossible_allocation_unpins_nothing() {
+    let (file, target, gate) = (DataFile::new(1, LARGE), Target::new(LARGE), Gate::new());
+    let mapped = file.map();
+    target.warm_up(mapped, &file.bytes);
+    gate.hold(non_blocking_stream());
+    show("device", call!(cuMemAlloc_v2(&mut 0, 1 << 60)));
+    show("host", call!(cuMemHostAlloc(&mut ptr::null_mut(), 1 << 60, 0)));
+    gate.open();
+    target.check(mapped, &file.bytes);
+}
+
+unsafe fn a_stalled_gpu_when_memory_runs_short() {
+    let (memory, file) = (FakeMemory::new(900), DataFile::new(1, LARGE));
+    let (target, gate) = (Target::new(LARGE), Gate::new());
+    target.warm_up(file.map(), &file.bytes);
+    gate.hold(non_blocking_stream());
+    memory.set(400);
+    wait_for_a_check();
+    gate.hold(target.stream);
+    gate.open();
+    wait_until(|| file.mappings() == 1);
+}
+
 /// Only the part that it uploads is in the page cache, since the rest of the file is a hole.
 unsafe fn a_file_that_is_not_cached() {
     let (mut file, target) = (DataFile::new(1, 3 * MIB), Target::new(3 * MIB));
@@ -75,11 +131,6 @@ unsafe fn a_file_that_is_not_cached() {
     target.warm_up(&mapped[..3 * MIB], &file.bytes[..3 * MIB]);
 }
 
-fn can_fake_memory() -> bool {
-    let mut unshare = std::process::Command::new("unshare");
-    unshare.args(["--mount", "true"]).output().is_ok_and(|output| output.status.success())
-}
-
 /// Stands in for `/proc/meminfo`, in this process alone. The machine seems to have 4 GiB.
 struct FakeMemory(tempfile::NamedTempFile);
 
@@ -87,11 +138,7 @@ impl FakeMemory {
     unsafe fn new(available_mib: usize) -> Self {
         let fake = Self(tempfile::NamedTempFile::new().unwrap());
         fake.set(available_mib);
-        let path = CString::new(fake.0.path().to_str().unwrap()).unwrap();
-        let mount = |from, to, flags| libc::mount(from, to, ptr::null(), flags, ptr::null());
-        assert_eq!(libc::unshare(libc::CLONE_NEWNS), 0);
-        assert_eq!(mount(ptr::null(), c"/".as_ptr(), libc::MS_REC | libc::MS_PRIVATE), 0);
-        assert_eq!(mount(path.as_ptr(), c"/proc/meminfo".as_ptr(), libc::MS_BIND), 0);
+        mount_privately(fake.0.path(), "/proc/meminfo".as_ref(), None);
         fake
     }
 

@@ -1,10 +1,6 @@
 //! A file that the program keeps uploading from is pinned in place, and the program cannot tell.
 
-use std::{
-    fs::{self, File},
-    os::{fd::AsRawFd, unix::fs::FileExt},
-    ptr, thread,
-};
+use std::{fs, os::unix::fs::FileExt, thread};
 
 use busway_cuda::{MemoryKind, PointerInfo};
 
@@ -25,13 +21,6 @@ pub const RULES: &[Rule] = &[
     rule!(a_captured_file_upload, "file_uploads" = 2, "capture" = 1),
     rule!(bad_uploads_from_a_pinned_file, "file_uploads" = 2, "bad-range" = 1),
     rule!(threads_share_a_pinned_file, "file_uploads" >= 10),
-    rule!(a_locked_file_keeps_its_lock, "file_uploads" = 2),
-    rule!(
-        a_pinned_file_without_the_maps_query,
-        "file_uploads" >= 2,
-        "old-kernel" = 1,
-        "changed" >= 1
-    ),
     rule!(driver_calls_for_a_pinned_file_fail, "file_uploads" >= 2, "failure" >= 5)
         .on_test_driver(),
 ];
@@ -150,58 +139,6 @@ unsafe fn threads_share_a_pinned_file() {
             });
         }
     });
-}
-
-/// Closing any descriptor of a file would drop the process's record locks on it.
-unsafe fn a_locked_file_keeps_its_lock() {
-    let (file, target) = (DataFile::new(1, LARGE), Target::new(LARGE));
-    let held = File::open(&file.path).unwrap();
-    let mapped = map(&held, 0, LARGE, libc::MAP_SHARED, ptr::null());
-    target.warm_up(mapped, &file.bytes);
-    let lock = |kind| libc::flock { l_type: kind as _, ..std::mem::zeroed() };
-    assert_eq!(libc::fcntl(held.as_raw_fd(), libc::F_SETLK, &lock(libc::F_RDLCK)), 0);
-    libc::munmap(mapped.as_ptr() as _, LARGE);
-    wait_until(|| file.mappings() == 0);
-    pause();
-    let mut found = lock(libc::F_WRLCK);
-    assert_eq!(libc::fcntl(held.as_raw_fd(), libc::F_OFD_GETLK, &mut found), 0);
-    assert_eq!(found.l_type, libc::F_RDLCK as i16);
-}
-
-/// As before Linux 6.11.
-unsafe fn a_pinned_file_without_the_maps_query() {
-    refuse_maps_queries();
-    // These come first in the maps, and make their text long.
-    for index in 0..100 {
-        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED_NOREPLACE;
-        libc::mmap(((1usize << 30) + index * 8192) as _, 4096, libc::PROT_READ, flags, -1, 0);
-    }
-    let (file, target) = (DataFile::new(1, 25 * MIB), Target::new(24 * MIB));
-    let opened = File::open(&file.path).unwrap();
-    let mapped = map(&opened, 0, 24 * MIB, libc::MAP_SHARED, ptr::null());
-    for _ in 0..2 {
-        target.warm_up(mapped, &file.bytes[..24 * MIB]);
-    }
-    target.check(&mapped[..MIB / 4], &file.bytes[..MIB / 4]);
-    target
-        .check(map(&opened, MIB, 24 * MIB, libc::MAP_SHARED, mapped.as_ptr()), &file.bytes[MIB..]);
-}
-
-unsafe fn refuse_maps_queries() {
-    use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
-    const PROCMAP_QUERY: u32 = 0xC068_6611;
-    let step = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
-    let mut steps = [
-        step(BPF_LD | BPF_W | BPF_ABS, 0, 0),
-        step(BPF_JMP | BPF_JEQ, 3, libc::SYS_ioctl as u32),
-        step(BPF_LD | BPF_W | BPF_ABS, 0, 24),
-        step(BPF_JMP | BPF_JEQ, 1, PROCMAP_QUERY),
-        step(BPF_RET, 0, libc::SECCOMP_RET_ERRNO | libc::ENOTTY as u32),
-        step(BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
-    ];
-    let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
-    assert_eq!(libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
-    assert_eq!(libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program), 0);
 }
 
 unsafe fn driver_calls_for_a_pinned_file_fail() {

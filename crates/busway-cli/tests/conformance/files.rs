@@ -1,10 +1,11 @@
 //! What the programs that upload from mapped files share.
 
 use std::{
-    ffi::c_int,
+    ffi::{CString, c_int},
     fs::{self, File},
     io::Write,
     os::fd::AsRawFd,
+    path::Path,
     ptr, slice, thread,
     time::Duration,
 };
@@ -12,6 +13,9 @@ use std::{
 use tempfile::TempPath;
 
 use crate::gpu::*;
+
+/// A write then always comes before a DMA that was left running.
+pub const SLOW_DMAS: &[(&str, &str)] = &[("TEST_DRIVER_FILE_DELAY", "2")];
 
 /// A file that nothing holds open, as a model's is.
 pub struct DataFile {
@@ -42,6 +46,14 @@ impl DataFile {
         map(&File::open(&self.path).unwrap(), 0, self.bytes.len(), libc::MAP_SHARED, ptr::null())
     }
 
+    /// This process's descriptors of this file.
+    pub fn descriptors(&self) -> Vec<c_int> {
+        let all = fs::read_dir("/proc/self/fd").unwrap().flatten();
+        let ours =
+            all.filter(|entry| fs::read_link(entry.path()).is_ok_and(|path| path == *self.path));
+        ours.map(|entry| entry.file_name().to_str().unwrap().parse().unwrap()).collect()
+    }
+
     /// How many of this process's mappings are of this file.
     pub fn mappings(&self) -> usize {
         fs::read_to_string("/proc/self/maps").unwrap().matches(self.path.to_str().unwrap()).count()
@@ -61,6 +73,34 @@ pub unsafe fn map(
         libc::mmap(address as _, len, libc::PROT_READ, flags, file.as_raw_fd(), offset as i64);
     assert_ne!(start, libc::MAP_FAILED);
     slice::from_raw_parts(start.cast(), len)
+}
+
+pub fn can_mount() -> bool {
+    let mut unshare = std::process::Command::new("unshare");
+    unshare.args(["--mount", "true"]).output().is_ok_and(|output| output.status.success())
+}
+
+/// Binds `source` over `target` in this process alone or, given options, mounts an overlay there.
+pub unsafe fn mount_privately(source: &Path, target: &Path, overlay: Option<&str>) {
+    let text = |text: &str| CString::new(text).unwrap();
+    let [source, target] = [source, target].map(|path| text(path.to_str().unwrap()));
+    let (options, none) = (text(overlay.unwrap_or("")), ptr::null());
+    let flags = if overlay.is_some() { 0 } else { libc::MS_BIND };
+    assert_eq!(libc::unshare(libc::CLONE_NEWNS), 0);
+    assert_eq!(
+        libc::mount(none, c"/".as_ptr(), none, libc::MS_REC | libc::MS_PRIVATE, none.cast()),
+        0
+    );
+    assert_eq!(
+        libc::mount(
+            source.as_ptr(),
+            target.as_ptr(),
+            c"overlay".as_ptr(),
+            flags,
+            options.as_ptr().cast()
+        ),
+        0
+    );
 }
 
 /// busway pins no file that has only just changed.

@@ -10,6 +10,7 @@
 mod common;
 mod entry_points;
 mod file_changes;
+mod file_environments;
 mod file_limits;
 mod file_uploads;
 mod files;
@@ -39,6 +40,7 @@ fn main() {
         host_copies::RULES,
         file_uploads::RULES,
         file_changes::RULES,
+        file_environments::RULES,
         file_limits::RULES,
         pinned_allocations::RULES,
         runs::RULES,

@@ -66,6 +66,12 @@ pub struct CUstream_st {
 pub type CUstream = *mut CUstream_st;
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
+pub struct CUextSemaphore_st {
+    _unused: [u8; 0],
+}
+pub type CUexternalSemaphore = *mut CUextSemaphore_st;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
 pub struct CUgraph_st {
     _unused: [u8; 0],
 }
@@ -82,6 +88,12 @@ pub struct CUgraphExec_st {
     _unused: [u8; 0],
 }
 pub type CUgraphExec = *mut CUgraphExec_st;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct CUgraphDeviceUpdatableNode_st {
+    _unused: [u8; 0],
+}
+pub type CUgraphDeviceNode = *mut CUgraphDeviceUpdatableNode_st;
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct CUgreenCtx_st {
@@ -818,6 +830,35 @@ pub struct CUjit_option_enum(pub ::std::os::raw::c_uint);
 pub use self::CUjit_option_enum as CUjit_option;
 pub type CUhostFn =
     ::std::option::Option<unsafe extern "C" fn(userData: *mut ::std::os::raw::c_void)>;
+impl CUaccessProperty_enum {
+    pub const CU_ACCESS_PROPERTY_NORMAL: CUaccessProperty_enum = CUaccessProperty_enum(0);
+    pub const CU_ACCESS_PROPERTY_STREAMING: CUaccessProperty_enum = CUaccessProperty_enum(1);
+    pub const CU_ACCESS_PROPERTY_PERSISTING: CUaccessProperty_enum = CUaccessProperty_enum(2);
+}
+#[repr(transparent)]
+#[derive(Debug, Copy, Clone, Hash, PartialEq, Eq)]
+pub struct CUaccessProperty_enum(pub ::std::os::raw::c_uint);
+pub use self::CUaccessProperty_enum as CUaccessProperty;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct CUaccessPolicyWindow_st {
+    pub base_ptr: *mut ::std::os::raw::c_void,
+    pub num_bytes: usize,
+    pub hitRatio: f32,
+    pub hitProp: CUaccessProperty,
+    pub missProp: CUaccessProperty,
+}
+impl Default for CUaccessPolicyWindow_st {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+pub type CUaccessPolicyWindow_v1 = CUaccessPolicyWindow_st;
+pub type CUaccessPolicyWindow = CUaccessPolicyWindow_v1;
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
 pub struct CUgraphEdgeData_st {
@@ -827,6 +868,243 @@ pub struct CUgraphEdgeData_st {
     pub reserved: [::std::os::raw::c_uchar; 5usize],
 }
 pub type CUgraphEdgeData = CUgraphEdgeData_st;
+impl CUsynchronizationPolicy_enum {
+    pub const CU_SYNC_POLICY_AUTO: CUsynchronizationPolicy_enum = CUsynchronizationPolicy_enum(1);
+    pub const CU_SYNC_POLICY_SPIN: CUsynchronizationPolicy_enum = CUsynchronizationPolicy_enum(2);
+    pub const CU_SYNC_POLICY_YIELD: CUsynchronizationPolicy_enum = CUsynchronizationPolicy_enum(3);
+    pub const CU_SYNC_POLICY_BLOCKING_SYNC: CUsynchronizationPolicy_enum =
+        CUsynchronizationPolicy_enum(4);
+}
+#[repr(transparent)]
+#[derive(Debug, Copy, Clone, Hash, PartialEq, Eq)]
+pub struct CUsynchronizationPolicy_enum(pub ::std::os::raw::c_uint);
+pub use self::CUsynchronizationPolicy_enum as CUsynchronizationPolicy;
+impl CUclusterSchedulingPolicy_enum {
+    pub const CU_CLUSTER_SCHEDULING_POLICY_DEFAULT: CUclusterSchedulingPolicy_enum =
+        CUclusterSchedulingPolicy_enum(0);
+    pub const CU_CLUSTER_SCHEDULING_POLICY_SPREAD: CUclusterSchedulingPolicy_enum =
+        CUclusterSchedulingPolicy_enum(1);
+    pub const CU_CLUSTER_SCHEDULING_POLICY_LOAD_BALANCING: CUclusterSchedulingPolicy_enum =
+        CUclusterSchedulingPolicy_enum(2);
+}
+#[repr(transparent)]
+#[derive(Debug, Copy, Clone, Hash, PartialEq, Eq)]
+pub struct CUclusterSchedulingPolicy_enum(pub ::std::os::raw::c_uint);
+pub use self::CUclusterSchedulingPolicy_enum as CUclusterSchedulingPolicy;
+impl CUlaunchMemSyncDomain_enum {
+    pub const CU_LAUNCH_MEM_SYNC_DOMAIN_DEFAULT: CUlaunchMemSyncDomain_enum =
+        CUlaunchMemSyncDomain_enum(0);
+    pub const CU_LAUNCH_MEM_SYNC_DOMAIN_REMOTE: CUlaunchMemSyncDomain_enum =
+        CUlaunchMemSyncDomain_enum(1);
+}
+#[repr(transparent)]
+#[derive(Debug, Copy, Clone, Hash, PartialEq, Eq)]
+pub struct CUlaunchMemSyncDomain_enum(pub ::std::os::raw::c_uint);
+pub use self::CUlaunchMemSyncDomain_enum as CUlaunchMemSyncDomain;
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct CUlaunchMemSyncDomainMap_st {
+    pub default_: ::std::os::raw::c_uchar,
+    pub remote: ::std::os::raw::c_uchar,
+}
+pub type CUlaunchMemSyncDomainMap = CUlaunchMemSyncDomainMap_st;
+impl CUlaunchAttributePortableClusterMode_enum {
+    pub const CU_LAUNCH_PORTABLE_CLUSTER_MODE_DEFAULT: CUlaunchAttributePortableClusterMode_enum =
+        CUlaunchAttributePortableClusterMode_enum(0);
+    pub const CU_LAUNCH_PORTABLE_CLUSTER_MODE_REQUIRE_PORTABLE:
+        CUlaunchAttributePortableClusterMode_enum = CUlaunchAttributePortableClusterMode_enum(1);
+    pub const CU_LAUNCH_PORTABLE_CLUSTER_MODE_ALLOW_NON_PORTABLE:
+        CUlaunchAttributePortableClusterMode_enum = CUlaunchAttributePortableClusterMode_enum(2);
+}
+#[repr(transparent)]
+#[derive(Debug, Copy, Clone, Hash, PartialEq, Eq)]
+pub struct CUlaunchAttributePortableClusterMode_enum(pub ::std::os::raw::c_uint);
+pub use self::CUlaunchAttributePortableClusterMode_enum as CUlaunchAttributePortableClusterMode;
+impl CUsharedMemoryMode_enum {
+    pub const CU_SHARED_MEMORY_MODE_DEFAULT: CUsharedMemoryMode_enum = CUsharedMemoryMode_enum(0);
+    pub const CU_SHARED_MEMORY_MODE_REQUIRE_PORTABLE: CUsharedMemoryMode_enum =
+        CUsharedMemoryMode_enum(1);
+    pub const CU_SHARED_MEMORY_MODE_ALLOW_NON_PORTABLE: CUsharedMemoryMode_enum =
+        CUsharedMemoryMode_enum(2);
+}
+#[repr(transparent)]
+#[derive(Debug, Copy, Clone, Hash, PartialEq, Eq)]
+pub struct CUsharedMemoryMode_enum(pub ::std::os::raw::c_uint);
+pub use self::CUsharedMemoryMode_enum as CUsharedMemoryMode;
+impl CUlaunchAttributeID_enum {
+    pub const CU_LAUNCH_ATTRIBUTE_IGNORE: CUlaunchAttributeID_enum = CUlaunchAttributeID_enum(0);
+    pub const CU_LAUNCH_ATTRIBUTE_ACCESS_POLICY_WINDOW: CUlaunchAttributeID_enum =
+        CUlaunchAttributeID_enum(1);
+    pub const CU_LAUNCH_ATTRIBUTE_COOPERATIVE: CUlaunchAttributeID_enum =
+        CUlaunchAttributeID_enum(2);
+    pub const CU_LAUNCH_ATTRIBUTE_SYNCHRONIZATION_POLICY: CUlaunchAttributeID_enum =
+        CUlaunchAttributeID_enum(3);
+    pub const CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION: CUlaunchAttributeID_enum =
+        CUlaunchAttributeID_enum(4);
+    pub const CU_LAUNCH_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE: CUlaunchAttributeID_enum =
+        CUlaunchAttributeID_enum(5);
+    pub const CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION: CUlaunchAttributeID_enum =
+        CUlaunchAttributeID_enum(6);
+    pub const CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_EVENT: CUlaunchAttributeID_enum =
+        CUlaunchAttributeID_enum(7);
+    pub const CU_LAUNCH_ATTRIBUTE_PRIORITY: CUlaunchAttributeID_enum = CUlaunchAttributeID_enum(8);
+    pub const CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN_MAP: CUlaunchAttributeID_enum =
+        CUlaunchAttributeID_enum(9);
+    pub const CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN: CUlaunchAttributeID_enum =
+        CUlaunchAttributeID_enum(10);
+    pub const CU_LAUNCH_ATTRIBUTE_PREFERRED_CLUSTER_DIMENSION: CUlaunchAttributeID_enum =
+        CUlaunchAttributeID_enum(11);
+    pub const CU_LAUNCH_ATTRIBUTE_LAUNCH_COMPLETION_EVENT: CUlaunchAttributeID_enum =
+        CUlaunchAttributeID_enum(12);
+    pub const CU_LAUNCH_ATTRIBUTE_DEVICE_UPDATABLE_KERNEL_NODE: CUlaunchAttributeID_enum =
+        CUlaunchAttributeID_enum(13);
+    pub const CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT: CUlaunchAttributeID_enum =
+        CUlaunchAttributeID_enum(14);
+    pub const CU_LAUNCH_ATTRIBUTE_NVLINK_UTIL_CENTRIC_SCHEDULING: CUlaunchAttributeID_enum =
+        CUlaunchAttributeID_enum(16);
+    pub const CU_LAUNCH_ATTRIBUTE_PORTABLE_CLUSTER_SIZE_MODE: CUlaunchAttributeID_enum =
+        CUlaunchAttributeID_enum(17);
+    pub const CU_LAUNCH_ATTRIBUTE_SHARED_MEMORY_MODE: CUlaunchAttributeID_enum =
+        CUlaunchAttributeID_enum(18);
+    pub const CU_LAUNCH_ATTRIBUTE_MAX: CUlaunchAttributeID_enum = CUlaunchAttributeID_enum(19);
+}
+#[repr(transparent)]
+#[derive(Debug, Copy, Clone, Hash, PartialEq, Eq)]
+pub struct CUlaunchAttributeID_enum(pub ::std::os::raw::c_uint);
+pub use self::CUlaunchAttributeID_enum as CUlaunchAttributeID;
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub union CUlaunchAttributeValue_union {
+    pub pad: [::std::os::raw::c_char; 64usize],
+    pub accessPolicyWindow: CUaccessPolicyWindow,
+    pub cooperative: ::std::os::raw::c_int,
+    pub syncPolicy: CUsynchronizationPolicy,
+    pub clusterDim: CUlaunchAttributeValue_union__bindgen_ty_1,
+    pub clusterSchedulingPolicyPreference: CUclusterSchedulingPolicy,
+    pub programmaticStreamSerializationAllowed: ::std::os::raw::c_int,
+    pub programmaticEvent: CUlaunchAttributeValue_union__bindgen_ty_2,
+    pub launchCompletionEvent: CUlaunchAttributeValue_union__bindgen_ty_3,
+    pub priority: ::std::os::raw::c_int,
+    pub memSyncDomainMap: CUlaunchMemSyncDomainMap,
+    pub memSyncDomain: CUlaunchMemSyncDomain,
+    pub preferredClusterDim: CUlaunchAttributeValue_union__bindgen_ty_4,
+    pub deviceUpdatableKernelNode: CUlaunchAttributeValue_union__bindgen_ty_5,
+    pub sharedMemCarveout: ::std::os::raw::c_uint,
+    pub nvlinkUtilCentricScheduling: ::std::os::raw::c_uint,
+    pub portableClusterSizeMode: CUlaunchAttributePortableClusterMode,
+    pub sharedMemoryMode: CUsharedMemoryMode,
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct CUlaunchAttributeValue_union__bindgen_ty_1 {
+    pub x: ::std::os::raw::c_uint,
+    pub y: ::std::os::raw::c_uint,
+    pub z: ::std::os::raw::c_uint,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct CUlaunchAttributeValue_union__bindgen_ty_2 {
+    pub event: CUevent,
+    pub flags: ::std::os::raw::c_int,
+    pub triggerAtBlockStart: ::std::os::raw::c_int,
+}
+impl Default for CUlaunchAttributeValue_union__bindgen_ty_2 {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct CUlaunchAttributeValue_union__bindgen_ty_3 {
+    pub event: CUevent,
+    pub flags: ::std::os::raw::c_int,
+}
+impl Default for CUlaunchAttributeValue_union__bindgen_ty_3 {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct CUlaunchAttributeValue_union__bindgen_ty_4 {
+    pub x: ::std::os::raw::c_uint,
+    pub y: ::std::os::raw::c_uint,
+    pub z: ::std::os::raw::c_uint,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct CUlaunchAttributeValue_union__bindgen_ty_5 {
+    pub deviceUpdatable: ::std::os::raw::c_int,
+    pub devNode: CUgraphDeviceNode,
+}
+impl Default for CUlaunchAttributeValue_union__bindgen_ty_5 {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+impl Default for CUlaunchAttributeValue_union {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+pub type CUlaunchAttributeValue = CUlaunchAttributeValue_union;
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct CUlaunchAttribute_st {
+    pub id: CUlaunchAttributeID,
+    pub pad: [::std::os::raw::c_char; 4usize],
+    pub value: CUlaunchAttributeValue,
+}
+impl Default for CUlaunchAttribute_st {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+pub type CUlaunchAttribute = CUlaunchAttribute_st;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct CUlaunchConfig_st {
+    pub gridDimX: ::std::os::raw::c_uint,
+    pub gridDimY: ::std::os::raw::c_uint,
+    pub gridDimZ: ::std::os::raw::c_uint,
+    pub blockDimX: ::std::os::raw::c_uint,
+    pub blockDimY: ::std::os::raw::c_uint,
+    pub blockDimZ: ::std::os::raw::c_uint,
+    pub sharedMemBytes: ::std::os::raw::c_uint,
+    pub hStream: CUstream,
+    pub attrs: *mut CUlaunchAttribute,
+    pub numAttrs: ::std::os::raw::c_uint,
+}
+impl Default for CUlaunchConfig_st {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+pub type CUlaunchConfig = CUlaunchConfig_st;
 impl CUstreamCaptureStatus_enum {
     pub const CU_STREAM_CAPTURE_STATUS_NONE: CUstreamCaptureStatus_enum =
         CUstreamCaptureStatus_enum(0);
@@ -1019,6 +1297,13 @@ impl cudaError_enum {
 #[derive(Debug, Copy, Clone, Hash, PartialEq, Eq)]
 pub struct cudaError_enum(pub ::std::os::raw::c_uint);
 pub use self::cudaError_enum as CUresult;
+pub type CUstreamCallback = ::std::option::Option<
+    unsafe extern "C" fn(
+        hStream: CUstream,
+        status: CUresult,
+        userData: *mut ::std::os::raw::c_void,
+    ),
+>;
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct CUDA_MEMCPY2D_st {
@@ -1123,6 +1408,67 @@ impl CUDA_POINTER_ATTRIBUTE_ACCESS_FLAGS_enum {
 #[derive(Debug, Copy, Clone, Hash, PartialEq, Eq)]
 pub struct CUDA_POINTER_ATTRIBUTE_ACCESS_FLAGS_enum(pub ::std::os::raw::c_uint);
 pub use self::CUDA_POINTER_ATTRIBUTE_ACCESS_FLAGS_enum as CUDA_POINTER_ATTRIBUTE_ACCESS_FLAGS;
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct CUDA_EXTERNAL_SEMAPHORE_WAIT_PARAMS_st {
+    pub params: CUDA_EXTERNAL_SEMAPHORE_WAIT_PARAMS_st__bindgen_ty_1,
+    pub flags: ::std::os::raw::c_uint,
+    pub reserved: [::std::os::raw::c_uint; 16usize],
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct CUDA_EXTERNAL_SEMAPHORE_WAIT_PARAMS_st__bindgen_ty_1 {
+    pub fence: CUDA_EXTERNAL_SEMAPHORE_WAIT_PARAMS_st__bindgen_ty_1__bindgen_ty_1,
+    pub nvSciSync: CUDA_EXTERNAL_SEMAPHORE_WAIT_PARAMS_st__bindgen_ty_1__bindgen_ty_2,
+    pub keyedMutex: CUDA_EXTERNAL_SEMAPHORE_WAIT_PARAMS_st__bindgen_ty_1__bindgen_ty_3,
+    pub reserved: [::std::os::raw::c_uint; 10usize],
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct CUDA_EXTERNAL_SEMAPHORE_WAIT_PARAMS_st__bindgen_ty_1__bindgen_ty_1 {
+    pub value: ::std::os::raw::c_ulonglong,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub union CUDA_EXTERNAL_SEMAPHORE_WAIT_PARAMS_st__bindgen_ty_1__bindgen_ty_2 {
+    pub fence: *mut ::std::os::raw::c_void,
+    pub reserved: ::std::os::raw::c_ulonglong,
+}
+impl Default for CUDA_EXTERNAL_SEMAPHORE_WAIT_PARAMS_st__bindgen_ty_1__bindgen_ty_2 {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct CUDA_EXTERNAL_SEMAPHORE_WAIT_PARAMS_st__bindgen_ty_1__bindgen_ty_3 {
+    pub key: ::std::os::raw::c_ulonglong,
+    pub timeoutMs: ::std::os::raw::c_uint,
+}
+impl Default for CUDA_EXTERNAL_SEMAPHORE_WAIT_PARAMS_st__bindgen_ty_1 {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+impl Default for CUDA_EXTERNAL_SEMAPHORE_WAIT_PARAMS_st {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+pub type CUDA_EXTERNAL_SEMAPHORE_WAIT_PARAMS_v1 = CUDA_EXTERNAL_SEMAPHORE_WAIT_PARAMS_st;
+pub type CUDA_EXTERNAL_SEMAPHORE_WAIT_PARAMS = CUDA_EXTERNAL_SEMAPHORE_WAIT_PARAMS_v1;
 pub type CUmemGenericAllocationHandle_v1 = ::std::os::raw::c_ulonglong;
 pub type CUmemGenericAllocationHandle = CUmemGenericAllocationHandle_v1;
 impl CUmemAllocationHandleType_enum {
@@ -1691,6 +2037,22 @@ pub struct Api {
             streamCigCaptureParams: *mut CUstreamCigCaptureParams,
         ) -> CUresult,
     >,
+    pub cuStreamEndCaptureToCig_ptsz: Option<unsafe extern "C" fn(hStream: CUstream) -> CUresult>,
+    pub cuStreamWaitEvent_ptsz: Option<
+        unsafe extern "C" fn(
+            hStream: CUstream,
+            hEvent: CUevent,
+            Flags: ::std::os::raw::c_uint,
+        ) -> CUresult,
+    >,
+    pub cuStreamAddCallback_ptsz: Option<
+        unsafe extern "C" fn(
+            hStream: CUstream,
+            callback: CUstreamCallback,
+            userData: *mut ::std::os::raw::c_void,
+            flags: ::std::os::raw::c_uint,
+        ) -> CUresult,
+    >,
     pub cuStreamBeginCapture_v2_ptsz:
         Option<unsafe extern "C" fn(hStream: CUstream, mode: CUstreamCaptureMode) -> CUresult>,
     pub cuStreamBeginCaptureToGraph_ptsz: Option<
@@ -1714,6 +2076,14 @@ pub struct Api {
     pub cuEventQuery: Option<unsafe extern "C" fn(hEvent: CUevent) -> CUresult>,
     pub cuEventSynchronize: Option<unsafe extern "C" fn(hEvent: CUevent) -> CUresult>,
     pub cuEventDestroy_v2: Option<unsafe extern "C" fn(hEvent: CUevent) -> CUresult>,
+    pub cuWaitExternalSemaphoresAsync_ptsz: Option<
+        unsafe extern "C" fn(
+            extSemArray: *const CUexternalSemaphore,
+            paramsArray: *const CUDA_EXTERNAL_SEMAPHORE_WAIT_PARAMS,
+            numExtSems: ::std::os::raw::c_uint,
+            stream: CUstream,
+        ) -> CUresult,
+    >,
     pub cuStreamWaitValue32_v2_ptsz: Option<
         unsafe extern "C" fn(
             stream: CUstream,
@@ -1738,6 +2108,43 @@ pub struct Api {
             flags: ::std::os::raw::c_uint,
         ) -> CUresult,
     >,
+    pub cuLaunchKernel_ptsz: Option<
+        unsafe extern "C" fn(
+            f: CUfunction,
+            gridDimX: ::std::os::raw::c_uint,
+            gridDimY: ::std::os::raw::c_uint,
+            gridDimZ: ::std::os::raw::c_uint,
+            blockDimX: ::std::os::raw::c_uint,
+            blockDimY: ::std::os::raw::c_uint,
+            blockDimZ: ::std::os::raw::c_uint,
+            sharedMemBytes: ::std::os::raw::c_uint,
+            hStream: CUstream,
+            kernelParams: *mut *mut ::std::os::raw::c_void,
+            extra: *mut *mut ::std::os::raw::c_void,
+        ) -> CUresult,
+    >,
+    pub cuLaunchKernelEx_ptsz: Option<
+        unsafe extern "C" fn(
+            config: *const CUlaunchConfig,
+            f: CUfunction,
+            kernelParams: *mut *mut ::std::os::raw::c_void,
+            extra: *mut *mut ::std::os::raw::c_void,
+        ) -> CUresult,
+    >,
+    pub cuLaunchCooperativeKernel_ptsz: Option<
+        unsafe extern "C" fn(
+            f: CUfunction,
+            gridDimX: ::std::os::raw::c_uint,
+            gridDimY: ::std::os::raw::c_uint,
+            gridDimZ: ::std::os::raw::c_uint,
+            blockDimX: ::std::os::raw::c_uint,
+            blockDimY: ::std::os::raw::c_uint,
+            blockDimZ: ::std::os::raw::c_uint,
+            sharedMemBytes: ::std::os::raw::c_uint,
+            hStream: CUstream,
+            kernelParams: *mut *mut ::std::os::raw::c_void,
+        ) -> CUresult,
+    >,
     pub cuLaunchHostFunc_ptsz: Option<
         unsafe extern "C" fn(
             hStream: CUstream,
@@ -1760,6 +2167,8 @@ pub struct Api {
             flags: ::std::os::raw::c_ulonglong,
         ) -> CUresult,
     >,
+    pub cuGraphLaunch_ptsz:
+        Option<unsafe extern "C" fn(hGraphExec: CUgraphExec, hStream: CUstream) -> CUresult>,
     pub cuDeviceCanAccessPeer: Option<
         unsafe extern "C" fn(
             canAccessPeer: *mut ::std::os::raw::c_int,
@@ -1947,6 +2356,14 @@ pub struct Api {
             Flags: ::std::os::raw::c_uint,
         ) -> CUresult,
     >,
+    pub cuStreamAddCallback: Option<
+        unsafe extern "C" fn(
+            hStream: CUstream,
+            callback: CUstreamCallback,
+            userData: *mut ::std::os::raw::c_void,
+            flags: ::std::os::raw::c_uint,
+        ) -> CUresult,
+    >,
     pub cuStreamQuery: Option<unsafe extern "C" fn(hStream: CUstream) -> CUresult>,
     pub cuStreamSynchronize: Option<unsafe extern "C" fn(hStream: CUstream) -> CUresult>,
     pub cuEventRecord: Option<unsafe extern "C" fn(hEvent: CUevent, hStream: CUstream) -> CUresult>,
@@ -1961,6 +2378,14 @@ pub struct Api {
             blockDimZ: ::std::os::raw::c_uint,
             sharedMemBytes: ::std::os::raw::c_uint,
             hStream: CUstream,
+            kernelParams: *mut *mut ::std::os::raw::c_void,
+            extra: *mut *mut ::std::os::raw::c_void,
+        ) -> CUresult,
+    >,
+    pub cuLaunchKernelEx: Option<
+        unsafe extern "C" fn(
+            config: *const CUlaunchConfig,
+            f: CUfunction,
             kernelParams: *mut *mut ::std::os::raw::c_void,
             extra: *mut *mut ::std::os::raw::c_void,
         ) -> CUresult,
@@ -2012,6 +2437,28 @@ pub struct Api {
             hStream: CUstream,
         ) -> CUresult,
     >,
+    pub cuLaunchCooperativeKernel: Option<
+        unsafe extern "C" fn(
+            f: CUfunction,
+            gridDimX: ::std::os::raw::c_uint,
+            gridDimY: ::std::os::raw::c_uint,
+            gridDimZ: ::std::os::raw::c_uint,
+            blockDimX: ::std::os::raw::c_uint,
+            blockDimY: ::std::os::raw::c_uint,
+            blockDimZ: ::std::os::raw::c_uint,
+            sharedMemBytes: ::std::os::raw::c_uint,
+            hStream: CUstream,
+            kernelParams: *mut *mut ::std::os::raw::c_void,
+        ) -> CUresult,
+    >,
+    pub cuWaitExternalSemaphoresAsync: Option<
+        unsafe extern "C" fn(
+            extSemArray: *const CUexternalSemaphore,
+            paramsArray: *const CUDA_EXTERNAL_SEMAPHORE_WAIT_PARAMS,
+            numExtSems: ::std::os::raw::c_uint,
+            stream: CUstream,
+        ) -> CUresult,
+    >,
     pub cuStreamBeginCapture: Option<unsafe extern "C" fn(hStream: CUstream) -> CUresult>,
     pub cuStreamBeginCapture_ptsz: Option<unsafe extern "C" fn(hStream: CUstream) -> CUresult>,
     pub cuStreamBeginCapture_v2:
@@ -2049,6 +2496,7 @@ pub struct Api {
             streamCigCaptureParams: *mut CUstreamCigCaptureParams,
         ) -> CUresult,
     >,
+    pub cuStreamEndCaptureToCig: Option<unsafe extern "C" fn(hStream: CUstream) -> CUresult>,
     pub cuGetProcAddress: Option<
         unsafe extern "C" fn(
             symbol: *const ::std::os::raw::c_char,
@@ -2174,6 +2622,12 @@ impl Api {
         let cuStreamCreate = unsafe { __library.get(b"cuStreamCreate\0") }.ok().map(|sym| *sym);
         let cuStreamBeginCaptureToCig_ptsz =
             unsafe { __library.get(b"cuStreamBeginCaptureToCig_ptsz\0") }.ok().map(|sym| *sym);
+        let cuStreamEndCaptureToCig_ptsz =
+            unsafe { __library.get(b"cuStreamEndCaptureToCig_ptsz\0") }.ok().map(|sym| *sym);
+        let cuStreamWaitEvent_ptsz =
+            unsafe { __library.get(b"cuStreamWaitEvent_ptsz\0") }.ok().map(|sym| *sym);
+        let cuStreamAddCallback_ptsz =
+            unsafe { __library.get(b"cuStreamAddCallback_ptsz\0") }.ok().map(|sym| *sym);
         let cuStreamBeginCapture_v2_ptsz =
             unsafe { __library.get(b"cuStreamBeginCapture_v2_ptsz\0") }.ok().map(|sym| *sym);
         let cuStreamBeginCaptureToGraph_ptsz =
@@ -2190,18 +2644,28 @@ impl Api {
             unsafe { __library.get(b"cuEventSynchronize\0") }.ok().map(|sym| *sym);
         let cuEventDestroy_v2 =
             unsafe { __library.get(b"cuEventDestroy_v2\0") }.ok().map(|sym| *sym);
+        let cuWaitExternalSemaphoresAsync_ptsz =
+            unsafe { __library.get(b"cuWaitExternalSemaphoresAsync_ptsz\0") }.ok().map(|sym| *sym);
         let cuStreamWaitValue32_v2_ptsz =
             unsafe { __library.get(b"cuStreamWaitValue32_v2_ptsz\0") }.ok().map(|sym| *sym);
         let cuStreamWaitValue64_v2_ptsz =
             unsafe { __library.get(b"cuStreamWaitValue64_v2_ptsz\0") }.ok().map(|sym| *sym);
         let cuStreamBatchMemOp_v2_ptsz =
             unsafe { __library.get(b"cuStreamBatchMemOp_v2_ptsz\0") }.ok().map(|sym| *sym);
+        let cuLaunchKernel_ptsz =
+            unsafe { __library.get(b"cuLaunchKernel_ptsz\0") }.ok().map(|sym| *sym);
+        let cuLaunchKernelEx_ptsz =
+            unsafe { __library.get(b"cuLaunchKernelEx_ptsz\0") }.ok().map(|sym| *sym);
+        let cuLaunchCooperativeKernel_ptsz =
+            unsafe { __library.get(b"cuLaunchCooperativeKernel_ptsz\0") }.ok().map(|sym| *sym);
         let cuLaunchHostFunc_ptsz =
             unsafe { __library.get(b"cuLaunchHostFunc_ptsz\0") }.ok().map(|sym| *sym);
         let cuLaunchHostFunc_v2_ptsz =
             unsafe { __library.get(b"cuLaunchHostFunc_v2_ptsz\0") }.ok().map(|sym| *sym);
         let cuGraphInstantiateWithFlags =
             unsafe { __library.get(b"cuGraphInstantiateWithFlags\0") }.ok().map(|sym| *sym);
+        let cuGraphLaunch_ptsz =
+            unsafe { __library.get(b"cuGraphLaunch_ptsz\0") }.ok().map(|sym| *sym);
         let cuDeviceCanAccessPeer =
             unsafe { __library.get(b"cuDeviceCanAccessPeer\0") }.ok().map(|sym| *sym);
         let cuCtxEnablePeerAccess =
@@ -2258,11 +2722,14 @@ impl Api {
         let cuStreamGetCtx = unsafe { __library.get(b"cuStreamGetCtx\0") }.ok().map(|sym| *sym);
         let cuStreamWaitEvent =
             unsafe { __library.get(b"cuStreamWaitEvent\0") }.ok().map(|sym| *sym);
+        let cuStreamAddCallback =
+            unsafe { __library.get(b"cuStreamAddCallback\0") }.ok().map(|sym| *sym);
         let cuStreamQuery = unsafe { __library.get(b"cuStreamQuery\0") }.ok().map(|sym| *sym);
         let cuStreamSynchronize =
             unsafe { __library.get(b"cuStreamSynchronize\0") }.ok().map(|sym| *sym);
         let cuEventRecord = unsafe { __library.get(b"cuEventRecord\0") }.ok().map(|sym| *sym);
         let cuLaunchKernel = unsafe { __library.get(b"cuLaunchKernel\0") }.ok().map(|sym| *sym);
+        let cuLaunchKernelEx = unsafe { __library.get(b"cuLaunchKernelEx\0") }.ok().map(|sym| *sym);
         let cuLaunchHostFunc = unsafe { __library.get(b"cuLaunchHostFunc\0") }.ok().map(|sym| *sym);
         let cuLaunchHostFunc_v2 =
             unsafe { __library.get(b"cuLaunchHostFunc_v2\0") }.ok().map(|sym| *sym);
@@ -2274,6 +2741,10 @@ impl Api {
             unsafe { __library.get(b"cuStreamBatchMemOp_v2\0") }.ok().map(|sym| *sym);
         let cuMemPrefetchAsync =
             unsafe { __library.get(b"cuMemPrefetchAsync\0") }.ok().map(|sym| *sym);
+        let cuLaunchCooperativeKernel =
+            unsafe { __library.get(b"cuLaunchCooperativeKernel\0") }.ok().map(|sym| *sym);
+        let cuWaitExternalSemaphoresAsync =
+            unsafe { __library.get(b"cuWaitExternalSemaphoresAsync\0") }.ok().map(|sym| *sym);
         let cuStreamBeginCapture =
             unsafe { __library.get(b"cuStreamBeginCapture\0") }.ok().map(|sym| *sym);
         let cuStreamBeginCapture_ptsz =
@@ -2290,6 +2761,8 @@ impl Api {
         let cuMemAllocAsync = unsafe { __library.get(b"cuMemAllocAsync\0") }.ok().map(|sym| *sym);
         let cuStreamBeginCaptureToCig =
             unsafe { __library.get(b"cuStreamBeginCaptureToCig\0") }.ok().map(|sym| *sym);
+        let cuStreamEndCaptureToCig =
+            unsafe { __library.get(b"cuStreamEndCaptureToCig\0") }.ok().map(|sym| *sym);
         let cuGetProcAddress = unsafe { __library.get(b"cuGetProcAddress\0") }.ok().map(|sym| *sym);
         Ok(Api {
             __library,
@@ -2357,6 +2830,9 @@ impl Api {
             cuPointerGetAttributes,
             cuStreamCreate,
             cuStreamBeginCaptureToCig_ptsz,
+            cuStreamEndCaptureToCig_ptsz,
+            cuStreamWaitEvent_ptsz,
+            cuStreamAddCallback_ptsz,
             cuStreamBeginCapture_v2_ptsz,
             cuStreamBeginCaptureToGraph_ptsz,
             cuThreadExchangeStreamCaptureMode,
@@ -2366,12 +2842,17 @@ impl Api {
             cuEventQuery,
             cuEventSynchronize,
             cuEventDestroy_v2,
+            cuWaitExternalSemaphoresAsync_ptsz,
             cuStreamWaitValue32_v2_ptsz,
             cuStreamWaitValue64_v2_ptsz,
             cuStreamBatchMemOp_v2_ptsz,
+            cuLaunchKernel_ptsz,
+            cuLaunchKernelEx_ptsz,
+            cuLaunchCooperativeKernel_ptsz,
             cuLaunchHostFunc_ptsz,
             cuLaunchHostFunc_v2_ptsz,
             cuGraphInstantiateWithFlags,
+            cuGraphLaunch_ptsz,
             cuDeviceCanAccessPeer,
             cuCtxEnablePeerAccess,
             cuCtxDisablePeerAccess,
@@ -2405,16 +2886,20 @@ impl Api {
             cuMemcpyWithAttributesAsync,
             cuStreamGetCtx,
             cuStreamWaitEvent,
+            cuStreamAddCallback,
             cuStreamQuery,
             cuStreamSynchronize,
             cuEventRecord,
             cuLaunchKernel,
+            cuLaunchKernelEx,
             cuLaunchHostFunc,
             cuLaunchHostFunc_v2,
             cuStreamWaitValue32_v2,
             cuStreamWaitValue64_v2,
             cuStreamBatchMemOp_v2,
             cuMemPrefetchAsync,
+            cuLaunchCooperativeKernel,
+            cuWaitExternalSemaphoresAsync,
             cuStreamBeginCapture,
             cuStreamBeginCapture_ptsz,
             cuStreamBeginCapture_v2,
@@ -2424,6 +2909,7 @@ impl Api {
             cuGraphLaunch,
             cuMemAllocAsync,
             cuStreamBeginCaptureToCig,
+            cuStreamEndCaptureToCig,
             cuGetProcAddress,
         })
     }

@@ -84,10 +84,11 @@ pub enum Record {
     Hashing,
     Hashed(Hashed),
     Counted(Counted),
-    /// The source of a call's copy is in a mapped file, from this offset on.
+    /// The source of a call's copy is in a mapped file that could be pinned, from this offset on.
     FileSource {
         correlation: u32,
-        inode: u64,
+        /// This tells the process's files apart.
+        file: u64,
         offset: u64,
     },
 }

@@ -2,7 +2,7 @@
 
 use std::{ffi::c_uint, sync::atomic::Ordering::Relaxed};
 
-use busway::in_place::release::ContextEnd;
+use busway::in_place::ContextEnd;
 use busway_cuda::{
     MemoryKind, PointerInfo, driver,
     sys::{CUcontext, CUdevice, CUresult},

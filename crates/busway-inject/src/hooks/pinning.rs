@@ -7,7 +7,7 @@ use std::{
 
 use busway::{
     Workers,
-    in_place::{self, release},
+    in_place::{self, Room, release},
 };
 use busway_cuda::{
     Context,
@@ -66,7 +66,7 @@ fn allocate(
             unsafe { out.write(start.cast()) };
             CUresult::CUDA_SUCCESS
         }
-        _ => retry_without_pinned_files(driver),
+        _ => pin(len, driver),
     };
     if result == CUresult::CUDA_SUCCESS && matches!(ours, Some(Err(Failure::NotRegistered))) {
         allocations::stop();
@@ -75,11 +75,17 @@ fn allocate(
     track(result, || unsafe { out.read() }, len, flags & CU_MEMHOSTALLOC_WRITECOMBINED == 0)
 }
 
+/// Pinned files count against any cap on pinned memory.
+fn pin(len: usize, driver: impl Fn() -> CUresult) -> CUresult {
+    retry_without_pinned_files(driver, || in_place::room_for(len) != Room::TooLittle)
+}
+
 fn allocate_quickly(len: usize, flags: c_uint) -> Result<*mut u8, Failure> {
     let started = Instant::now();
     stats::attach_once();
+    let room = in_place::room_for(len);
     // The driver alone decides what becomes of an allocation that does not fit.
-    if !(in_place::has_room_for(len) || (release::unpin_all() && in_place::has_room_for(len))) {
+    if !(room == Room::Enough || (room == Room::WithoutPinnedFiles && release::unpin_all())) {
         return Err(Failure::Unsuitable);
     }
     let start = allocations::allocate(len, flags)?;
@@ -93,7 +99,7 @@ fn register(
     flags: c_uint,
     driver: impl Fn() -> CUresult,
 ) -> CUresult {
-    match retry_without_pinned_files(driver) {
+    match pin(len, driver) {
         // This is the driver's answer for memory that it has allocated itself.
         CUresult::CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED if ours(start as u64).is_some() => {
             CUresult::CUDA_ERROR_INVALID_VALUE

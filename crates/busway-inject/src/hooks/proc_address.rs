@@ -5,7 +5,7 @@ use std::{
     sync::atomic::Ordering::Relaxed,
 };
 
-use busway::in_place::release;
+use busway::in_place::captures;
 use busway_cuda::sys::{CUdriverProcAddressQueryResult, CUresult};
 use busway_host::hook_guard;
 
@@ -32,9 +32,9 @@ fn replace_answer(
             } else if version >= OLDEST_HOOKED_VERSION && is_main_copy(CStr::from_ptr(name)) {
                 hook_guard(stats::attach);
                 stats::current().unknown_entry_points.fetch_add(1, Relaxed);
-            } else if CStr::from_ptr(name).to_bytes().starts_with(b"cuStreamBeginCapture") {
+            } else if CStr::from_ptr(name).to_bytes().starts_with(b"cuStreamBegin") {
                 // Captures that begin through a function of a later driver would not be seen.
-                hook_guard(release::note_capture);
+                captures::note_unseen();
             }
         }
     }

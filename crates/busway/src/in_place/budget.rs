@@ -44,8 +44,26 @@ pub fn time_to_pressure() -> Option<Duration> {
     Some(Duration::from_secs_f64(spare(&MemoryLimit::all()?, 2)? as f64 / FASTEST_GROWTH))
 }
 
-/// Whether `len` more bytes can be allocated, without leaving memory short if files are pinned.
-pub fn has_room_for(len: usize) -> bool {
-    let reserve_divisor = if PINNED.load(Relaxed) > 0 { 2 } else { usize::MAX };
-    MemoryLimit::all().and_then(|limits| spare(&limits, reserve_divisor)) >= Some(len)
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Room {
+    Enough,
+    /// The allocation would leave memory short unless the pinned files are given back.
+    WithoutPinnedFiles,
+    TooLittle,
+}
+
+/// Whether the program can allocate `len` more bytes of host memory.
+pub fn room_for(len: usize) -> Room {
+    let (limits, pinned) = (MemoryLimit::all().unwrap_or_default(), PINNED.load(Relaxed));
+    let headroom = limits.iter().map(|limit| limit.headroom(pinned)).min();
+    match headroom.filter(|headroom| len <= headroom + pinned) {
+        None => Room::TooLittle,
+        Some(_) if pinned == 0 || spare(&limits, 2) >= Some(len) => Room::Enough,
+        Some(_) => Room::WithoutPinnedFiles,
+    }
+}
+
+/// The most GPU memory that the page tables of the pinned files can be taking.
+pub fn page_table_len() -> usize {
+    (PINNED.load(Relaxed) / 256).next_multiple_of(2 * MIB)
 }

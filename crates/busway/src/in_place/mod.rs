@@ -4,9 +4,13 @@
 //! Nothing tells busway of an `munmap` or a write. Instead each upload checks, while its DMA runs, that
 //! the program's range still holds the pinned pages. If it does not, the copy is made again another way.
 //!
-//! This is for the preloaded library, whose hooks must report the events in [`release`].
+//! This is for the preloaded library, whose hooks must report launches to [`release`],
+//! captures to [`captures`], and a context's end to [`ContextEnd`].
 
 mod budget;
+mod busy_streams;
+pub mod captures;
+mod context_end;
 mod lease;
 mod monitor;
 mod pinned_file;
@@ -14,7 +18,8 @@ pub mod release;
 mod sources;
 mod upload;
 
-pub use budget::has_room_for;
+pub use budget::{Room, page_table_len, room_for};
+pub use context_end::ContextEnd;
 pub use upload::{Declined, Uploaded, upload};
 
 reasons! {
@@ -26,7 +31,7 @@ reasons! {
     Changed "changed" "the file or its mapping has just changed",
     FileSystem "file-system" "its file system could hide a change",
     OldKernel "old-kernel" "too short to be worth checking before Linux 6.11",
-    Unreachable "unreachable" "the file is locked, or cannot be opened again",
+    Unreachable "unreachable" "the file cannot be opened again",
     Refused "refused" "the driver cannot pin it",
     Busy "busy" "its stream, or another thread, was busy",
 }

@@ -10,9 +10,12 @@ use std::{
 };
 
 use busway_cuda::RelaxedCapture;
-use busway_host::{Cpus, fork, workers::spawn_quietly};
+use busway_host::{
+    Cpus, fork,
+    workers::{Backoff, spawn_quietly},
+};
 
-use super::{NotInPlace, budget, release, sources::Sources};
+use super::{budget, release, sources::Sources};
 
 /// A lease outlasts its last DMA by about this much. It is also the pause between unpinning two chunks.
 const TICK: Duration = Duration::from_millis(1);
@@ -22,9 +25,6 @@ const TICKING_TIME: Duration = Duration::from_millis(20);
 
 /// The bounds on the time between two checks of the files and of free memory.
 const CHECK_INTERVALS: [Duration; 2] = [Duration::from_millis(10), Duration::from_millis(250)];
-
-/// When memory is short, the GPU gets this long to fall idle. Unpinning then goes ahead regardless.
-const PRESSURE_WAIT: Duration = Duration::from_millis(100);
 
 static THREAD: OnceLock<Option<Thread>> = OnceLock::new();
 static THREAD_ID: AtomicI32 = AtomicI32::new(0);
@@ -39,7 +39,12 @@ pub fn start() -> bool {
         let is_registered = unsafe { libc::atexit(stop) } == 0;
         is_registered.then(|| spawn_quietly("busway-files", Cpus::at_start(), run))?
     };
-    THREAD.get_or_init(spawn).is_some() && !IS_EXITING.load(SeqCst)
+    let (is_running, mut backoff) = (THREAD.get_or_init(spawn).is_some(), Backoff::default());
+    // A file that is opened without the thread's id takes longer to check.
+    while is_running && THREAD_ID.load(SeqCst) == 0 && backoff.idle_time() < 5 * TICK {
+        backoff.pause_unless(false);
+    }
+    is_running && !is_exiting()
 }
 
 /// It runs before the driver's own exit handlers, which were registered earlier.
@@ -47,7 +52,9 @@ extern "C" fn stop() {
     if !fork::is_child() {
         IS_EXITING.store(true, SeqCst);
         release::wait_for_release(Duration::from_secs(1));
-        drop(Sources::lock_within(Duration::from_secs(1)));
+        if let Some(mut sources) = Sources::lock_within(Duration::from_secs(1)) {
+            sources.files().for_each(|pinned| pinned.file.end_lease());
+        }
     }
 }
 
@@ -76,12 +83,11 @@ fn run() {
     // SAFETY: the call takes no arguments.
     THREAD_ID.store(unsafe { libc::syscall(libc::SYS_gettid) } as i32, SeqCst);
     let _relaxed = RelaxedCapture::enter();
-    let (mut next_check, mut ticks_until, mut short_since) = (Instant::now(), Instant::now(), None);
+    let (mut next_check, mut ticks_until) = (Instant::now(), Instant::now());
     loop {
         let mut sources = Sources::lock();
         if is_exiting() {
-            THREAD_ID.store(0, SeqCst);
-            return sources.files().for_each(|pinned| pinned.file.end_lease());
+            return;
         }
         let now = Instant::now();
         sources.files().for_each(|pinned| pinned.lease.end_if_unused(&pinned.file));
@@ -95,18 +101,14 @@ fn run() {
         if has_files && now >= next_check {
             check_files();
             let time_left = budget::time_to_pressure();
-            short_since = time_left.is_none().then(|| short_since.unwrap_or(now));
-            if short_since.is_some() {
-                Sources::lock().suspend(NotInPlace::LowMemory, Some(release::PAUSE));
-            }
             let [shortest, longest] = CHECK_INTERVALS;
-            next_check = now + time_left.unwrap_or_default().clamp(shortest, longest);
+            // After a failure, the program needs time for the launches that its GPU is waiting for.
+            let otherwise = || if release::unpin_all() { shortest } else { longest };
+            let interval = time_left.unwrap_or_else(otherwise).clamp(shortest, longest);
+            next_check = Instant::now() + interval;
         }
-        short_since = short_since.filter(|_| has_files);
-        let is_urgent = short_since.is_some_and(|since| now - since >= PRESSURE_WAIT);
-        let has_released = has_retired && release::unpin_one_chunk(is_urgent);
+        let has_released = has_retired && release::unpin_if_idle();
         match () {
-            () if has_released && short_since.is_some() => {}
             () if has_released || now < ticks_until => thread::park_timeout(TICK),
             () if has_retired => thread::park_timeout(CHECK_INTERVALS[0]),
             () if has_files => thread::park_timeout(next_check.saturating_duration_since(now)),

@@ -11,7 +11,7 @@ use busway_cuda::{Context, Event, Result, registration, sys::CU_MEMHOSTREGISTER_
 use busway_host::mapped_file::MappedFile;
 use busway_tensors::thresholds::FILE_CHUNK as CHUNK;
 
-use super::{budget::PINNED, lease::Lease};
+use super::{budget::PINNED, busy_streams::BusyStreams, lease::Lease};
 
 /// The indexes of the chunks that hold a range of a mapping that begins at `start`.
 pub fn chunks_of(start: usize, range: &Range<usize>) -> Range<usize> {
@@ -34,8 +34,7 @@ pub struct PinnedFile {
     pub spare_events: Vec<Event>,
     /// When the last upload returned.
     pub last_return: Option<Instant>,
-    /// How many short uploads in a row have found their stream busy.
-    pub busy_streak: u32,
+    pub busy: BusyStreams,
 }
 
 impl PinnedFile {
@@ -47,7 +46,7 @@ impl PinnedFile {
             lease: Lease::default(),
             spare_events: Vec::new(),
             last_return: None,
-            busy_streak: 0,
+            busy: BusyStreams::default(),
         }
     }
 

@@ -1,84 +1,75 @@
-//! Unpins retired files without deadlocking the program, and the events that its hooks must report.
+//! Unpins retired files without deadlocking the program.
 //!
 //! `cuMemHostUnregister` waits for all work on the GPU, and blocks other threads' CUDA calls meanwhile.
-//! Work that waits for one of those calls would never end. So the monitor unpins only while the GPU is
-//! idle, and the calls that make a stream wait for the host cannot come between its check and its call.
+//! Work that waits for one of those calls would never end. So busway first holds back the calls that
+//! queue such work, and waits a limited time for the GPU to fall idle. It unpins only if that happens.
 
 use std::{
-    sync::{
-        Arc, MutexGuard, PoisonError, RwLock, RwLockReadGuard,
-        atomic::{AtomicUsize, Ordering::SeqCst},
-    },
-    time::Duration,
+    sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard, atomic::Ordering::SeqCst},
+    time::{Duration, Instant},
 };
 
 use busway_cuda::{Context, Event, RelaxedCapture};
 use busway_host::{fork, workers::Backoff};
 
-use super::{NotInPlace, budget::PINNED, monitor, pinned_file::PinnedFile, sources::Sources};
+use super::{
+    NotInPlace, budget::PINNED, captures, monitor, pinned_file::PinnedFile, sources::Sources,
+};
+use crate::staging::wait_for;
 
 /// How long nothing is pinned after memory has run short.
-pub(super) const PAUSE: Duration = Duration::from_secs(10);
+const PAUSE: Duration = Duration::from_secs(10);
 
-/// Whoever unpins a chunk holds it for writing. It is taken before the lock on the sources.
+/// Even on an idle GPU, an event takes some microseconds to complete.
+const IDLE_WAIT: Duration = Duration::from_micros(100);
+
+/// How long the program's launches are held back when memory is short.
+const URGENT_WAIT: Duration = Duration::from_secs(1);
+
+/// Whoever unpins holds it for writing. It is taken before the lock on the sources. Nothing ever waits
+/// in line to write, since that would block launches that a reader's work may be waiting for.
 static UNPINNING: RwLock<()> = RwLock::new(());
 
-/// Graph captures under way, which the check for an idle GPU would invalidate.
-static CAPTURES: AtomicUsize = AtomicUsize::new(0);
+#[inline]
+pub fn has_pinned_files() -> bool {
+    PINNED.load(SeqCst) > 0 && !fork::is_child()
+}
 
-/// Keeps the monitor from unpinning. Hold it around a call that makes a stream wait for the host.
+/// Keeps busway from unpinning. Hold it around a call whose work could wait for a later call.
 pub fn postpone() -> Option<RwLockReadGuard<'static, ()>> {
-    // A forked child may have inherited the lock from a thread that it does not have.
-    (!fork::is_child()).then(|| UNPINNING.read().unwrap_or_else(PoisonError::into_inner))
+    has_pinned_files().then(|| UNPINNING.read().unwrap_or_else(PoisonError::into_inner))
 }
 
-/// Call it before a capture can begin.
-pub fn note_capture() {
-    let _postponed = postpone();
-    CAPTURES.fetch_add(1, SeqCst);
-}
-
-/// Call it once such a capture has ended, or has failed to begin.
-pub fn note_capture_end() {
-    let _ = CAPTURES.fetch_update(SeqCst, SeqCst, |captures| captures.checked_sub(1));
-}
-
-/// Keeps busway away from every pinned file during a call that may end a context. Uploads in other
-/// contexts are staged meanwhile.
-pub struct ContextEnd {
-    sources: Option<MutexGuard<'static, Sources>>,
-    _postponed: Option<RwLockReadGuard<'static, ()>>,
-}
-
-impl ContextEnd {
-    pub fn begin() -> Self {
-        let _postponed = postpone();
-        Self { sources: (PINNED.load(SeqCst) > 0).then(Sources::lock), _postponed }
-    }
-
-    /// Forgets whatever was pinned in a context that has ended.
-    pub fn finish(mut self) {
-        let Some(sources) = &mut self.sources else { return };
-        for source in &mut sources.list {
-            source.pinned.take_if(|pinned| !pinned.has_context());
-        }
-        sources.retired.retain_mut(PinnedFile::has_context);
-    }
-}
-
-/// Unpins every file now, for a program that needs the memory. Returns whether any was pinned.
+/// Tries to unpin every file now, because memory is short. Returns whether it unpinned any.
 pub fn unpin_all() -> bool {
-    if fork::is_child() || PINNED.load(SeqCst) == 0 {
+    if !has_pinned_files() {
         return false;
     }
-    let _relaxed = RelaxedCapture::enter();
+    let (_relaxed, before) = (RelaxedCapture::enter(), PINNED.load(SeqCst));
     Sources::lock().suspend(NotInPlace::LowMemory, Some(PAUSE));
-    let mut backoff = Backoff::default();
-    // Another thread may be unpinning too, or finishing an upload.
-    while PINNED.load(SeqCst) > 0 && backoff.idle_time() < Duration::from_millis(100) {
-        backoff.pause_unless(unpin_one_chunk(true));
+    let started = Instant::now();
+    // A capture cannot be waited for. Unpinning does not disturb it, and memory is needed.
+    let is_ready = |context| {
+        captures::may_be_under_way(context)
+            || falls_idle(context, URGENT_WAIT.saturating_sub(started.elapsed()))
+    };
+    if let Some(_unpinning) = exclude_launches(URGENT_WAIT)
+        && contexts().into_iter().all(is_ready)
+    {
+        let mut backoff = Backoff::default();
+        // An upload that is still returning holds its file for a moment.
+        while has_pinned_files() && backoff.idle_time() < Duration::from_millis(10) {
+            backoff.pause_unless(unpin_chunk());
+        }
     }
-    true
+    PINNED.load(SeqCst) < before
+}
+
+/// Unpins one chunk of a retired file if the GPU is idle, and returns whether it did.
+pub(super) fn unpin_if_idle() -> bool {
+    let is_ready = |context| !captures::may_be_under_way(context) && falls_idle(context, IDLE_WAIT);
+    exclude_launches(Duration::ZERO)
+        .is_some_and(|_unpinning| contexts().into_iter().all(is_ready) && unpin_chunk())
 }
 
 pub(super) fn wait_for_release(limit: Duration) {
@@ -88,40 +79,44 @@ pub(super) fn wait_for_release(limit: Duration) {
     }
 }
 
-/// Returns whether it did. Unless it `is_urgent`, it does so only while the GPU is idle.
-pub(super) fn unpin_one_chunk(is_urgent: bool) -> bool {
-    let Ok(_unpinning) = UNPINNING.try_write() else { return false };
-    let mut sources = Sources::lock();
-    let mut contexts = Vec::from_iter(sources.files().map(|pinned| pinned.context));
+fn exclude_launches(limit: Duration) -> Option<RwLockWriteGuard<'static, ()>> {
+    let mut backoff = Backoff::default();
+    loop {
+        match UNPINNING.try_write() {
+            Ok(guard) => return (!monitor::is_exiting()).then_some(guard),
+            Err(_) if backoff.idle_time() >= limit => return None,
+            Err(_) => backoff.pause_unless(false),
+        }
+    }
+}
+
+fn contexts() -> Vec<Context> {
+    let mut contexts = Vec::from_iter(Sources::lock().files().map(|pinned| pinned.context));
     contexts.dedup();
-    let is_unused = |pinned: &PinnedFile| {
-        Arc::strong_count(&pinned.file) == 1 && (is_urgent || !pinned.lease.is_held())
+    contexts
+}
+
+fn falls_idle(context: Context, limit: Duration) -> bool {
+    let falls_idle = || {
+        let _current = context.enter()?;
+        // SAFETY: no context can end while launches are excluded.
+        let event = unsafe { Event::new(false) }?;
+        event.record_all(context)?;
+        wait_for(&event, Some(limit.max(IDLE_WAIT)), false)
     };
-    let Some(index) = sources.retired.iter().position(is_unused).filter(|_| !monitor::is_exiting())
-    else {
-        return false;
-    };
+    falls_idle().is_ok()
+}
+
+fn unpin_chunk() -> bool {
+    let mut sources = Sources::lock();
+    sources.files().for_each(|pinned| pinned.lease.end_if_unused(&pinned.file));
+    let is_unused = |it: &PinnedFile| Arc::strong_count(&it.file) == 1 && !it.lease.is_held();
+    let Some(index) = sources.retired.iter().position(is_unused) else { return false };
     let mut pinned = sources.retired.swap_remove(index);
     drop(sources);
-    let is_safe = is_urgent || (CAPTURES.load(SeqCst) == 0 && contexts.into_iter().all(is_idle));
-    let has_unpinned =
-        is_safe && pinned.context.enter().and_then(|_current| pinned.unpin_one()).is_ok();
+    let has_unpinned = pinned.context.enter().and_then(|_current| pinned.unpin_one()).is_ok();
     if pinned.has_pins() {
         Sources::lock().retired.push(pinned);
     }
     has_unpinned
-}
-
-fn is_idle(context: Context) -> bool {
-    let is_idle = || {
-        let _current = context.enter()?;
-        // SAFETY: no context can end while a chunk is being unpinned.
-        let event = unsafe { Event::new(false) }?;
-        event.record_all(context)?;
-        // Even on an idle GPU, the event takes some microseconds to complete.
-        Ok::<_, busway_cuda::Error>(
-            crate::staging::wait_for(&event, Some(Duration::from_micros(100)), false).is_ok(),
-        )
-    };
-    is_idle() == Ok(true)
 }

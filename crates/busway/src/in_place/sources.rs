@@ -276,7 +276,10 @@ impl Source {
             Some(pinned) => pinned,
             None => {
                 let area = Area::at(range.start).filter(|it| it.file == self.area.file);
-                PinnedFile::new(self.context, MappedFile::open(&area.ok_or(NotInPlace::Changed)?)?)
+                PinnedFile::new(
+                    self.context,
+                    MappedFile::open(&area.ok_or(NotInPlace::Changed)?, monitor::thread_id())?,
+                )
             }
         };
         let pinned = self.pinned.insert(pinned);

@@ -121,9 +121,7 @@ impl<'c> Upload<'c> {
         let mut event =
             || pinned.spare_events.pop().map_or_else(|| unsafe { Event::new(false) }, Ok);
         let (marker, done) = (event()?, Arc::new(event()?));
-        // A stream is still busy just after a staged copy. With no grace, one such copy would make all
-        // later ones staged too. On a stream that stays busy, few uploads spend it.
-        let spends_grace = pinned.busy_streak < 3 || pinned.busy_streak.is_multiple_of(16);
+        let spends_grace = pinned.busy.spends_grace();
         let grace = if spends_grace { driver_time(copy.len) } else { Duration::ZERO };
         Ok(Self {
             copy,
@@ -148,8 +146,7 @@ impl<'c> Upload<'c> {
         if result == Err(Declined::File(NotInPlace::Changed)) {
             sources.invalidate(&self.file);
         } else if let Some(pinned) = self.pinned(&mut sources) {
-            pinned.busy_streak =
-                if result == Err(BUSY) { pinned.busy_streak.wrapping_add(1) } else { 0 };
+            pinned.busy.note(result == Err(BUSY));
             pinned.last_return = Some(Instant::now());
             let dmas = [self.previous, Some(self.done)].into_iter().flatten();
             pinned.spare_events.extend(dmas.filter_map(Arc::into_inner).chain([self.marker]));
@@ -235,7 +232,10 @@ impl<'c> Upload<'c> {
         let is_leased = self.copy.len < ALWAYS_WAITED_FROM
             && self.copy.waiting != Waiting::Allowed
             && self.hold_lease();
-        if !self.file.is_unchanged() || !self.file.is_mapped_at(&range) {
+        if !(self.file.is_unchanged()
+            && self.file.is_mapped_at(&range)
+            && self.file.has_kept(&range))
+        {
             return Err(Declined::File(NotInPlace::Changed));
         }
         Ok(if is_leased { Protection::Lease } else { Protection::None })

@@ -11,7 +11,7 @@ use std::{
 
 use busway_cuda::{Context, Device, Event, RelaxedCapture};
 use busway_host::{
-    faults::{Access, check_access},
+    faults::{self, Access, check_access},
     pages,
     workers::{JobQueue, Workers},
 };
@@ -69,6 +69,12 @@ impl Stager {
             && copy.host_range().len() == copy.len
             && pages::is_fresh(copy.host_range());
         plan::check_gain(copy.len, workers.threads(), is_fresh, copy.is_in_run)?;
+        if copy.checks_faults
+            && copy.host_range().len() / plan::MAX_CHECKED_SPAN > copy.len
+            && faults::is_needed()
+        {
+            return Err(Bypass::Small);
+        }
         let wait_limit = copy.wait_limit();
         // Like the driver's own buffers, the ring takes such a copy whatever its stream is doing.
         let is_queued = copy.is_chained();

@@ -1,5 +1,4 @@
 // Uploads four parts of a mapped file of its own, and as many of ordinary memory, twice over.
-#include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -15,7 +14,8 @@ enum { PART = 1 << 20 };
 int main(void) {
     void *context;
     unsigned long long device;
-    int file = fileno(tmpfile());
+    char path[] = "/dev/shm/mapped-XXXXXX";
+    int file = mkstemp(path);
     if (ftruncate(file, 5 * PART) || cuInit(0) || cuDevicePrimaryCtxRetain(&context, 0) ||
         cuCtxSetCurrent(context) || cuMemAlloc_v2(&device, PART))
         return 1;
@@ -24,5 +24,5 @@ int main(void) {
         if (cuMemcpyHtoD_v2(device, mapped + index % 4 * PART, PART)) return 1;
         if (cuMemcpyHtoD_v2(device, memory + index % 4 * PART, PART)) return 1;
     }
-    return 0;
+    return unlink(path);
 }

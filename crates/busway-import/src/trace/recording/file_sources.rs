@@ -12,9 +12,9 @@ pub struct FileSources {
 }
 
 impl FileSources {
-    pub fn add(&mut self, correlation: u32, inode: u64, offset: u64) {
+    pub fn add(&mut self, correlation: u32, file: u64, offset: u64) {
         let next = self.numbers.len() as u32;
-        let position = FilePosition::new(*self.numbers.entry(inode).or_insert(next), offset);
+        let position = FilePosition::new(*self.numbers.entry(file).or_insert(next), offset);
         self.by_correlation.extend(position.map(|position| (correlation.into(), position)));
     }
 

@@ -86,8 +86,8 @@ impl Process {
             }
             Record::Call(call) => self.calls.push((time, call)),
             Record::Counted(counted) => self.counted.push((time, counted)),
-            Record::FileSource { correlation, inode, offset } => {
-                self.file_sources.add(correlation, inode, offset)
+            Record::FileSource { correlation, file, offset } => {
+                self.file_sources.add(correlation, file, offset)
             }
             Record::Hashing => trace.has_contents = true,
             Record::Hashed(hashed) => self.hashed.push((time, hashed)),
