@@ -35,8 +35,10 @@ NEVER_SLOWER = 1 / 1.03
 # llama.cpp uploads the CPU's weights once for each batch of 32 tokens or more.
 BATCH = 32 if TINY else 512
 REPETITIONS = 7
-# Each turn starts a process, which costs more than its repetitions, so there are few.
-TURNS = 3
+# A batch from pinned memory takes 50 ms, which is too little to outlast a busy neighbour.
+FAST_REPETITIONS = 21
+# Each turn starts a process. On the CPU, two of those differ by up to a tenth.
+TURNS = 9
 LOGIT_BATCHES = 4
 CORES = sorted(os.sched_getaffinity(0))
 # Flash attention is off because it does not affect the uploads, and some builds lack it.
@@ -88,6 +90,9 @@ def pinned_options() -> list[str]:
 def model_file(shape: Shape) -> str:
     path = Path(tempfile.mkdtemp(dir=_scratch.name), "model.gguf")
     random_gguf.write(path, shape)
+    # Otherwise the kernel would write it to the disk during whichever run comes first.
+    with path.open("rb") as file:
+        os.fsync(file)
     return str(path)
 
 
@@ -108,39 +113,49 @@ def name_of(shape: Shape) -> str:
 class Run:
     # For each of llama-bench's tests, the tokens a second of each repetition.
     rates: list[list[float]]
-    wall_seconds: float
+    # The process's time outside those repetitions: start-up, the warm-up batch and exit.
+    other_seconds: float
 
     def median(self, test: int = 0) -> float:
         return statistics.median(self.rates[test])
 
 
 def bench(
-    launcher: Sequence[str], shape: Shape, options: Sequence[str], cores: Sequence[int] = CORES
+    launcher: Sequence[str],
+    shape: Shape,
+    options: Sequence[str],
+    cores: Sequence[int] = CORES,
+    repetitions: int = REPETITIONS,
 ) -> Run:
     command = ["taskset", "--cpu-list", ",".join(map(str, cores)), *launcher]
     command += [program("llama-bench"), "-m", model_file(shape), *COMMON, *options]
-    command += ["-t", str(len(cores)), "-r", str(REPETITIONS), "-o", "json"]
+    command += ["-t", str(len(cores)), "-r", str(repetitions), "-o", "json"]
     started = time.perf_counter()
     tests = json.loads(output_of(command))
-    return Run([test["samples_ts"] for test in tests], time.perf_counter() - started)
+    timed = sum(sum(test["samples_ns"]) for test in tests) / 1e9
+    return Run([test["samples_ts"] for test in tests], time.perf_counter() - started - timed)
 
 
 def prefill() -> Rows:
-    """The warm-up is one batch, so the first timed repetition includes busway's pinning."""
+    """The warm-up is one batch, so the first two timed repetitions include busway's pinning."""
     for shape in SMALL_EXPERTS, MOE, LARGE_EXPERTS, DENSE:
         options = [*spilled(shape), "-p", str(BATCH), "-n", "0"]
         for cores in [CORES, CORES[-2:]] if len(CORES) > 2 else [CORES]:
             runs = {
-                "`busway run`": (busway := bench(BUSWAY, shape, options, cores)),
-                "plain": (plain := bench([], shape, options, cores)),
-                "pinned": (pinned := bench([], shape, [*options, *pinned_options()], cores)),
+                "`busway run`": (busway := bench(BUSWAY, shape, options, cores, FAST_REPETITIONS)),
+                "plain": (plain := bench([], shape, options, cores, 3)),
+                "pinned": (
+                    pinned := bench(
+                        [], shape, [*options, *pinned_options()], cores, FAST_REPETITIONS
+                    )
+                ),
             }
             share = busway.median() / pinned.median()
             rates = ", ".join(f"{name} {run.median():,.0f}" for name, run in runs.items())
             firsts = " / ".join(f"{run.rates[0][0]:,.0f}" for run in runs.values())
-            walls = " / ".join(f"{run.wall_seconds:.1f}" for run in runs.values())
+            walls = " / ".join(f"{run.other_seconds:.1f}" for run in runs.values())
             cells = f"{rates} tokens/s: {busway.median() / plain.median():.2f}×, "
-            cells += f"{share:.0%} of pinned; first repetition {firsts}; whole process {walls} s"
+            cells += f"{share:.0%} of pinned; first repetition {firsts}; start-up {walls} s"
             case = f"prefill, {name_of(shape)}, {len(cores)} cores"
             yield f"{case} | {cells} | {SHARE_OF_PINNED:.0%} of pinned", share >= SHARE_OF_PINNED
 
@@ -162,9 +177,9 @@ def compared(names: Sequence[str], shape: Shape, options: Sequence[str]) -> Rows
 
 
 def decode() -> Rows:
-    # A prompt of two batches comes first, so that busway has pinned the weights that the CPU reads.
-    for shape, tokens in (MOE, 32), (DENSE, 4):
-        options = [*spilled(shape), "-d", str(2 * BATCH), "-p", "0", "-n", str(tokens)]
+    # A prompt of three batches comes first, so that busway has pinned what the CPU reads.
+    for shape, tokens in (MOE, 64), (DENSE, 6):
+        options = [*spilled(shape), "-d", str(3 * BATCH), "-p", "0", "-n", str(tokens)]
         yield from compared([f"decode, {name_of(shape)}"], shape, options)
 
 

@@ -115,7 +115,7 @@ def runs() -> Rows:
                 ("D2H", "down", NEVER_SLOWER),
                 ("D2H into cache", "down,cached", NEVER_SLOWER),
             ):
-                for size in (256 * KIB, 864 * KIB, 2 * MIB, 4 * MIB):
+                for size in (256 * KIB, 512 * KIB, 864 * KIB, 2 * MIB, 4 * MIB):
                     times = pair.compare(f"{options},run={max(16, 16 * MIB // size)}", size)
                     work = f"run, cores: {cores}, {name}, {size_name(size)}"
                     yield speed_up(work, size, times, target)

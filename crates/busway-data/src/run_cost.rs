@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 pub use busway_tensors::thresholds::{MAX_BUFFERED_LEN, MIN_SHORT_COPY_LEN};
 use busway_tensors::{
     runs::Runs,
-    thresholds::{FILE_CHUNK, MIN_COPY_LEN, MIN_PINNED_ALLOCATION},
+    thresholds::{FILE_CHUNK, MIN_COPY_LEN, MIN_PINNED_ALLOCATION, MIN_RUN_DOWNLOAD_LEN},
     upload_history::UploadHistory,
 };
 
@@ -82,7 +82,7 @@ impl RunCosts {
             let lead = IN_PLACE_LATENCY + (newly_pinned as f64 / PINNING_RATE.0) as i64;
             return Some(Cost { lead, duration: dma_time(bytes, pinned) });
         }
-        if is_in_run {
+        if is_in_run && (copy.direction == Direction::HostToDevice || len >= MIN_RUN_DOWNLOAD_LEN) {
             let (duration, staging) = (dma_time(bytes, pinned), (len as f64 / RUN_RATE.0) as i64);
             return Some(Cost { lead: RUN_LATENCY + staging, duration });
         }

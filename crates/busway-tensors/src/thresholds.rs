@@ -7,6 +7,10 @@ pub const MIN_COPY_LEN: usize = 1 << 20;
 /// No shorter copy is staged as part of a run, or uploaded straight from a mapped file.
 pub const MIN_SHORT_COPY_LEN: usize = 256 << 10;
 
+/// No shorter D2H copy is staged as part of a run. The driver's DMA and busway's both end before the
+/// bytes are copied out, which leaves too little to gain.
+pub const MIN_RUN_DOWNLOAD_LEN: usize = 512 << 10;
+
 /// A longer copy leaves sleeping workers time to wake, and so gains nothing from being in a run.
 pub const MAX_RUN_COPY_LEN: usize = 4 << 20;
 

@@ -55,7 +55,7 @@ impl<'s> Transfer<'s> {
 
     /// With few cores most short copies are declined, and the other checks would slow them.
     pub(crate) fn check_likely_gain(&self, is_in_run: bool) -> Result<(), Bypass> {
-        if self.len < plan::min_len(is_in_run) {
+        if self.len < plan::min_len(self.direction, is_in_run) {
             return Err(Bypass::Small);
         }
         let may_be_fresh =

@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use busway_host::{KIB, MIB, stores::Stores};
-use busway_tensors::thresholds::{MAX_RUN_GAP_NS, MIN_COPY_LEN, MIN_SHORT_COPY_LEN};
+use busway_tensors::thresholds::{
+    MAX_RUN_GAP_NS, MIN_COPY_LEN, MIN_RUN_DOWNLOAD_LEN, MIN_SHORT_COPY_LEN,
+};
 
 use crate::{Bypass, Direction};
 
@@ -69,11 +71,15 @@ pub fn workers_for(len: usize) -> usize {
 }
 
 /// The shortest copy that is ever staged.
-pub fn min_len(is_in_run: bool) -> usize {
-    if is_in_run { MIN_SHORT_COPY_LEN } else { MIN_COPY_LEN }
+pub fn min_len(direction: Direction, is_in_run: bool) -> usize {
+    match direction {
+        _ if !is_in_run => MIN_COPY_LEN,
+        Direction::Upload => MIN_SHORT_COPY_LEN,
+        Direction::Download => MIN_RUN_DOWNLOAD_LEN,
+    }
 }
 
-/// Whether staging beats the driver. Fresh pages always gain, by being faulted in bulk.
+/// Whether staging a copy of at least [`min_len`] beats the driver. Fresh pages always gain, by being faulted in bulk.
 pub fn check_gain(
     len: usize,
     threads: usize,
@@ -84,7 +90,7 @@ pub fn check_gain(
         _ if is_fresh => 0,
         0 | 1 => return Err(Bypass::OneCore),
         2 | 3 if !is_in_run => 2 * MIB,
-        _ => min_len(is_in_run),
+        _ => 0,
     };
     if len >= min_len { Ok(()) } else { Err(Bypass::Small) }
 }
