@@ -45,9 +45,13 @@ impl Intervals {
     }
 
     pub fn contains(&self, time: i64) -> bool {
+        self.overlaps([time, time.saturating_add(1)])
+    }
+
+    pub fn overlaps(&self, [start, end]: [i64; 2]) -> bool {
         self.0
-            .get(self.0.partition_point(|interval| interval[1] <= time))
-            .is_some_and(|interval| interval[0] <= time)
+            .get(self.0.partition_point(|interval| interval[1] <= start))
+            .is_some_and(|interval| interval[0] < end)
     }
 }
 

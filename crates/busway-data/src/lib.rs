@@ -18,6 +18,7 @@ pub mod recording;
 pub mod round_trip;
 pub mod run_cost;
 pub mod run_summary;
+pub mod stacks;
 pub mod stats;
 pub mod trace;
 pub mod traffic;

@@ -5,12 +5,17 @@ use std::{collections::BTreeMap, num::NonZeroU64, sync::Arc};
 use serde::{Deserialize, Serialize, Serializer};
 
 use crate::{
+    Intervals,
     counters::{Allocated, Counts},
     machine::Machine,
+    stacks::Stacks,
 };
 
 /// The time from a call to the start of its work, on an idle GPU.
 pub const LAUNCH_LATENCY: i64 = 5_000;
+
+/// How the name of each step's range starts, in PyTorch's profiler.
+pub const PROFILER_STEP: &str = "ProfilerStep";
 
 /// An index into [`Trace::names`].
 pub type Name = u32;
@@ -31,6 +36,13 @@ pub struct Trace {
     pub calls: Vec<Call>,
     /// NVTX ranges and profiler steps.
     pub ranges: Vec<NamedRange>,
+    pub stacks: Stacks,
+    /// Whether it launches CUDA graphs.
+    pub has_graphs: bool,
+    /// When the GPU was busy with work that a selection has removed.
+    pub left_out: Intervals,
+    /// The profiler's own warnings and errors, if it recorded no GPU work.
+    pub diagnostics: Vec<String>,
     /// Whether it was recorded with `--contents`.
     pub has_contents: bool,
     /// The counters from `--counters`. Collecting them stops the GPU after each kernel, so all idle
@@ -49,6 +61,8 @@ pub enum Source {
     Kineto,
     Xla,
     Nsight,
+    Nvprof,
+    Rocprof,
     Recording,
 }
 
@@ -79,7 +93,7 @@ pub struct Activity {
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Work {
     Kernel,
-    /// An NCCL or RCCL kernel.
+    /// A kernel that communicates with other GPUs.
     Collective,
     Memset,
     Copy(Copy),

@@ -1,9 +1,12 @@
 //! The format-independent form that every result takes before it is drawn.
 
-use busway_analysis::Verdict;
+use busway_analysis::{Verdict, report::IdleFrame};
 use busway_data::{Bytes, Rate};
 
-use crate::message::Message;
+use crate::{
+    format::{percent, time},
+    message::Message,
+};
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Document(pub Vec<Block>);
@@ -27,6 +30,10 @@ pub enum Block {
     Findings(Vec<Callout>),
     /// All the bars share one scale.
     Bars(Vec<Bar>),
+    /// Wholes that divide into the same parts.
+    Shares(Shares),
+    /// Only HTML draws it.
+    FlameGraph(Vec<IdleFrame>),
     /// The steps are ordered from the GPU towards the CPU.
     Path(Vec<Step>),
     /// Throughput against copy size. Only HTML draws it, so a table must accompany it.
@@ -52,6 +59,16 @@ pub struct Timeline {
     /// The first label is for merged spans.
     pub labels: Vec<String>,
     pub lanes: Vec<Lane>,
+    pub typical_step: Option<[i64; 2]>,
+    /// Each finding's id and spans, in the order of the findings.
+    pub findings: Vec<Lane>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Shares {
+    pub parts: [&'static str; 4],
+    /// Each whole's name, and the time of each of its parts.
+    pub rows: Vec<(String, [i64; 4])>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -69,6 +86,16 @@ pub struct Span {
     /// The part of a merged span in which nothing ran.
     pub idle: i64,
     pub label: usize,
+}
+
+impl Shares {
+    /// A row's total, and then each part's share of it.
+    pub fn figures(times: [i64; 4]) -> impl Iterator<Item = String> {
+        let total: i64 = times.iter().sum();
+        [time(total)]
+            .into_iter()
+            .chain(times.map(|part| percent(part as f64 / total.max(1) as f64)))
+    }
 }
 
 /// A kernel, L2 and the memories behind it.

@@ -4,10 +4,12 @@ use busway_analysis::Verdict;
 use comfy_table::{CellAlignment, Table, presets};
 use textwrap::Options;
 
-use crate::document::{Bar, Block, Callout, Document, figure_columns};
+use crate::document::{Bar, Block, Callout, Document, Shares, figure_columns};
 
 const WIDTH: usize = 100;
 const BAR_CELLS: f64 = 16.0;
+const SHARE_CELLS: f64 = 24.0;
+const SHARE_MARKS: [char; 4] = ['█', '▓', '▒', '·'];
 
 pub fn to_text(document: &Document) -> String {
     let blocks: Vec<_> =
@@ -51,7 +53,12 @@ fn block_text(block: &Block) -> String {
             });
             table(&["link", "towards the CPU", ""].map(str::to_owned), &rows.collect::<Vec<_>>())
         }
-        Block::Chart(_) | Block::Plot(_) | Block::Timeline(_) | Block::Memories(_) => String::new(),
+        Block::Shares(all) => shares(all),
+        Block::FlameGraph(_)
+        | Block::Chart(_)
+        | Block::Plot(_)
+        | Block::Timeline(_)
+        | Block::Memories(_) => String::new(),
     }
 }
 
@@ -91,6 +98,20 @@ fn bar(bar: &Bar) -> Vec<String> {
         drawn.unwrap_or_default(),
         bar.note.clone(),
     ]
+}
+
+fn shares(shares: &Shares) -> String {
+    let row = |(name, times): &(String, [i64; 4])| {
+        let (total, mut bar, mut reached) = (times.iter().sum::<i64>().max(1), Vec::new(), 0);
+        for (part, mark) in times.iter().zip(SHARE_MARKS) {
+            reached += part;
+            bar.resize((SHARE_CELLS * reached as f64 / total as f64).round() as usize, mark);
+        }
+        [name.clone(), String::from_iter(bar)].into_iter().chain(Shares::figures(*times)).collect()
+    };
+    let parts = shares.parts.iter().zip(SHARE_MARKS).map(|(name, mark)| format!("{mark} {name}"));
+    let header = Vec::from_iter(["", "", "span"].map(str::to_owned).into_iter().chain(parts));
+    table(&header, &Vec::from_iter(shares.rows.iter().map(row)))
 }
 
 fn table(header: &[String], rows: &[Vec<String>]) -> String {

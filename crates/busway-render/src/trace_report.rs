@@ -77,7 +77,8 @@ impl<'a, E: Display> TraceReport<'a, E> {
     }
 
     pub fn html(&self, trace: Option<&Trace>) -> String {
-        to_html("busway report", &document(&self.report, trace.map(Timeline::of)))
+        let timeline = trace.map(|trace| Timeline::of(trace, &self.report));
+        to_html("busway report", &document(&self.report, timeline))
     }
 }
 

@@ -7,12 +7,16 @@ mod copy_calls;
 mod copy_classes;
 mod findings;
 mod gate;
+mod idle;
 mod job;
 mod migrations;
+mod no_work;
+mod program;
 mod redundancy;
 mod replay;
 mod selection;
 mod single;
+mod steps;
 mod totals;
 mod under_run;
 mod what_if;
@@ -22,12 +26,16 @@ pub use buffers::{Buffers, KernelTraffic, Request, Traffic};
 pub use ceiling::{Basis, Ceiling, pinned_rate_of};
 pub use copy_classes::CopyClass;
 pub use findings::{
-    DeviceMemory, Finding, FindingKind, Kernels, MIN_SAVING, Remedy, Rereads, ZeroCopy,
+    DeviceMemory, Finding, FindingKind, Kernels, MIN_SAVING, Occurrences, Remedy, Rereads, ZeroCopy,
 };
 pub use gate::GateFailure;
+pub use idle::{HostTask, IdleFrame, IdleTime, Loading};
 pub use job::of_job;
+pub use no_work::NoWork;
+pub use program::{Driver, Program};
 pub use redundancy::Contents;
 pub use selection::Selection;
 pub use single::{Bound, Report, replayed_span, report};
+pub use steps::typical_step;
 pub use totals::{Copies, Device, Split};
 pub use what_if::{Hardware, Interconnect, Prediction, WhatIf};

@@ -47,10 +47,14 @@ impl Selection {
             window.contains(&start) && ranges.as_ref().is_none_or(|ranges| ranges.contains(issued))
         };
         let calls = &trace.calls;
+        let mut left_out = Vec::new();
         trace.activities.retain(|activity| {
             let issued = activity.call.map_or(activity.start, |call| calls[call as usize].start);
-            is_kept(activity.start, issued)
+            let is_kept = is_kept(activity.start, issued);
+            left_out.extend((!is_kept).then_some([activity.start, activity.end]));
+            is_kept
         });
+        trace.left_out = left_out.into_iter().collect();
         // With idle time cut out, every counted launch but the first starts as it is issued.
         if let Some(launches) = &mut trace.counted {
             launches.retain(|launch| is_kept(launch.issued.max(origin), launch.issued));

@@ -2,7 +2,7 @@
 
 use busway_data::{
     Link, Rate,
-    trace::{Framework, Source, Trace},
+    trace::{Source, Trace},
 };
 use serde::Serialize;
 
@@ -12,11 +12,17 @@ use super::{
     copy_calls,
     copy_classes::{CopyClass, copy_classes},
     findings::{self, Finding},
+    idle::{self, IdleFrame, IdleTime},
+    no_work::NoWork,
+    program::Program,
     redundancy::Contents,
     replay, selection,
     totals::{self, Device, Split},
     what_if::{self, Hardware, WhatIf},
 };
+
+/// With less of the span than this spent computing, the largest wait names the verdict.
+const COMPUTE_BOUND: f64 = 0.75;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -25,6 +31,7 @@ pub enum Bound {
     ComputeBound,
     CommunicationBound,
     HostBound,
+    GpuShared,
     NoGpuWork,
 }
 
@@ -36,10 +43,12 @@ pub struct Report {
     pub file: String,
     pub files: usize,
     pub source: Source,
-    /// The framework that advice is written for. `None` means plain CUDA.
-    pub framework: Option<Framework>,
+    pub program: Program,
+    pub no_work: Option<NoWork>,
     /// The steady-state time split of that file's busiest GPU.
     pub split: Split,
+    pub idle: IdleTime,
+    pub idle_stacks: Vec<IdleFrame>,
     pub warm_up_ns: i64,
     /// The GPUs of all the files.
     pub devices: Vec<Device>,
@@ -67,22 +76,20 @@ pub fn report(file: &str, trace: &Trace, pinned_rate: Option<Rate>, links: &[Lin
     let copy_calls = copy_calls::of(trace, steady);
     let ceiling = Ceiling::of(trace, pinned_rate);
     let bandwidths = buffers::Bandwidths::of(trace, ceiling);
-    let mut devices = totals::devices(trace, steady, &copy_calls);
+    let (mut devices, waiting): (Vec<_>, Vec<_>) =
+        totals::devices(trace, steady, &copy_calls).into_iter().unzip();
     let pcie_time = devices
         .iter_mut()
         .map(|device| bandwidths.reclassify_zero_copy_time(trace, device))
         .fold(0, i64::saturating_add);
-    let split = devices
+    let busiest = devices
         .iter()
-        .map(|device| device.split)
-        .max_by_key(|split| split.compute_ns + split.transfer_ns)
+        .zip(waiting)
+        .max_by_key(|(it, _)| it.split.compute_ns + it.split.transfer_ns);
+    let (split, gaps) = busiest
+        .map(|(it, waiting)| (it.split, idle::explain(trace, steady, it.id, &waiting)))
         .unwrap_or_default();
-    let shares = [
-        (split.host_ns, Bound::HostBound),
-        (split.communication_ns, Bound::CommunicationBound),
-        (split.transfer_ns, Bound::TransferBound),
-        (split.compute_ns, Bound::ComputeBound),
-    ];
+    let idle = IdleTime::of(&gaps);
 
     let replay = replay::Replay::new(trace, steady, &copy_calls);
     let simulator = what_if::Simulator {
@@ -96,15 +103,14 @@ pub fn report(file: &str, trace: &Trace, pinned_rate: Option<Rate>, links: &[Lin
     what_if.resident.span_ns = what_if.resident.span_ns.saturating_sub(pcie_time).max(warm_up);
     let overlap = simulator.overlap(&what_if);
     Report {
-        verdict: shares
-            .into_iter()
-            .max_by_key(|share| share.0)
-            .filter(|_| !steady.is_empty())
-            .map_or(Bound::NoGpuWork, |share| share.1),
+        verdict: if steady.is_empty() { Bound::NoGpuWork } else { verdict(split, idle) },
         file: file.to_owned(),
         files: 1,
         source: trace.source,
-        framework: framework_of(trace),
+        program: Program::of(trace),
+        no_work: NoWork::of(trace),
+        idle,
+        idle_stacks: idle::flame_graph(trace, &gaps),
         findings: findings::all(&findings::Context {
             trace,
             simulator: &simulator,
@@ -113,6 +119,7 @@ pub fn report(file: &str, trace: &Trace, pinned_rate: Option<Rate>, links: &[Lin
             ceiling,
             bandwidths,
             split,
+            gaps: &gaps,
         }),
         overlap_is_worthless: overlap.is_worthless,
         overlap_gains_both_ways: overlap.gains_both_ways,
@@ -132,17 +139,16 @@ pub fn report(file: &str, trace: &Trace, pinned_rate: Option<Rate>, links: &[Lin
     }
 }
 
-fn framework_of(trace: &Trace) -> Option<Framework> {
-    let is_pytorch = |name: &String| {
-        name.contains("aten::")
-            || name.contains("at::native")
-            || name == "vectorized_elementwise_kernel"
-    };
-    match trace.source {
-        Source::Recording => trace.framework,
-        Source::Xla => Some(Framework::Jax),
-        Source::Nsight => trace.names.iter().any(is_pytorch).then_some(Framework::PyTorch),
-        Source::Kineto => Some(Framework::PyTorch),
+fn verdict(split: Split, idle: IdleTime) -> Bound {
+    let waits = [
+        (idle.gpu_shared_ns, Bound::GpuShared),
+        (split.host_ns - idle.gpu_shared_ns, Bound::HostBound),
+        (split.communication_ns, Bound::CommunicationBound),
+        (split.transfer_ns, Bound::TransferBound),
+    ];
+    match waits.into_iter().max_by_key(|wait| wait.0) {
+        Some((1.., bound)) if split.share_of(split.compute_ns) < COMPUTE_BOUND => bound,
+        _ => Bound::ComputeBound,
     }
 }
 

@@ -43,6 +43,9 @@ pub struct Copies {
     pub dur_ns: i64,
     /// The number of copies whose size was not recorded.
     pub no_bytes: u64,
+    /// The part of `dur_ns` that went from device to host.
+    #[serde(skip)]
+    pub download_ns: i64,
 }
 
 /// How the span divides. The first four fields add up to it.
@@ -65,7 +68,14 @@ impl Copies {
         Bytes(self.bytes).per(Nanos::clamped(self.dur_ns)).unwrap_or(Rate(0.0))
     }
 
+    pub fn are_mostly_downloads(&self) -> bool {
+        self.download_ns > self.dur_ns / 2
+    }
+
     pub fn add(&mut self, activity: &Activity) {
+        if activity.copy().is_some_and(|copy| copy.direction == Direction::DeviceToHost) {
+            self.download_ns = self.download_ns.saturating_add(activity.duration());
+        }
         let bytes = activity.copy().and_then(|copy| copy.bytes);
         self.count += 1;
         self.bytes = self.bytes.saturating_add(bytes.unwrap_or(0));
@@ -122,8 +132,12 @@ pub fn is_communication(activity: &Activity) -> bool {
         || activity.copy().is_some_and(|copy| between_gpus.contains(&copy.direction))
 }
 
-/// Totals over the whole trace, each with the split of its `steady` part.
-pub fn devices(trace: &Trace, steady: &[Activity], copy_calls: &[Option<CopyCall>]) -> Vec<Device> {
+/// Totals over the whole trace, each with the split of its `steady` part and the times in `host_ns`.
+pub fn devices(
+    trace: &Trace,
+    steady: &[Activity],
+    copy_calls: &[Option<CopyCall>],
+) -> Vec<(Device, Intervals)> {
     let in_calls = |is_of_kind: fn(CallKind) -> bool| {
         trace
             .calls
@@ -158,7 +172,8 @@ pub fn devices(trace: &Trace, steady: &[Activity], copy_calls: &[Option<CopyCall
         let count = |wanted: fn(&Activity) -> bool| {
             busy.0.iter().filter(|activity| wanted(activity)).count() as u64
         };
-        Device {
+        let (split, waiting) = steady.get(&id).map(|busy| split(busy, &host)).unwrap_or_default();
+        let device = Device {
             id,
             rank: trace.rank,
             name: trace.gpu_names.get(&id).cloned(),
@@ -180,13 +195,17 @@ pub fn devices(trace: &Trace, steady: &[Activity], copy_calls: &[Option<CopyCall
                     (format!("{}/{}", direction.id(), host.id()), copies)
                 })
                 .collect(),
-            split: steady.get(&id).map(|busy| split(busy, &host)).unwrap_or_default(),
-        }
+            split,
+        };
+        (device, waiting)
     };
     by_device(&trace.activities).into_iter().map(device).collect()
 }
 
-fn split(busy: &Busy<'_>, [in_copy_calls, pinning, allocating]: &[Intervals; 3]) -> Split {
+fn split(
+    busy: &Busy<'_>,
+    [in_copy_calls, pinning, allocating]: &[Intervals; 3],
+) -> (Split, Intervals) {
     // A migration overlaps the kernel that it stalls, so that time is not compute.
     let migrating =
         migrations::time_of(busy.0.iter().copied().filter(|activity| is_migration(activity)));
@@ -202,12 +221,13 @@ fn split(busy: &Busy<'_>, [in_copy_calls, pinning, allocating]: &[Intervals; 3])
     let working = and_migrating(busy.with(|_| true));
     let idle = Intervals::from_iter([busy.span()]).without(&working);
     let waiting_for_host = idle.without(in_copy_calls);
-    Split {
+    let split = Split {
         compute_ns: working.total() - copying.total() - communicating.total(),
         transfer_ns: copying.total() + idle.total() - waiting_for_host.total(),
         communication_ns: communicating.total(),
         host_ns: waiting_for_host.total(),
         pinning_ns: waiting_for_host.shared_with(pinning),
         allocating_ns: waiting_for_host.without(pinning).shared_with(allocating),
-    }
+    };
+    (split, waiting_for_host)
 }

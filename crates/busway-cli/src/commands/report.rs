@@ -20,7 +20,7 @@ use crate::{
 /// Analyse a GPU trace: its bottleneck, ranked fixes, and what each would gain
 #[derive(Args)]
 pub struct Report {
-    /// A recording, or a trace from torch.profiler, JAX or Nsight Systems. Several, or a folder, are one job's ranks
+    /// A recording, or a trace from torch.profiler, JAX, Nsight Systems, nvprof or rocprofv3. Several, or a folder, are one job's ranks
     #[arg(required = true, value_name = "FILE")]
     paths: Vec<PathBuf>,
     /// Leave out what starts before this time, counted from the first GPU work, such as 1.5s

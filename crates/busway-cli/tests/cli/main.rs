@@ -30,6 +30,7 @@ mod record_sites;
 mod report;
 mod report_buffers;
 mod report_formats;
+mod report_idle;
 mod report_page;
 mod report_streams;
 mod run;

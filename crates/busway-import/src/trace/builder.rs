@@ -1,9 +1,17 @@
 //! Gathers events in any order, and links them into a `Trace`.
 
-use std::{cmp::Reverse, hash::Hash};
+use std::hash::Hash;
 
-use busway_data::trace::{Activity, Call, CallKind, Name, NamedRange, Trace, Work};
+use busway_data::{
+    stacks::FrameKind,
+    trace::{Activity, Call, CallKind, Name, NamedRange, PROFILER_STEP, Trace, Work},
+};
 use foldhash::HashMap;
+
+use super::{
+    cpp_names::is_collective,
+    nesting::{self, Scope},
+};
 
 /// Later than any clock, and early enough that no sum of times overflows.
 const LATEST: i64 = 1 << 62;
@@ -12,22 +20,6 @@ const LONGEST: i64 = 1 << 55;
 
 /// A process, and a number that ties one of its calls to the work that it issued.
 pub type Correlation = Option<(u64, u64)>;
-
-/// The kinds of scope that can enclose a call, from the least specific to the most.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Scope {
-    Range,
-    Operator,
-    Function,
-}
-
-struct Frame {
-    start: i64,
-    end: i64,
-    thread: u32,
-    name: Name,
-    scope: Scope,
-}
 
 #[derive(Default)]
 pub struct Builder {
@@ -39,7 +31,7 @@ pub struct Builder {
     streams: HashMap<(u32, u64, u64), u32>,
     pub activities: Vec<(Activity, Correlation)>,
     pub calls: Vec<(Call, Correlation)>,
-    frames: Vec<Frame>,
+    scopes: Vec<Scope>,
 }
 
 pub fn span(start: i64, duration: u64) -> [i64; 2] {
@@ -93,14 +85,22 @@ impl Builder {
         }
     }
 
+    /// A call of a function in CUDA or HIP, which is kept if it is of a kind that matters.
     pub fn call(
         &mut self,
         time: [i64; 2],
         thread: (u64, u64),
-        kind: CallKind,
+        function: &str,
         correlation: Correlation,
     ) {
-        self.call_at(None, time, thread, kind, correlation);
+        if let Some(kind) = CallKind::of(function) {
+            self.note_graphs(function);
+            self.call_at(None, time, thread, kind, correlation);
+        }
+    }
+
+    pub fn note_graphs(&mut self, function: &str) {
+        self.trace.has_graphs |= function.contains("GraphLaunch");
     }
 
     /// A call whose site is known.
@@ -119,20 +119,26 @@ impl Builder {
         }
     }
 
-    pub fn scope(&mut self, time: [i64; 2], thread: (u64, u64), name: &str, scope: Scope) {
-        if self.check_time(time) {
-            let ([start, end], name) = (time, self.name(name));
-            self.frames.push(Frame {
-                start,
-                end,
-                thread: numbered(&mut self.threads, thread),
-                name,
-                scope,
-            });
-            if scope == Scope::Range {
-                self.trace.ranges.push(NamedRange { start, end, name });
-            }
+    pub fn scope(
+        &mut self,
+        [start, end]: [i64; 2],
+        thread: (u64, u64),
+        text: &str,
+        kind: FrameKind,
+    ) {
+        if !self.check_time([start, end]) {
+            return;
         }
+        let name = self.name(text);
+        if kind == FrameKind::Range {
+            self.trace.ranges.push(NamedRange { start, end, name });
+        }
+        // A step encloses everything, so it would say nothing in a stack.
+        if text.starts_with(PROFILER_STEP) {
+            return;
+        }
+        let thread = numbered(&mut self.threads, thread);
+        self.scopes.push(Scope { start, end, thread, name, kind });
     }
 
     pub fn finish(mut self) -> Trace {
@@ -141,6 +147,7 @@ impl Builder {
             .iter()
             .for_each(|(text, &name)| self.trace.names[name as usize] = text.to_string());
         self.calls.sort_by_key(|call| call.0.start);
+        self.trace.stacks = nesting::stacks(std::mem::take(&mut self.scopes), self.threads.len());
         self.find_sites();
         // A runtime call starts before the driver call inside it, and is the one that is kept.
         let by_correlation: HashMap<_, _> = self
@@ -150,14 +157,15 @@ impl Builder {
             .rev()
             .filter_map(|(index, call)| Some((call.1?, index as u32)))
             .collect();
-        let is_collective =
-            |name: &String| ["nccl", "rccl"].iter().any(|library| name.contains(library));
-        let collectives: Vec<_> = self.trace.names.iter().map(is_collective).collect();
+        let mut collectives = vec![None; self.trace.names.len()];
         let linked = |(mut activity, correlation): (Activity, Correlation)| {
             activity.call = correlation.and_then(|id| by_correlation.get(&id).copied());
             activity.site =
                 activity.call.map_or(activity.site, |call| self.calls[call as usize].0.site);
-            if activity.kind == Work::Kernel && collectives[activity.name as usize] {
+            let name = activity.name as usize;
+            if activity.kind == Work::Kernel
+                && *collectives[name].get_or_insert_with(|| is_collective(&self.trace.names[name]))
+            {
                 activity.kind = Work::Collective;
             }
             activity
@@ -176,35 +184,15 @@ impl Builder {
         self.trace
     }
 
-    /// A call's site is the innermost function, or else range, and the outermost operator around it.
+    /// A call's site comes from its thread's stack as the call starts.
     fn find_sites(&mut self) {
-        self.frames.sort_unstable_by_key(|frame| (frame.start, Reverse(frame.end)));
-        let mut frames = self.frames.iter().peekable();
-        let mut open: Vec<[Vec<&Frame>; 3]> = vec![Default::default(); self.threads.len()];
-        let mut sites = HashMap::default();
-        for (call, _) in self
-            .calls
-            .iter_mut()
-            .filter(|call| call.0.kind != CallKind::Launch && call.0.site.is_none())
-        {
-            let close = |stack: &mut Vec<&Frame>, time| {
-                while stack.pop_if(|frame| frame.end <= time).is_some() {}
-            };
-            while let Some(frame) = frames.next_if(|frame| frame.start <= call.start) {
-                let stack = &mut open[frame.thread as usize][frame.scope as usize];
-                close(stack, frame.start);
-                stack.push(frame);
-            }
-            let stacks = &mut open[call.thread as usize];
-            stacks.iter_mut().for_each(|stack| close(stack, call.start));
-            let [ranges, operators, functions] = stacks;
-            let parts = [functions.last().or(ranges.last()), operators.first()]
-                .map(|frame| frame.map(|frame| frame.name));
-            call.site = (parts != [None; 2]).then(|| {
-                *sites.entry(parts).or_insert_with(|| {
-                    let words: Vec<_> =
-                        parts.iter().flatten().map(|&name| self.trace.name(name)).collect();
-                    self.trace.names.push(words.join(", in "));
+        let (sites, mut names) = (self.trace.stacks.sites(), HashMap::default());
+        let calls = self.calls.iter_mut().map(|call| &mut call.0);
+        for call in calls.filter(|call| call.kind != CallKind::Launch && call.site.is_none()) {
+            let span = self.trace.stacks.during(call.thread, [call.start, call.start + 1]).next();
+            call.site = span.map(|span| {
+                *names.entry(sites[span.frame as usize]).or_insert_with_key(|site| {
+                    self.trace.names.push(site.text(&self.trace));
                     self.trace.names.len() as Name - 1
                 })
             });

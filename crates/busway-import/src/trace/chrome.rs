@@ -2,35 +2,26 @@
 
 use std::{borrow::Cow, hash::BuildHasher, io::Read, str::FromStr, sync::mpsc, thread};
 
-use busway_data::trace::{CallKind, Copy, Direction, HostMemory, Source, Trace, Work};
+use busway_data::{
+    stacks::FrameKind,
+    trace::{Copy, Direction, HostMemory, Source, Trace, Work},
+};
 use foldhash::{HashMap, fast::FixedState};
 use serde::Deserialize;
 use serde_json::{Value, value::RawValue};
 
 use super::{
-    builder::{Builder, Scope},
-    error::Error,
+    builder::Builder,
+    error::{Error, OtherProfiler},
     parallel::leading_events,
+    pytorch,
     splitter::{Splitter, repaired},
 };
 
 const BLOCK: u64 = 1 << 20;
 
-/// Operators that are there to copy or to wait.
-const OPERATORS: [&str; 9] = [
-    "to",
-    "copy_",
-    "item",
-    "_local_scalar_dense",
-    "nonzero",
-    "is_nonzero",
-    "pin_memory",
-    "index",
-    "masked_select",
-];
-/// Python frames from these are not the user's.
-const LIBRARIES: [&str; 7] =
-    ["<", "torch/", "nn.Module", "site-packages", "dist-packages", "threading.py", "runpy.py"];
+/// XLA drops the events past this many, and does not say so in the file.
+const XLA_MAX_EVENTS: u64 = 1_000_000;
 
 /// Numbers stay text: they can be strings, and an f64 would lose 125 ns of a timestamp.
 type Raw<'a> = Option<&'a RawValue>;
@@ -61,6 +52,8 @@ struct Arguments<'a> {
     bytes: Raw<'a>,
     memcpy_details: Raw<'a>,
     name: Raw<'a>,
+    #[serde(rename = "BeginNs")]
+    rocprof_start: Raw<'a>,
 }
 
 fn text(raw: Raw<'_>) -> &str {
@@ -131,6 +124,9 @@ struct PendingXlaEvent {
 struct Reader {
     builder: Builder,
     events: u64,
+    /// The events that have a duration.
+    timed_events: u64,
+    other_profiler: Option<OtherProfiler>,
     /// XLA's processes, with the GPU that each stands for.
     processes: HashMap<u64, Option<u32>>,
     /// XLA's threads, and whether each is a stream. It lists each copy on the host too.
@@ -176,11 +172,19 @@ impl Reader {
                 return Err(json.read_error.map_or(Error::WrongKind("an empty file"), Error::Read));
             }
         };
+        if let Some(profiler) = self.other_profiler {
+            return Err(Error::OtherProfiler(profiler));
+        }
         if self.events == 0 {
             return Err(Error::WrongKind("JSON with no trace events"));
         }
         for event in std::mem::take(&mut self.pending_xla_events) {
             self.place(event.thread, event.time, &event.name, event.kind);
+        }
+        if self.builder.trace.source == Source::Xla && self.timed_events == XLA_MAX_EVENTS {
+            self.builder.trace.warn_incomplete(
+                "XLA cut this trace at its limit of 1,000,000 events. Trace fewer steps, or raise TF_PROFILER_TRACE_VIEWER_MAX_EVENTS.",
+            );
         }
         if !is_whole {
             self.builder.trace.warn_incomplete(
@@ -199,6 +203,9 @@ impl Reader {
         json.consume(1);
         while json.peek().is_some_and(|byte| byte != b'}') {
             let Some(key) = json.take_value()?.map(<[u8]>::to_vec) else { return Ok(false) };
+            if key == br#""rocprofiler-sdk-tool""# {
+                return Err(Error::OtherProfiler(OtherProfiler::RocprofJson));
+            }
             if json.peek() == Some(b'[') && key == br#""traceEvents""# {
                 self.read_events(json)?;
                 continue;
@@ -261,9 +268,16 @@ impl Reader {
         let (name, arguments) = (&*event.name, event.args.unwrap_or_default());
         let thread = || (id(event.pid), id(event.tid));
         match (&*event.ph, name) {
-            ("X", _) => {}
+            ("X", _) if arguments.rocprof_start.is_some() => {
+                return self.other_profiler = Some(OtherProfiler::RocprofJson);
+            }
+            ("X", _) => self.timed_events += 1,
             ("M", "process_name") => {
-                let gpu = text(arguments.name)
+                let process = text(arguments.name);
+                if process.starts_with('/') && process.ends_with(" Compute") {
+                    self.other_profiler = Some(OtherProfiler::TensorFlow1);
+                }
+                let gpu = process
                     .split_once("/device:GPU:")
                     .and_then(|name| name.1.split(' ').next()?.parse().ok());
                 self.processes.insert(id(event.pid), gpu);
@@ -289,32 +303,22 @@ impl Reader {
             || Work::Copy(copy_named(name, text(arguments.memcpy_details), whole(arguments.bytes)));
         let work = match () {
             () if is(&["cpu_op", "operator"]) => {
-                let scope = match name.strip_prefix("aten::") {
-                    Some(operator) => OPERATORS.contains(&operator).then_some(Scope::Operator),
-                    // Before 2022, ranges were listed as operators.
-                    None => (name.starts_with("ProfilerStep")
-                        || (is(&["operator"]) && !name.contains("::")))
-                    .then_some(Scope::Range),
-                };
-                return scope
-                    .into_iter()
-                    .for_each(|scope| self.builder.scope(time, thread(), name, scope));
+                return self.scope(
+                    time,
+                    thread(),
+                    (name, pytorch::operator(name, is(&["operator"]))),
+                );
             }
             () if is(&["python_function"]) => {
-                let is_users = !LIBRARIES.iter().any(|library| {
-                    name.split(": ").next().is_some_and(|file| file.contains(library))
-                });
-                return if is_users {
-                    self.builder.scope(time, thread(), name, Scope::Function)
-                };
+                return pytorch::function(name)
+                    .into_iter()
+                    .for_each(|it| self.scope(time, thread(), it));
             }
             () if is(&["user_annotation"]) => {
-                return self.builder.scope(time, thread(), name, Scope::Range);
+                return self.scope(time, thread(), (name, FrameKind::Range));
             }
             () if is(&["cuda_runtime", "cuda_driver", "runtime"]) => {
-                return CallKind::of(name)
-                    .into_iter()
-                    .for_each(|kind| self.builder.call(time, thread(), kind, correlation()));
+                return self.builder.call(time, thread(), name, correlation());
             }
             () if is(&["kernel"]) => Work::Kernel,
             () if is(&["gpu_memcpy", "memcpy"]) => copy(),
@@ -332,6 +336,12 @@ impl Reader {
         };
         let device = [arguments.device, arguments.in_device, event.pid].into_iter().find_map(whole);
         self.builder.activity(time, device.unwrap_or(0), thread(), name, work, correlation());
+    }
+
+    fn scope(&mut self, time: [i64; 2], thread: (u64, u64), (name, kind): (&str, FrameKind)) {
+        if pytorch::is_worth_keeping(kind, time[1].saturating_sub(time[0])) {
+            self.builder.scope(time, thread, name, kind);
+        }
     }
 
     fn add_xla(&mut self, thread: (u64, u64), time: [i64; 2], name: &str, kind: Work) {
@@ -358,7 +368,22 @@ impl Reader {
 
 #[cfg(test)]
 mod tests {
-    use super::nanoseconds;
+    use super::*;
+
+    #[test]
+    fn an_xla_trace_of_exactly_its_limit_was_cut() {
+        let events =
+            br#"[{"ph": "M", "pid": 1, "name": "process_name", "args": {"name": "/device:GPU:0"}},
+            {"ph": "M", "pid": 1, "tid": 1, "name": "thread_name", "args": {"name": "Stream #1"}},
+            {"ph": "X", "pid": 1, "tid": 1, "name": "fusion", "ts": 1, "dur": 1}]"#;
+        for (earlier, is_cut) in [(999_998, false), (999_999, true), (1_000_000, false)] {
+            let (sender, blocks) = mpsc::sync_channel(1);
+            sender.send(Ok(events.to_vec())).unwrap();
+            drop(sender);
+            let reader = Reader { timed_events: earlier, ..Reader::default() };
+            assert_eq!(reader.read(Splitter::new(blocks)).unwrap().is_incomplete, is_cut);
+        }
+    }
 
     #[test]
     fn timestamps_are_exact_and_round_half_to_even() {

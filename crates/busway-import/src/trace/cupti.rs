@@ -1,4 +1,4 @@
-//! What Nsight Systems and our recordings both have from CUPTI and NVTX.
+//! What Nsight Systems, nvprof and our recordings all have from CUPTI and NVTX.
 
 use busway_data::trace::{Copy, Direction, HostMemory};
 
@@ -21,6 +21,21 @@ pub fn copy(kind: i64, [from, to]: [i64; 2], bytes: Option<u64>) -> Copy {
         _ => (Direction::OnDevice, HostMemory::None),
     };
     Copy { direction, host, bytes, hash: None, file: None }
+}
+
+/// Converts CUPTI's code for a counter of unified memory's migrations.
+pub fn migration(kind: u64, bytes: Option<u64>) -> Copy {
+    copy(
+        if kind == 1 {
+            11
+        } else if kind == 2 {
+            12
+        } else {
+            13
+        },
+        [0, 0],
+        bytes,
+    )
 }
 
 pub fn name_of(copy: Copy) -> String {

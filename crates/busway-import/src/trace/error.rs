@@ -13,12 +13,16 @@ pub enum Error {
     #[error("{0}")]
     Read(#[from] io::Error),
     #[error(
-        "it is {0}, not a GPU trace. Give a recording, or a trace from torch.profiler, JAX or Nsight Systems"
+        "it is {0}, not a GPU trace. Give a recording, or a trace from torch.profiler, JAX, Nsight Systems, nvprof or rocprofv3"
     )]
     WrongKind(&'static str),
+    #[error("{0}")]
+    OtherProfiler(OtherProfiler),
     #[error("it has a JSON value of over {} MiB or {MAX_DEPTH} levels, which no profiler writes", MAX_VALUE >> 20)]
     PastLimits,
-    #[error("it is a damaged SQLite file ({0}). Export it again with `nsys export --type sqlite`")]
+    #[error(
+        "it is a damaged SQLite file ({0}). Copy it again, or export it again with `nsys export --type sqlite`"
+    )]
     Sqlite(#[from] rusqlite::Error),
     #[error(
         "it is an Nsight Systems report, and nsys is not on PATH. Export it with `nsys export --type sqlite FILE`, and give busway the result"
@@ -30,4 +34,17 @@ pub enum Error {
     Export(String),
     #[error("{0}")]
     Recording(#[from] ReadError),
+}
+
+/// A GPU trace in a format that busway does not read.
+#[derive(Debug, Clone, Copy, thiserror::Error)]
+pub enum OtherProfiler {
+    #[error(
+        "it is rocprof's JSON, which busway does not read. Record with `rocprofv3 --sys-trace --output-format rocpd`, and give busway the .db file"
+    )]
+    RocprofJson,
+    #[error(
+        "it is a TensorFlow 1 timeline, which busway does not read. Record the program with `busway record`"
+    )]
+    TensorFlow1,
 }

@@ -2,11 +2,17 @@
 
 mod builder;
 mod chrome;
+mod cpp_names;
 mod cupti;
+mod database;
 mod error;
+mod nesting;
 mod nsight;
+mod nvprof;
 mod parallel;
+mod pytorch;
 pub mod recording;
+mod rocpd;
 mod splitter;
 
 use std::{
@@ -19,25 +25,35 @@ use busway_data::{recording::MAGIC, trace::Trace};
 use flate2::bufread::MultiGzDecoder;
 
 use crate::head::{GZIP, Head};
-pub use error::{Error, MAX_DEPTH, MAX_VALUE};
+use database::Database;
+pub use error::{Error, MAX_DEPTH, MAX_VALUE, OtherProfiler};
 
 /// Only the start of the magic number is matched, because a text-mode transfer changes the rest.
 const RECORDING: &[u8] = MAGIC.split_at(7).0;
 const SQLITE: &[u8] = b"SQLite format 3\0";
 const NSYS_REPORT: &[u8] = b"NVIDIA Tegra Profiler Report";
 
-/// Reads an Nsight Systems export or report, or what [`read_stream`] does.
+/// Reads a file from Nsight Systems, nvprof or rocprofv3, or what [`read_stream`] does.
 pub fn read(path: &Path) -> Result<Vec<Trace>, Error> {
     let mut file = BufReader::with_capacity(1 << 16, File::open(path)?);
     match file.fill_buf()? {
-        start if start.starts_with(SQLITE) => Ok(vec![nsight::read(path)?]),
+        start if start.starts_with(SQLITE) => read_database(&Database::open(path)?),
         start if start.starts_with(NSYS_REPORT) => Ok(vec![nsight::export_and_read(path)?]),
         _ => read_stream(file),
     }
 }
 
-/// Reads a recording, or a Kineto or XLA trace, plain or gzipped, in memory proportional to its GPU
-/// events. There is at least one trace: a recording has one for each process that used a GPU.
+fn read_database(database: &Database) -> Result<Vec<Trace>, Error> {
+    match &rocpd::processes(database)?[..] {
+        _ if nsight::is_export(database)? => Ok(vec![nsight::read(database)?]),
+        _ if nvprof::is_profile(database)? => Ok(vec![nvprof::read(database)?]),
+        [] => Err(Error::WrongKind("an SQLite file from another program")),
+        processes => processes.iter().map(|process| rocpd::read(database, process)).collect(),
+    }
+}
+
+/// Reads a recording, or a Kineto or XLA trace, plain or gzipped, in memory proportional to the
+/// events that it keeps. There is at least one trace: a recording has one for each process that used a GPU.
 pub fn read_stream(mut input: impl BufRead + Send) -> Result<Vec<Trace>, Error> {
     if input.fill_buf()?.starts_with(GZIP) {
         read_plain(BufReader::new(MultiGzDecoder::new(input)))

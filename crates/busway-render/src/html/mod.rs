@@ -1,13 +1,14 @@
 //! Documents as one HTML file, which needs no network.
 
 mod chart;
+mod flame_graph;
 mod memories;
 mod timeline;
 
 use busway_analysis::Verdict;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
-use crate::document::{Bar, Block, Callout, Document, figure_columns};
+use crate::document::{Bar, Block, Callout, Document, Shares, figure_columns};
 
 pub fn to_html(title: &str, document: &Document) -> String {
     let has_script = document.0.iter().any(|block| matches!(block, Block::Timeline(_)));
@@ -36,6 +37,8 @@ fn block(block: &Block) -> Markup {
         Block::Advice { purpose, command } => html! { p { (purpose) ": " code { (command) } } },
         Block::Findings(findings) => html! { @for found in findings { (finding(found)) } },
         Block::Bars(all) => bars(all),
+        Block::Shares(all) => shares(all),
+        Block::FlameGraph(frames) => flame_graph::draw(frames),
         Block::Chart(curves) => chart::rate_against_size(curves),
         Block::Plot(plot) => chart::draw(plot),
         Block::Timeline(lanes) => timeline::draw(lanes),
@@ -62,6 +65,24 @@ fn finding(Callout { verdict, message }: &Callout) -> Markup {
         p { b { (message.headline) } " " (message.detail) }
         @for fix in &message.fixes { p { (fix.purpose) ": " code { (fix.command) } } }
     } }
+}
+
+fn shares(shares: &Shares) -> Markup {
+    html! { .scroll { table.shares {
+        thead { tr {
+            th {} th {} th.figure { "span" }
+            @for (index, part) in shares.parts.iter().enumerate() {
+                th.figure { span class={ "key part" (index) } {} (part) }
+            }
+        } }
+        tbody { @for (name, times) in &shares.rows { tr {
+            td { (name) }
+            td { .split { @for (index, time) in times.iter().enumerate() {
+                div class={ "part" (index) } style={ "flex-grow:" (time) } {}
+            } } }
+            @for figure in Shares::figures(*times) { td.figure { (figure) } }
+        } } }
+    } } }
 }
 
 /// Draws all the bars to one scale, and then the short ones again so that they can be read.

@@ -76,6 +76,27 @@ for (const lane of lanes) {
   canvas.onkeydown = (event) => event.key in keys && move(...keys[event.key]);
   canvas.ondblclick = () => move(Infinity, 0, 0);
 }
+for (const button of figure.querySelectorAll("button")) {
+  const [start, end] = button.dataset.view.split(",").map(Number);
+  button.onclick = () => {
+    [from, width] = [start, Math.max(100, end - start)];
+    draw();
+  };
+}
+
+// The findings come after this script, and each has a hidden row in the same order.
+addEventListener("DOMContentLoaded", () => {
+  const rows = [...figure.querySelectorAll(".chosen")];
+  document.querySelectorAll(".finding").forEach((finding, index) => {
+    const button = finding.appendChild(document.createElement("button"));
+    button.textContent = "Show on the timeline";
+    button.onclick = () => {
+      rows.forEach((row, other) => (row.hidden = other !== index));
+      draw();
+      figure.scrollIntoView({ block: "nearest" });
+    };
+  });
+});
 addEventListener("resize", draw);
 matchMedia("(prefers-color-scheme: dark)").onchange = draw;
 draw();

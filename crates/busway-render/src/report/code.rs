@@ -10,13 +10,24 @@ struct PerFramework {
     cuda: &'static str,
 }
 
+/// Whether a finding that can be about either direction is about D2H copies.
+pub fn is_about_downloads(kind: &FindingKind) -> bool {
+    use FindingKind::*;
+    matches!(kind, Pageable { copies, .. } | SmallCopies(copies) | NoOverlap { copies, .. } | LinkSaturated(copies) if copies.are_mostly_downloads())
+}
+
 /// Gives `None` for a finding that no change to the code fixes.
 pub fn change(kind: &FindingKind, framework: Option<Framework>) -> Option<&'static str> {
     let lines = match kind {
-        FindingKind::SlowLink { .. } => return None,
+        _ if is_about_downloads(kind) => for_downloads(kind),
+        FindingKind::SlowLink { .. }
+        | FindingKind::GpuShared { .. }
+        | FindingKind::DataLoading { .. }
+        | FindingKind::HostWork { .. }
+        | FindingKind::HostBound { .. } => return None,
         FindingKind::PageMigration(_) => return Some("cudaMemPrefetchAsync before the kernel"),
         FindingKind::Pageable { .. } => PerFramework {
-            pytorch: "DataLoader(..., pin_memory=True), or tensor.pin_memory() once and reuse it",
+            pytorch: "tensor.pin_memory() once and reuse it, or busway.to_device(tensors)",
             jax: "jax.device_put(x, sharding.with_memory_kind(\"pinned_host\")) once, and reuse it",
             cupy: "buffer = cupyx.empty_pinned(shape, dtype) once, then array.set(buffer) or array.get(out=buffer)",
             cuda: "cudaMallocHost in place of malloc, once",
@@ -34,7 +45,7 @@ pub fn change(kind: &FindingKind, framework: Option<Framework>) -> Option<&'stat
             cuda: "accumulate on the device, and copy once",
         },
         FindingKind::NoOverlap { .. } => PerFramework {
-            pytorch: "for batch in busway.prefetch(loader), or next_batch.cuda(non_blocking=True) on a second stream",
+            pytorch: "for batch in busway.prefetch(batches), or next_batch.cuda(non_blocking=True) on a second stream",
             jax: "jax.device_put(next_batch) before this step is called",
             cupy: "next_batch.set(pinned, stream=copier), on a second cupy.cuda.Stream",
             cuda: "cudaMemcpyAsync into a second buffer, on a second stream",
@@ -77,16 +88,16 @@ pub fn change(kind: &FindingKind, framework: Option<Framework>) -> Option<&'stat
             cuda: "allocate once, or use cudaMallocAsync",
         },
         FindingKind::PeerTraffic { .. } => PerFramework {
-            pytorch: "with model.no_sync(): for all but the last micro-batch",
+            pytorch: "pass async_op=True to the collective, and wait where its result is needed",
             jax: "use larger batches for each device",
             cupy: "give collectives a cupy.cuda.Stream of their own",
             cuda: "issue collectives on a stream of their own",
         },
-        FindingKind::HostBound { .. } => PerFramework {
-            pytorch: "DataLoader(..., num_workers=8), or torch.compile(model, mode=\"reduce-overhead\")",
+        FindingKind::LaunchBound { .. } => PerFramework {
+            pytorch: "torch.compile(model, mode=\"reduce-overhead\")",
             jax: "jax.jit the whole step",
-            cupy: "prepare on other threads, or join small kernels with @cupy.fuse",
-            cuda: "prepare on other threads, or launch a CUDA graph",
+            cupy: "join small kernels with @cupy.fuse",
+            cuda: "capture the step with cudaStreamBeginCapture, and replay it with cudaGraphLaunch",
         },
     };
     Some(match framework {
@@ -95,6 +106,35 @@ pub fn change(kind: &FindingKind, framework: Option<Framework>) -> Option<&'stat
         Some(Framework::CuPy) => lines.cupy,
         None => lines.cuda,
     })
+}
+
+fn for_downloads(kind: &FindingKind) -> PerFramework {
+    match kind {
+        FindingKind::Pageable { .. } => PerFramework {
+            pytorch: "busway.to_host(x) in place of x.cpu(); it also takes a whole state dict",
+            jax: "busway.to_host(x) in place of jax.device_get(x)",
+            cupy: "buffer = cupyx.empty_pinned(shape, dtype) once, then array.get(out=buffer)",
+            cuda: "cudaMallocHost in place of malloc, once",
+        },
+        FindingKind::SmallCopies(_) => PerFramework {
+            pytorch: "torch.stack(pieces).cpu()",
+            jax: "jax.device_get(jax.numpy.stack(pieces))",
+            cupy: "cupy.stack(pieces).get()",
+            cuda: "pack the pieces on the device, and make one cudaMemcpyAsync",
+        },
+        FindingKind::NoOverlap { .. } => PerFramework {
+            pytorch: "x.to(\"cpu\", non_blocking=True) on a second stream, and wait for it a step later",
+            jax: "x.copy_to_host_async(), and read it a step later",
+            cupy: "x.get(out=pinned, stream=copier, blocking=False), and wait for it a step later",
+            cuda: "cudaMemcpyAsync from a second buffer, on a second stream",
+        },
+        _ => PerFramework {
+            pytorch: "reduce or narrow it on the GPU first: x.half().cpu()",
+            jax: "reduce it, or call astype, before jax.device_get",
+            cupy: "reduce it, or call astype, before get",
+            cuda: "reduce or narrow the results in a kernel first",
+        },
+    }
 }
 
 fn for_remedy(remedy: Remedy) -> PerFramework {

@@ -3,12 +3,13 @@
 use busway_analysis::{
     Verdict,
     report::{
-        Copies, DeviceMemory, Finding, FindingKind, Kernels, Remedy, Report, Rereads, ZeroCopy,
+        Copies, DeviceMemory, Finding, FindingKind, HostTask, Kernels, Loading, Program, Remedy,
+        Report, Rereads, ZeroCopy,
     },
 };
-use busway_data::{Bytes, Count, trace::Framework};
+use busway_data::{Bytes, Count};
 
-use super::code;
+use super::advice;
 use crate::{
     document::Callout,
     format::{joined, or_blank, percent, time, truncated},
@@ -16,11 +17,12 @@ use crate::{
 };
 
 const MAX_KERNEL_NAME: usize = 60;
+const MAX_SITES: usize = 3;
 
 /// The report's findings as they are drawn, each with its saving and its sites.
 pub fn callouts(report: &Report) -> Vec<Callout> {
     let callout = |finding: &Finding| {
-        let Message { headline, detail, fixes } = message(finding, report.framework);
+        let Message { headline, detail, fixes } = message(finding, report.program);
         let (saving, share) =
             (time(finding.saving_ns), percent(report.split.share_of(finding.saving_ns)));
         let detail = format!("Predicted saving: {saving} ({share}). {detail} [{}]", finding.id());
@@ -34,18 +36,22 @@ pub fn callouts(report: &Report) -> Vec<Callout> {
 pub fn sites(finding: &Finding) -> Vec<String> {
     let ends_gap = matches!(finding.kind, FindingKind::HostBound { .. });
     let suffix = if ends_gap { ", or just before it" } else { "" };
-    finding.sites.iter().map(|site| format!("{site}{suffix}")).collect()
+    finding
+        .occurrences
+        .sites
+        .iter()
+        .take(MAX_SITES)
+        .map(|(site, _)| format!("{site}{suffix}"))
+        .collect()
 }
 
-pub fn message(finding: &Finding, framework: Option<Framework>) -> Message {
-    let mut message = explain(&finding.kind);
-    message
-        .fixes
-        .extend(code::change(&finding.kind, framework).map(|line| Fix::new("In the code", line)));
+pub fn message(finding: &Finding, program: Program) -> Message {
+    let mut message = explain(&finding.kind, program);
+    message.fixes.extend(advice::fix(&finding.kind, program));
     message
 }
 
-fn explain(kind: &FindingKind) -> Message {
+fn explain(kind: &FindingKind, program: Program) -> Message {
     match *kind {
         FindingKind::Pageable { copies, pinned_rate, run_saving_ns } => {
             let (bytes, rate) = (Bytes(copies.bytes), copies.rate());
@@ -142,14 +148,81 @@ fn explain(kind: &FindingKind) -> Message {
             ),
             "A collective's time includes waiting for the slowest rank. Overlap it with compute, send less often, or check the path between the GPUs.",
         ),
+        FindingKind::DataLoading { share, mostly } => data_loading(share, mostly),
+        FindingKind::HostWork { share, task } => host_work(share, task),
+        FindingKind::LaunchBound { share, mean_kernel } => Message::new(
+            format!("Launch overhead: for {} of the time the GPU was idle between short kernels. The mean kernel takes {mean_kernel}.", percent(share)),
+            match program.has_graphs {
+true => "The GPU finishes each kernel before the next is ready. Fuse them, or use larger batches.",
+false => "The GPU finishes each kernel before the next is ready. Launch many at once as a CUDA graph, fuse them, or use larger batches.",
+},
+        ),
+        FindingKind::GpuShared { share } => Message::new(
+            format!("Shared GPU: for {} of the time work was queued, and the GPU did not start it.", percent(share)),
+            "Usually another process had the GPU. It looks the same if the trace lacks some of this program's kernels, or if a stream waits for a host function or another process.",
+        )
+        .fix("List the GPU's processes, on that machine", "nvidia-smi"),
         FindingKind::HostBound { share } => Message::new(
             format!(
                 "Waiting for the host: for {} of the time the GPU was idle, and no copy was the cause.",
                 percent(share)
             ),
-            "A faster link would not help. Profile the CPU: long gaps are usually data loading, and many short ones are kernel launch overhead.",
+            "A faster link would not help. The trace has no stack for this time, so it does not show what the host was doing.",
         ),
     }
+}
+
+fn data_loading(share: f64, mostly: Loading) -> Message {
+    let (activity, detail) = match mostly {
+        Loading::NoWorkers => (
+            "made the next batch itself",
+            "The DataLoader has no workers. With them, batches are made while the GPU computes.",
+        ),
+        Loading::Reading => (
+            "read the next batch's files itself",
+            "The DataLoader has no workers, and most of its time is in reads. Read on many workers, from a local disk, or from fewer and larger files.",
+        ),
+        Loading::SlowWorkers => (
+            "waited for the DataLoader's workers",
+            "They make batches more slowly than the GPU uses them. More workers help only while cores are free. Otherwise decode or augment once, or on the GPU.",
+        ),
+        Loading::StartingWorkers => (
+            "started or stopped the DataLoader's workers",
+            "By default that happens in every epoch.",
+        ),
+    };
+    let headline = format!(
+        "Data loading: for {} of the time the GPU was idle while the program {activity}.",
+        percent(share)
+    );
+    Message::new(headline, detail)
+}
+
+fn host_work(share: f64, task: HostTask) -> Message {
+    let (activity, detail) = match task {
+        HostTask::Saving => (
+            "saved a checkpoint",
+            "Save less often, or copy the state to the host and write it on another thread.",
+        ),
+        HostTask::Logging => ("wrote logs", "Log less often, or on another thread."),
+        HostTask::Tokenising => ("ran a tokeniser", "Tokenise whole batches, ahead of the loop."),
+        HostTask::CollectingGarbage => {
+            ("collected garbage", "Each full collection visits every Python object.")
+        }
+        HostTask::Compiling => (
+            "compiled or tuned kernels",
+            "If that recurs, it is usually for a new shape. Pad to a few shapes.",
+        ),
+        HostTask::Other => (
+            "ran its own code",
+            "Make it faster, take it out of the loop, or run it on another thread while the GPU works.",
+        ),
+    };
+    let headline = format!(
+        "Host work: for {} of the time the GPU was idle while the host {activity}.",
+        percent(share)
+    );
+    Message::new(headline, detail)
 }
 
 fn round_trip(reuploaded: Copies, unchanged: Copies) -> Message {

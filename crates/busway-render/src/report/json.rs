@@ -12,7 +12,7 @@ use crate::{
 impl ToJson for Report {
     fn to_json(&self) -> impl Serialize {
         let finding = |finding: &Finding| {
-            let Message { headline, detail, fixes } = message(finding, self.framework);
+            let Message { headline, detail, fixes } = message(finding, self.program);
             object! {
                 id: finding.id(),
                 saving_ns: finding.saving_ns,
@@ -28,6 +28,8 @@ impl ToJson for Report {
             files: self.files,
             source: self.source,
             split: self.split,
+            idle: self.idle,
+            no_work_cause: self.no_work.as_ref().map(Describe::describe),
             warm_up_ns: self.warm_up_ns,
             devices: &self.devices,
             ceiling: self.ceiling,

@@ -1,5 +1,6 @@
 //! The output of `busway report`.
 
+mod advice;
 mod before_after;
 mod buffers;
 mod code;

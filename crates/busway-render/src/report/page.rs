@@ -1,5 +1,7 @@
 //! A report as a document.
 
+use std::cmp::Reverse;
+
 use busway_analysis::report::{Basis, Bound, CopyClass, Device, MIN_SAVING, Report};
 use busway_data::{
     Bytes, Count,
@@ -8,30 +10,42 @@ use busway_data::{
 
 use super::{buffers, findings::callouts, predictions, verdict::headline};
 use crate::{
-    document::{Block, Chart, Document, Render, Timeline},
-    format::{counted, or_blank, percent, range, time},
+    document::{Block, Chart, Document, Render, Shares, Timeline},
+    format::{counted, or_blank, percent, range, time, truncated},
 };
 
-const BAR_CELLS: i64 = 24;
-const PARTS: [(&str, char); 4] =
-    [("compute", '█'), ("transfers", '▓'), ("GPU to GPU", '▒'), ("idle", '·')];
+const PARTS: [&str; 4] = ["compute", "transfers", "GPU to GPU", "idle"];
+const MAX_SITE_ROWS: usize = 30;
+const MAX_SITE_CHARACTERS: usize = 200;
 
-fn device_row(device: &Device) -> Vec<String> {
-    let split = device.split;
-    let parts = [split.compute_ns, split.transfer_ns, split.communication_ns, split.host_ns];
-    let (mut bar, mut reached) = (Vec::new(), 0);
-    for (part, (_, mark)) in parts.iter().zip(PARTS) {
-        reached += part;
-        bar.resize(
-            (BAR_CELLS as f64 * reached as f64 / split.span().max(1) as f64).round() as usize,
-            mark,
-        );
+fn device_row(device: &Device) -> (String, [i64; 4]) {
+    let (split, rank) = (device.split, or_blank(device.rank.map(|rank| format!("rank {rank}, "))));
+    let times = [split.compute_ns, split.transfer_ns, split.communication_ns, split.host_ns];
+    (format!("{rank}GPU {}", device.id), times)
+}
+
+/// The table by source line and the flame graph, which only a page has room for.
+fn add_sources(document: &mut Document, report: &Report) {
+    let sites = report.findings.iter().flat_map(|finding| {
+        finding.occurrences.sites.iter().map(|(site, cost)| (*cost, finding.id(), site))
+    });
+    let mut sites = Vec::from_iter(sites);
+    sites.sort_by_key(|site| Reverse(site.0));
+    if !sites.is_empty() {
+        document.heading("By source line");
     }
-    let rank = or_blank(device.rank.map(|rank| format!("rank {rank}, ")));
-    let mut row =
-        vec![format!("{rank}GPU {}", device.id), String::from_iter(bar), time(split.span())];
-    row.extend(parts.map(|part| percent(split.share_of(part))));
-    row
+    let row = |&(cost, id, site): &(i64, &str, &String)| {
+        let share = percent(report.split.share_of(cost));
+        vec![id.to_owned(), time(cost), share, truncated(site, MAX_SITE_CHARACTERS)]
+    };
+    document.table(
+        &["finding", "time", "of the span", "site"],
+        sites.iter().take(MAX_SITE_ROWS).map(row),
+    );
+    if !report.idle_stacks.is_empty() {
+        document.heading("What the host ran while the GPU was idle");
+        document.0.push(Block::FlameGraph(report.idle_stacks.clone()));
+    }
 }
 
 fn copy_row(report: &Report, class: &CopyClass) -> Vec<String> {
@@ -85,10 +99,9 @@ pub fn document(report: &Report, timeline: Option<Timeline>) -> Document {
     if report.verdict == Bound::NoGpuWork {
         return document;
     }
-    let parts = PARTS.map(|(name, mark)| format!("{mark} {name}"));
-    let header: Vec<_> =
-        ["", "", "span"].into_iter().chain(parts.iter().map(String::as_str)).collect();
-    document.table(&header, report.devices.iter().map(device_row));
+    let is_page = timeline.is_some();
+    let rows = report.devices.iter().map(device_row).collect();
+    document.0.push(Block::Shares(Shares { parts: PARTS, rows }));
     if report.files > 1 {
         document.sentence(format!(
             "Of {}, the straggler is {}. The verdict and all below are about it.",
@@ -114,6 +127,9 @@ pub fn document(report: &Report, timeline: Option<Timeline>) -> Document {
     } else {
         document.heading("What to fix");
         document.0.push(Block::Findings(callouts(report)));
+    }
+    if is_page {
+        add_sources(&mut document, report);
     }
     if let Some(counted) = &report.buffers {
         buffers::add(&mut document, counted);

@@ -4,7 +4,7 @@ use busway_analysis::report::{Interconnect, Report};
 
 use crate::{
     document::Document,
-    format::{range, time, times_as_fast},
+    format::{joined, range, time, times_as_fast},
     message::Describe,
 };
 
@@ -48,7 +48,11 @@ pub fn add(document: &mut Document, report: &Report) {
             "Overlap would gain almost nothing here: either the kernels or the copies take nearly all the time."
         });
     }
-    let hardware = report.hardware.iter().map(|other| match other.longest_span_ns {
+    let (same, different): (Vec<_>, Vec<_>) = report.hardware.iter().partition(|other| {
+        let spans = [other.span_ns, other.longest_span_ns.unwrap_or(other.span_ns)];
+        spans.iter().all(|&span| (steady(span) - now).abs() <= now / 100)
+    });
+    let hardware = different.into_iter().map(|other| match other.longest_span_ns {
         None => row(&other.interconnect.describe(), other.span_ns),
         Some(longest) => {
             let [least, most] = [other.span_ns, longest].map(steady);
@@ -60,4 +64,8 @@ pub fn add(document: &mut Document, report: &Report) {
         }
     });
     document.table(&["the same code on", "time", "speed-up"], hardware);
+    if !same.is_empty() {
+        let names = joined(same.iter().map(|other| other.interconnect.describe()), ", ");
+        document.sentence(format!("The time would change by under 1% on {names}."));
+    }
 }

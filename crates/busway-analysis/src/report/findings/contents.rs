@@ -22,7 +22,7 @@ pub fn find(context: &Context<'_>) -> Vec<Finding> {
 
 fn repeated_uploads(context: &Context<'_>, kinds: &[Option<Redundancy>]) -> Finding {
     let is_repeated = |index: usize| kinds[index] == Some(Redundancy::Repeated);
-    let (copies, sites) = context.select(|index, _| is_repeated(index));
+    let (copies, occurrences) = context.select(|index, _| is_repeated(index));
     let sizes: HashMap<_, _> = (context.simulator.activities.iter().enumerate())
         .filter_map(|(index, activity)| activity.copy().filter(|_| is_repeated(index)))
         .filter_map(|copy| copy.hash.zip(copy.bytes))
@@ -33,7 +33,7 @@ fn repeated_uploads(context: &Context<'_>, kinds: &[Option<Redundancy>]) -> Find
             distinct: sizes.into_values().map(Bytes).sum(),
         },
         saving_ns: context.saving_of(context.simulator.without(is_repeated)),
-        sites,
+        occurrences,
     }
 }
 
@@ -48,6 +48,6 @@ fn round_trips(context: &Context<'_>, kinds: &[Option<Redundancy>]) -> Finding {
     Finding {
         kind: FindingKind::RoundTrip { reuploaded, unchanged },
         saving_ns: context.saving_of(context.simulator.without(is_round_trip)),
-        sites: context.select(|index, _| is_round_trip(index)).1,
+        occurrences: context.select(|index, _| is_round_trip(index)).1,
     }
 }

@@ -11,28 +11,28 @@ pub fn find(context: &Context<'_>) -> Vec<Finding> {
 }
 
 fn pageable(context: &Context<'_>) -> Finding {
-    let (copies, sites) = context.select(|_, activity| is_pageable(activity));
+    let (copies, occurrences) = context.select(|_, activity| is_pageable(activity));
     let run_saving_ns = context.saving_of(context.what_if.run);
     let kind = FindingKind::Pageable { copies, pinned_rate: context.ceiling.rate, run_saving_ns };
-    Finding { kind, saving_ns: context.saving_of(context.what_if.pin), sites }
+    Finding { kind, saving_ns: context.saving_of(context.what_if.pin), occurrences }
 }
 
 fn small_copies(context: &Context<'_>) -> Finding {
     let batchable = context.simulator.batchable();
-    let (copies, sites) = context.select(|index, _| batchable[index]);
+    let (copies, occurrences) = context.select(|index, _| batchable[index]);
     let saving_ns = context.saving_of(context.what_if.batch);
-    Finding { kind: FindingKind::SmallCopies(copies), saving_ns, sites }
+    Finding { kind: FindingKind::SmallCopies(copies), saving_ns, occurrences }
 }
 
 fn readbacks(context: &Context<'_>) -> Finding {
-    let (copies, sites) = context.select(|index, _| context.simulator.is_readback(index));
+    let (copies, occurrences) = context.select(|index, _| context.simulator.is_readback(index));
     let saving_ns = context.saving_of(context.what_if.defer);
-    Finding { kind: FindingKind::SyncReadback(copies), saving_ns, sites }
+    Finding { kind: FindingKind::SyncReadback(copies), saving_ns, occurrences }
 }
 
 fn no_overlap(context: &Context<'_>) -> Finding {
     let (what_if, overlap) = (context.what_if, context.overlap);
-    let (copies, sites) =
+    let (copies, occurrences) =
         context.select(|_, activity| activity.transfer().is_some() && !is_small(activity));
     Finding {
         kind: FindingKind::NoOverlap {
@@ -44,6 +44,6 @@ fn no_overlap(context: &Context<'_>) -> Finding {
         } else {
             what_if.pin.span_ns - what_if.overlap.span_ns
         },
-        sites,
+        occurrences,
     }
 }

@@ -1,16 +1,27 @@
 //! The findings that a trace can have.
 
-use busway_data::{Bytes, Count, Nanos, Rate};
+use busway_data::{Bytes, Count, Intervals, Nanos, Rate};
 
-use crate::report::{buffers::KernelTraffic, totals::Copies};
+use crate::report::{
+    buffers::KernelTraffic,
+    idle::{HostTask, Loading},
+    totals::Copies,
+};
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Finding {
     pub kind: FindingKind,
     /// The predicted saving. Savings of different findings overlap, so they do not add up.
     pub saving_ns: i64,
-    /// The source lines or operators involved, the most costly first.
-    pub sites: Vec<String>,
+    pub occurrences: Occurrences,
+}
+
+/// Where a finding is in the program and in the trace.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Occurrences {
+    /// The source lines or operators involved, each with its time, the most costly first.
+    pub sites: Vec<(String, i64)>,
+    pub spans: Intervals,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -58,7 +69,23 @@ pub enum FindingKind {
     PeerTraffic {
         share: f64,
     },
-    /// The sites are the lines that ended the idle gaps, so the cause is at or just before them.
+    /// `mostly` is the largest part of the wait.
+    DataLoading {
+        share: f64,
+        mostly: Loading,
+    },
+    LaunchBound {
+        share: f64,
+        mean_kernel: Nanos,
+    },
+    HostWork {
+        share: f64,
+        task: HostTask,
+    },
+    GpuShared {
+        share: f64,
+    },
+    /// The sites are ranges, or the lines that ended the idle gaps.
     HostBound {
         share: f64,
     },
@@ -124,6 +151,10 @@ impl Finding {
             FindingKind::AllocChurn { .. } => "alloc-churn",
             FindingKind::PageMigration(_) => "page-migration",
             FindingKind::PeerTraffic { .. } => "peer-traffic",
+            FindingKind::DataLoading { .. } => "data-loading",
+            FindingKind::LaunchBound { .. } => "launch-bound",
+            FindingKind::HostWork { .. } => "host-work",
+            FindingKind::GpuShared { .. } => "gpu-shared",
             FindingKind::HostBound { .. } => "host-bound",
         }
     }

@@ -6,7 +6,9 @@ use busway_data::{Bytes, Count, Nanos, trace::CountedLaunch};
 
 use super::{
     context::Context,
-    finding::{DeviceMemory, Finding, FindingKind, Kernels, Remedy, Rereads, ZeroCopy},
+    finding::{
+        DeviceMemory, Finding, FindingKind, Kernels, Occurrences, Remedy, Rereads, ZeroCopy,
+    },
 };
 use crate::report::buffers::LaunchTotals;
 
@@ -21,7 +23,7 @@ struct Affected<'a> {
     sum: LaunchTotals,
     kernels: Kernels,
     saving_ns: i64,
-    sites: Vec<String>,
+    occurrences: Occurrences,
 }
 
 pub fn find(context: &Context<'_>) -> Vec<Finding> {
@@ -40,12 +42,15 @@ fn affected<'a>(
         context.costliest(launches.iter().map(key).zip(savings.iter().copied()))
     };
     let names: BTreeSet<_> = launches.iter().map(|launch| launch.name).collect();
-    let traffic = context.bandwidths.traffic(&costliest(|launch| Some(launch.name))[0], sum);
+    let traffic = context.bandwidths.traffic(&costliest(|launch| Some(launch.name))[0].0, sum);
     Some(Affected {
         sum,
         kernels: Kernels { traffic: traffic.into(), others: Count(names.len() as u64 - 1) },
         saving_ns: savings.iter().copied().fold(0, i64::saturating_add),
-        sites: costliest(|launch| launch.site),
+        occurrences: Occurrences {
+            sites: costliest(|launch| launch.site),
+            spans: context.select(|_, it| it.is_kernel() && names.contains(&it.name)).1.spans,
+        },
         launches,
     })
 }
@@ -57,7 +62,7 @@ fn reread_ratio(loaded: u64, allocated: u64) -> Option<f64> {
 }
 
 fn zero_copy(context: &Context<'_>) -> Option<Finding> {
-    let Affected { launches, sum, kernels, saving_ns, sites } =
+    let Affected { launches, sum, kernels, saving_ns, occurrences } =
         affected(context, |launch| context.bandwidths.saving_if_resident(launch))?;
     let system = kernels.traffic.system;
     let pinned = launches.iter().map(|launch| launch.allocated.system).max().unwrap_or(0);
@@ -77,7 +82,7 @@ fn zero_copy(context: &Context<'_>) -> Option<Finding> {
             .or(across_launches.map(Rereads::AcrossLaunches)),
         copy_time: Nanos::clamped((to_copy as f64 / context.ceiling.rate.0) as i64),
     });
-    Some(Finding { kind, saving_ns, sites })
+    Some(Finding { kind, saving_ns, occurrences })
 }
 
 /// What would help a memory-bound launch, and the share of its time that would remain.
@@ -105,7 +110,7 @@ fn device_memory(context: &Context<'_>) -> Option<Finding> {
     };
     let all =
         [Remedy::NarrowTypes, Remedy::Reuse, Remedy::Coalesce].into_iter().filter_map(helped_by);
-    let (remedy, Affected { kernels, saving_ns, sites, .. }) =
+    let (remedy, Affected { kernels, saving_ns, occurrences, .. }) =
         all.max_by_key(|pair| pair.1.saving_ns)?;
     let dram = kernels.traffic.dram?;
     let found = DeviceMemory {
@@ -114,5 +119,5 @@ fn device_memory(context: &Context<'_>) -> Option<Finding> {
         bandwidth_share: dram.share?,
         remedy,
     };
-    Some(Finding { kind: FindingKind::DeviceMemory(found), saving_ns, sites })
+    Some(Finding { kind: FindingKind::DeviceMemory(found), saving_ns, occurrences })
 }

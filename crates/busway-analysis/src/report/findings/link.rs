@@ -19,17 +19,17 @@ fn is_short_of(rate: Rate, expected: Rate) -> bool {
 
 fn slow_link(context: &Context<'_>) -> Option<Finding> {
     let expected = context.ceiling.expected?;
-    let (copies, sites) = context.select(|_, activity| large_pinned_rate(activity).is_some());
+    let (copies, occurrences) = context.select(|_, activity| large_pinned_rate(activity).is_some());
     (copies.count > 0 && is_short_of(copies.rate(), expected)).then(|| Finding {
         kind: FindingKind::SlowLink { rate: copies.rate(), expected },
         saving_ns: context.saving_of(context.simulator.at_rate(expected)),
-        sites,
+        occurrences,
     })
 }
 
 fn saturation(context: &Context<'_>) -> Option<Finding> {
     // Copies that are too short to measure a link can still saturate it.
-    let (copies, sites) = context.select(|_, activity| {
+    let (copies, occurrences) = context.select(|_, activity| {
         activity
             .transfer()
             .is_some_and(|copy| copy.host == HostMemory::Pinned && copy.bytes > Some(SMALL_COPY))
@@ -39,5 +39,5 @@ fn saturation(context: &Context<'_>) -> Option<Finding> {
         return None;
     }
     let saving_ns = context.what_if.overlap.span_ns - context.what_if.resident.span_ns;
-    Some(Finding { kind: FindingKind::LinkSaturated(copies), saving_ns, sites })
+    Some(Finding { kind: FindingKind::LinkSaturated(copies), saving_ns, occurrences })
 }

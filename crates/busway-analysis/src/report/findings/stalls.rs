@@ -1,15 +1,13 @@
-//! GPU time lost to allocators, page faults, other GPUs and the host.
-
-use std::ops::Range;
+//! GPU time lost to allocators, page faults and other GPUs.
 
 use busway_data::{Count, Nanos, trace::CallKind};
 
 use super::{
     context::Context,
-    finding::{Finding, FindingKind},
+    finding::{Finding, FindingKind, Occurrences},
 };
 use crate::report::{
-    copy_calls::MAX_DISPATCH_GAP,
+    idle::churning_calls,
     migrations::{self, is_fault},
     totals::is_communication,
 };
@@ -17,48 +15,41 @@ use crate::report::{
 /// The share of pinned throughput that prefetching reaches. It lies between the H2D and D2H
 /// figures of `busway bench`.
 const PREFETCH_SHARE: f64 = 0.3;
-/// Fewer calls than this are set-up, not churn.
-const MIN_CHURN_CALLS: u64 = 4;
 
 pub fn find(context: &Context<'_>) -> Vec<Finding> {
-    let (split, activities) = (context.split, context.simulator.activities);
-    let last_end = activities.iter().map(|activity| activity.end).max().unwrap_or(0);
-    let span = activities.first().map_or(0, |first| first.start)..last_end;
-    let pinning = churn(context, &span, CallKind::is_pinning, split.pinning_ns, |idle, calls| {
+    let split = context.split;
+    let pinning = churn(context, CallKind::is_pinning, split.pinning_ns, |idle, calls| {
         FindingKind::PinChurn { idle, calls }
     });
     let allocating = churn(
         context,
-        &span,
         |kind| kind == CallKind::Allocate,
         split.allocating_ns,
         |idle, calls| FindingKind::AllocChurn { idle, calls },
     );
-    let host =
-        host_bound(context, span.start, split.host_ns - pinning.saving_ns - allocating.saving_ns);
-    vec![pinning, allocating, page_migration(context), peer_traffic(context), host]
+    vec![pinning, allocating, page_migration(context), peer_traffic(context)]
 }
 
 fn churn(
     context: &Context<'_>,
-    span: &Range<i64>,
     is_of_kind: fn(CallKind) -> bool,
     idle_ns: i64,
     kind: fn(Nanos, Count) -> FindingKind,
 ) -> Finding {
-    let calls = context.trace.calls.iter();
-    let calls = calls.filter(|call| is_of_kind(call.kind) && span.contains(&call.start));
-    let count = calls.clone().count() as u64;
+    let calls = churning_calls(context.trace, context.simulator.activities, is_of_kind);
     Finding {
-        kind: kind(Nanos::clamped(idle_ns), Count(count)),
-        saving_ns: if count >= MIN_CHURN_CALLS { idle_ns } else { 0 },
-        sites: context.costliest(calls.map(|call| (call.site, call.end - call.start))),
+        kind: kind(Nanos::clamped(idle_ns), Count(calls.len() as u64)),
+        saving_ns: if calls.is_empty() { 0 } else { idle_ns },
+        occurrences: Occurrences {
+            sites: context.costliest(calls.iter().map(|call| (call.site, call.end - call.start))),
+            spans: calls.iter().map(|call| [call.start, call.end]).collect(),
+        },
     }
 }
 
 fn page_migration(context: &Context<'_>) -> Finding {
     let activities = context.simulator.activities;
-    let (copies, sites) = context.select(|_, activity| is_fault(activity));
+    let (copies, occurrences) = context.select(|_, activity| is_fault(activity));
     let faulting = migrations::time_of(activities.iter().filter(|activity| is_fault(activity)));
     let kernels = activities.iter().filter(|activity| activity.is_kernel());
     let kernels = kernels.map(|kernel| [kernel.start, kernel.end]).collect();
@@ -68,7 +59,7 @@ fn page_migration(context: &Context<'_>) -> Finding {
     Finding {
         kind: FindingKind::PageMigration(copies),
         saving_ns: stalled - prefetching as i64,
-        sites,
+        occurrences,
     }
 }
 
@@ -77,25 +68,6 @@ fn peer_traffic(context: &Context<'_>) -> Finding {
     Finding {
         kind: FindingKind::PeerTraffic { share: context.split.share_of(saving_ns) },
         saving_ns,
-        sites: context.select(|_, activity| is_communication(activity)).1,
-    }
-}
-
-fn host_bound(context: &Context<'_>, start: i64, idle_ns: i64) -> Finding {
-    let (split, simulator) = (context.split, context.simulator);
-    // The trace does not show what the host did in a gap, but it has the line that ended the gap.
-    let gaps = simulator.activities.iter().scan(start, |busy_until, activity| {
-        let gap = activity.start - *busy_until;
-        *busy_until = activity.end.max(*busy_until);
-        Some((activity.site.filter(|_| gap > MAX_DISPATCH_GAP && activity.call.is_some()), gap))
-    });
-    let overhead = split.span() + simulator.warm_up - context.what_if.unchanged.span_ns;
-    // The profiler's overhead is spread over the host's time both in and between copies.
-    let overhead =
-        overhead.max(0) as f64 * idle_ns as f64 / (split.host_ns + split.transfer_ns).max(1) as f64;
-    Finding {
-        kind: FindingKind::HostBound { share: split.share_of(idle_ns) },
-        saving_ns: idle_ns - overhead as i64,
-        sites: context.costliest(gaps),
+        occurrences: context.select(|_, activity| is_communication(activity)).1,
     }
 }

@@ -22,6 +22,10 @@ struct Launch {
 pub fn infer(builder: &mut Builder) {
     builder.calls.sort_unstable_by_key(|call| call.1);
     let mut launches = unrecorded(builder);
+    let activities = launches.len();
+    launches.dedup_by_key(|launch| launch.correlation);
+    // Only a graph's launch starts several kernels.
+    builder.trace.has_graphs |= launches.len() < activities;
     let calls = &builder.calls;
     let following =
         |launch: &Launch| calls.partition_point(|call| call.1 < Some((0, launch.correlation)));
@@ -43,7 +47,7 @@ pub fn infer(builder: &mut Builder) {
     builder.calls.extend(inferred);
 }
 
-/// Returns the launches that have no recorded call, in launch order.
+/// Returns a launch for each activity that has no recorded call, in launch order.
 fn unrecorded(builder: &Builder) -> Vec<Launch> {
     let mut ends: Vec<_> =
         builder.activities.iter().map(|(activity, _)| (activity.end, activity.stream)).collect();
@@ -64,7 +68,6 @@ fn unrecorded(builder: &Builder) -> Vec<Launch> {
     };
     let mut launches: Vec<_> = builder.activities.iter().filter_map(launch).collect();
     launches.sort_unstable_by_key(|launch| (launch.correlation, launch.latest));
-    launches.dedup_by_key(|launch| launch.correlation);
     launches
 }
 

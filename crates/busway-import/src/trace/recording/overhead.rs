@@ -25,6 +25,13 @@ pub fn remove_overhead(trace: &mut Trace, ours: Intervals) {
     let activities = trace.activities.iter_mut().map(|it| [&mut it.start, &mut it.end]);
     let calls = trace.calls.iter_mut().map(|it| [&mut it.start, &mut it.end]);
     let ranges = trace.ranges.iter_mut().map(|it| [&mut it.start, &mut it.end]);
+    let stacks = trace.stacks.threads.iter_mut().flatten().map(|it| [&mut it.start, &mut it.end]);
     let launches = trace.counted.iter_mut().flatten().map(|it| &mut it.issued);
-    activities.chain(calls).chain(ranges).flatten().chain(launches).for_each(close_up);
+    activities
+        .chain(calls)
+        .chain(ranges)
+        .chain(stacks)
+        .flatten()
+        .chain(launches)
+        .for_each(close_up);
 }

@@ -1,23 +1,22 @@
 //! Makes a `Trace` of one process's records.
 
-use std::{collections::BTreeMap, fmt};
+use std::collections::BTreeMap;
 
 use busway_data::{
     Count, Intervals,
     recording::{Call, Counted, GpuWork, Hashed, Id, RangeKey, Record},
-    trace::{CallKind, Copy, Direction, HostMemory, Name, Source, Trace, Work},
+    stacks::FrameKind,
+    trace::{CallKind, Copy, HostMemory, Name, Source, Trace, Work},
 };
-use cpp_demangle::{DemangleOptions, Symbol};
 use foldhash::HashMap;
 
 use super::{contents, counters, file_sources::FileSources, launches, overhead};
 use crate::trace::{
-    builder::{Builder, Scope, span},
+    builder::{Builder, span},
+    cpp_names::{demangled, without_templates},
     cupti,
 };
 
-/// A kernel's name is cut here, as templates can make one of any length.
-const MAX_NAME: usize = 512;
 /// The stream id for page migrations, which belong to no stream.
 const MIGRATING: u64 = u64::MAX;
 /// This many copy calls without a GPU activity cannot all be failed or empty copies.
@@ -72,12 +71,7 @@ impl Process {
                 self.activity(time, work, &cupti::name_of(copy), Work::Copy(copy));
             }
             Record::Migration { duration, device, kind, address, bytes } => {
-                let (direction, host) = match kind {
-                    1 => (Direction::MigrationToDevice, HostMemory::Managed),
-                    2 => (Direction::MigrationToHost, HostMemory::Managed),
-                    _ => (Direction::MigrationToPeer, HostMemory::None),
-                };
-                let copy = Copy { direction, host, bytes: Some(bytes), hash: None, file: None };
+                let copy = cupti::migration(kind.into(), Some(bytes));
                 let place = self.builder.activities.len();
                 let (time, name) = (span(time, duration), cupti::name_of(copy));
                 self.builder.activity(time, device, (MIGRATING, 0), &name, Work::Copy(copy), None);
@@ -134,7 +128,7 @@ impl Process {
 
     fn range(&mut self, (start, thread, name): (i64, u32, Id), end: i64) {
         let name = cupti::range_name(text(&self.texts, name));
-        self.builder.scope([start, end], (0, thread.into()), name, Scope::Range);
+        self.builder.scope([start, end], (0, thread.into()), name, FrameKind::Range);
     }
 
     pub fn finish(mut self) -> Trace {
@@ -147,9 +141,10 @@ impl Process {
         for (start, call) in std::mem::take(&mut self.calls) {
             let (kind, site) = *known.entry((call.function, call.site)).or_insert_with(|| {
                 let site = call.site.and_then(|site| self.texts.get(&site));
+                self.builder.note_graphs(text(&self.texts, call.function));
                 (
                     CallKind::of(text(&self.texts, call.function)),
-                    site.map(|site| self.builder.name(site)),
+                    site.map(|site| self.builder.name(&without_templates(site))),
                 )
             });
             if let Some(kind) = call.takeover.map_or(kind, |_| Some(CallKind::BlockingCopy)) {
@@ -171,7 +166,7 @@ impl Process {
     fn attach_counters(&mut self) {
         let named = std::mem::take(&mut self.counted).into_iter().map(|(time, counted)| {
             let site = counted.site.and_then(|site| self.texts.get(&site));
-            let site = site.map(|site| self.builder.name(site));
+            let site = site.map(|site| self.builder.name(&without_templates(site)));
             (time, counted, self.kernel_name(counted.name), site)
         });
         let named = named.collect();
@@ -191,7 +186,8 @@ impl Process {
             let time = self.builder.activities[place].0.start;
             while let Some((_, call)) = allocations.next_if(|call| call.0 <= time) {
                 if let Some(([start, len], site)) = call.memory.zip(call.site) {
-                    let name = format!("{}, where it is allocated", text(&self.texts, site));
+                    let site = without_templates(text(&self.texts, site));
+                    let name = format!("{site}, where it is allocated");
                     by_address.insert(start, (start.saturating_add(len), self.builder.name(&name)));
                 }
             }
@@ -259,29 +255,5 @@ impl Process {
         if !self.has_ended {
             warn("was killed, or left by _exit, or still runs. Its last second may be missing.");
         }
-    }
-}
-
-/// Demangles a name and drops its parameters. A name that is not C++'s stays as it is, and a long
-/// one is truncated.
-fn demangled(name: &str) -> String {
-    struct Bounded(String);
-    impl fmt::Write for Bounded {
-        fn write_str(&mut self, text: &str) -> fmt::Result {
-            self.0.push_str(text);
-            if self.0.len() <= MAX_NAME { Ok(()) } else { Err(fmt::Error) }
-        }
-    }
-    let (mut short, options) =
-        (Bounded(String::new()), DemangleOptions::new().no_params().no_return_type());
-    match name
-        .starts_with("_Z")
-        .then(|| Symbol::new(name).ok())
-        .flatten()
-        .map(|symbol| symbol.structured_demangle(&mut short, &options))
-    {
-        Some(Ok(())) => short.0,
-        Some(Err(_)) if short.0.len() > MAX_NAME => short.0 + "…",
-        _ => name.to_owned(),
     }
 }

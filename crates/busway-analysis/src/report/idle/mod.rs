@@ -1,0 +1,9 @@
+//! Why the GPU was idle, where no copy was the cause.
+
+mod gaps;
+mod stacks;
+mod tasks;
+
+pub use gaps::{Cause, Gap, IdleTime, churning_calls, explain};
+pub use stacks::{IdleFrame, flame_graph, sites};
+pub use tasks::{HostTask, Loading};

@@ -1,0 +1,89 @@
+//! Recognises what a host thread is doing by the frames on its stack.
+
+use busway_data::{
+    stacks::{Frame, FrameKind},
+    trace::Trace,
+};
+
+use super::gaps::Cause;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Loading {
+    /// A DataLoader without workers makes the batch.
+    NoWorkers,
+    /// The same, while it reads files.
+    Reading,
+    SlowWorkers,
+    StartingWorkers,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum HostTask {
+    Saving,
+    Logging,
+    Tokenising,
+    CollectingGarbage,
+    Compiling,
+    /// Any other function.
+    Other,
+}
+
+/// A frame with all the parts of an entry in its name marks that cause.
+const MARKS: [(&[&str], Cause); 28] = {
+    use {Cause::*, HostTask::*, Loading::*};
+    [
+        (&["_SingleProcessDataLoaderIter"], DataLoading(NoWorkers)),
+        (&["torch/utils/data/_utils/fetch.py"], DataLoading(NoWorkers)),
+        (&["_MultiProcessingDataLoaderIter"], DataLoading(SlowWorkers)),
+        (&["dataloader.py", ": _get_data"], DataLoading(SlowWorkers)),
+        (&["dataloader.py", ": _get_iterator"], DataLoading(StartingWorkers)),
+        (&["dataloader.py", ": _shutdown_workers"], DataLoading(StartingWorkers)),
+        (&["torch/serialization.py", ": save"], HostWork(Saving)),
+        (&["safetensors/", ": save"], HostWork(Saving)),
+        (&["torch/distributed/checkpoint/state_dict_saver.py"], HostWork(Saving)),
+        (&["save_checkpoint"], HostWork(Saving)),
+        (&["save_pretrained"], HostWork(Saving)),
+        (&["logging/__init__.py"], HostWork(Logging)),
+        (&["tqdm/", ": refresh"], HostWork(Logging)),
+        (&["wandb/", ": log"], HostWork(Logging)),
+        (&["mlflow/", ": log"], HostWork(Logging)),
+        (&["tensorboard", ": add_"], HostWork(Logging)),
+        (&["transformers/tokenization_", ": __call__"], HostWork(Tokenising)),
+        (&["transformers/tokenization_", "code"], HostWork(Tokenising)),
+        (&["tiktoken/"], HostWork(Tokenising)),
+        (&["sentencepiece/"], HostWork(Tokenising)),
+        (&["Python GC"], HostWork(CollectingGarbage)),
+        (&["torch/_dynamo/convert_frame.py", ": _compile"], HostWork(Compiling)),
+        (&["torch/_inductor/compile_fx.py", ": compile_fx"], HostWork(Compiling)),
+        (&["(dynamo_timed)", "compile"], HostWork(Compiling)),
+        (&["triton/compiler/", ": compile"], HostWork(Compiling)),
+        (&["triton/runtime/autotuner.py", ": _bench"], HostWork(Compiling)),
+        (&["torch/_inductor/", ": autotune_to_one_config"], HostWork(Compiling)),
+        (&["torch/utils/cpp_extension.py", ": _jit_compile"], HostWork(Compiling)),
+    ]
+};
+/// Python's built-in functions that read a file or a socket.
+const READS: [&str; 7] = ["open", "read", "readinto", "readline", "fromfile", "recv", "recv_into"];
+
+/// What each frame's stack is doing, if it is something that busway knows. The outermost mark holds:
+/// tokenising inside a DataLoader is data loading.
+pub fn of_frames(trace: &Trace) -> Vec<Option<Cause>> {
+    trace.stacks.inherited(|callers: Option<Cause>, _, frame: &Frame| {
+        let name = trace.name(frame.name);
+        let is_builtin =
+            |names: &[&str]| frame.kind == FrameKind::Operator && names.contains(&name);
+        let mark = || {
+            let has_parts = |mark: &&(&[&str], _)| mark.0.iter().all(|part| name.contains(part));
+            MARKS.iter().find(has_parts).map(|mark| mark.1)
+        };
+        match callers {
+            Some(Cause::DataLoading(Loading::NoWorkers)) if is_builtin(&READS) => {
+                Some(Cause::DataLoading(Loading::Reading))
+            }
+            Some(_) => callers,
+            None if is_builtin(&["print"]) => Some(Cause::HostWork(HostTask::Logging)),
+            None if is_builtin(&["collect"]) => Some(Cause::HostWork(HostTask::CollectingGarbage)),
+            None => mark(),
+        }
+    })
+}

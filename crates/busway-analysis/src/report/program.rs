@@ -1,0 +1,64 @@
+//! What a trace shows of the program, which decides the advice.
+
+use busway_data::trace::{Framework, Source, Trace};
+
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct Program {
+    /// `None` means plain CUDA.
+    pub framework: Option<Framework>,
+    pub driver: Option<Driver>,
+    pub is_training: bool,
+    pub has_data_loader: bool,
+    pub pins_batches: bool,
+    pub has_graphs: bool,
+    pub is_compiled: bool,
+}
+
+/// The library that runs the program's loop, and has settings of its own.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Driver {
+    LlamaCpp,
+    Vllm,
+    Trainer,
+    Lightning,
+    Generate,
+}
+
+impl Program {
+    pub fn of(trace: &Trace) -> Self {
+        let has = |parts: &[&str]| {
+            trace.names.iter().any(|name| parts.iter().any(|part| name.contains(part)))
+        };
+        let drivers = [
+            (Driver::LlamaCpp, &["ggml", "mul_mat_q", "mul_mat_vec"][..]),
+            (Driver::Vllm, &["vllm/", "vllm::"]),
+            (Driver::Trainer, &["transformers/trainer.py"]),
+            (Driver::Lightning, &["lightning/pytorch/", "pytorch_lightning/"]),
+            (Driver::Generate, &["transformers/generation/utils.py"]),
+        ];
+        let pytorch = ["aten::", "at::native", "vectorized_elementwise_kernel"];
+        let framework = match trace.source {
+            Source::Recording => trace.framework,
+            Source::Xla => Some(Framework::Jax),
+            Source::Kineto => Some(Framework::PyTorch),
+            Source::Nsight | Source::Nvprof | Source::Rocprof => {
+                has(&pytorch).then_some(Framework::PyTorch)
+            }
+        };
+        let training = ["ackward", "wgrad", "_bwd", "Optimizer.step", "multi_tensor_apply"];
+        Self {
+            framework,
+            driver: drivers.into_iter().find(|driver| has(driver.1)).map(|driver| driver.0),
+            is_training: has(&training),
+            has_data_loader: has(&["DataLoader", "torch/utils/data/"]),
+            pins_batches: has(&["_utils/pin_memory.py", "aten::pin_memory"]),
+            has_graphs: trace.has_graphs,
+            is_compiled: has(&[
+                "triton_poi_",
+                "triton_red_",
+                "triton_per_",
+                "Torch-Compiled Region",
+            ]),
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! Classifies the functions and operators that PyTorch's profiler lists.
+
+use busway_data::{stacks::FrameKind, trace::PROFILER_STEP};
+
+/// Operators that are there to copy or to wait.
+const COPY_OPERATORS: [&str; 9] = [
+    "to",
+    "copy_",
+    "item",
+    "_local_scalar_dense",
+    "nonzero",
+    "is_nonzero",
+    "pin_memory",
+    "index",
+    "masked_select",
+];
+/// The profiler cuts every entry of `sys.path` from a file's name, so only the first folder says
+/// whose the file is.
+const PACKAGES: &str = "IPython PIL _pytest absl accelerate albumentations apex asyncio bitsandbytes \
+    click collections colossalai composer concurrent cupy cv2 datasets deepspeed detectron2 dgl \
+    diffusers einops email fairscale fairseq fastai fbgemm_gpu flash_attn flashinfer fsspec h5py html \
+    http huggingface_hub hydra importlib ipykernel jinja2 json kornia librosa lightning \
+    lightning_fabric lightning_utilities logging megatron mlflow mmcv mmdet mmengine monai \
+    multiprocessing nemo numba numpy omegaconf pandas pathlib peft pluggy pyarrow pydantic \
+    pytorch_lightning ray re requests rich safetensors scipy sentence_transformers sentencepiece \
+    sglang skimage sklearn sympy tensorboard tensorboardX tensorrt_llm tiktoken timm tokenizers torch \
+    torch_geometric torchao torchaudio torchdata torchmetrics torchrec torchvision tornado tqdm \
+    traitlets transformer_engine transformers triton trl ultralytics unittest unsloth urllib urllib3 \
+    vllm wandb webdataset xformers yaml zipfile zmq";
+/// The modules of Python's library that are single files, and are often on a stack.
+const MODULES: &str = "_collections_abc _weakrefset abc contextlib copy dataclasses enum functools \
+    genericpath gzip inspect os pathlib pickle posixpath queue random runpy selectors shutil socket \
+    ssl subprocess tarfile tempfile threading traceback typing warnings weakref zipfile";
+/// These only pass a call on, and would be a third of every stack.
+const WRAPPERS: [&str; 4] =
+    ["torch/_ops.py", "torch/utils/_contextlib.py", "contextlib.py", "runpy.py"];
+const MODULE_CALLS: [&str; 2] = ["_call_impl", "_wrapped_call_impl"];
+
+/// Shorter scopes explain no idle time, and would take most of the memory.
+pub fn is_worth_keeping(kind: FrameKind, duration: i64) -> bool {
+    match kind {
+        FrameKind::Library => duration >= 10_000,
+        FrameKind::Operator => duration >= 50_000,
+        FrameKind::Range | FrameKind::User | FrameKind::CopyOperator => true,
+    }
+}
+
+/// Before 2022, ranges were listed as operators, in a category of another name.
+pub fn operator(name: &str, is_old: bool) -> FrameKind {
+    match name.strip_prefix("aten::") {
+        Some(operator) if COPY_OPERATORS.contains(&operator) => FrameKind::CopyOperator,
+        None if name.starts_with(PROFILER_STEP) || (is_old && !name.contains("::")) => {
+            FrameKind::Range
+        }
+        _ => FrameKind::Operator,
+    }
+}
+
+/// Classifies a name such as `train.py(12): step`, and drops an object's address from it.
+pub fn function(name: &str) -> Option<(&str, FrameKind)> {
+    if let Some(builtin) = name.strip_prefix("<built-in ") {
+        let bare = builtin.trim_end_matches('>').split(" of ").next().unwrap_or(builtin);
+        return Some((bare.rsplit(' ').next().unwrap_or(bare), FrameKind::Operator));
+    }
+    let Some((place, function)) = name.rsplit_once("): ") else {
+        return Some((name, FrameKind::Library));
+    };
+    let file = place.rsplit_once('(').map_or(place, |parts| parts.0);
+    let is_in = |list: &str, name: &str| list.split(' ').any(|known| known == name);
+    let is_library = match file.split_once(['/', '\\']) {
+        _ if file.starts_with('<') => !file.starts_with("<ipython") && file != "<stdin>",
+        Some((folder, _)) => {
+            is_in(PACKAGES, folder)
+                || ["-packages", "/lib/python3"].iter().any(|it| file.contains(it))
+        }
+        None => is_in(MODULES, file.trim_end_matches(".py")),
+    };
+    let is_wrapper = is_library && (WRAPPERS.contains(&file) || MODULE_CALLS.contains(&function));
+    (!is_wrapper).then_some((name, if is_library { FrameKind::Library } else { FrameKind::User }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_first_folder_says_whose_a_function_is() {
+        let kind = |file: &str| function(&format!("{file}(3): f")).map(|found| found.1);
+        for file in
+            ["train.py", "mytorch/a.py", "src/transformers/a.py", "/home/a (1)/b.py", "<stdin>"]
+        {
+            assert_eq!(kind(file), Some(FrameKind::User), "{file}");
+        }
+        for file in [
+            "transformers/a.py",
+            "torch\\nn\\a.py",
+            "queue.py",
+            "/v/site-packages/a.py",
+            "<string>",
+        ] {
+            assert_eq!(kind(file), Some(FrameKind::Library), "{file}");
+        }
+        assert_eq!(kind("torch/_ops.py"), None);
+        let builtin = function("<built-in method read of _io.FileIO object at 0x7f>");
+        assert_eq!(builtin, Some(("read", FrameKind::Operator)));
+    }
+}
