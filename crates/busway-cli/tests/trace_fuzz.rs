@@ -25,6 +25,13 @@ const KINDS: [(&str, &str, &str); 5] = [
     ("cudaMemcpy", "gpu_memcpy", "Memcpy DtoH (Device -> Pageable)"),
 ];
 
+const FRAMES: [(&str, &str); 4] = [
+    ("python_function", "a.py(1): f"),
+    ("python_function", "torch/serialization.py(1): save"),
+    ("cpu_op", "aten::add"),
+    ("user_annotation", "forward"),
+];
+
 /// Calls and their work, on three streams. The host sometimes waits.
 fn program(rng: &mut Rng, steps: u64) -> Vec<u8> {
     let (mut events, mut host, mut free) = (Vec::<Value>::new(), 0, [0; 3]);
@@ -36,6 +43,9 @@ fn program(rng: &mut Rng, steps: u64) -> Vec<u8> {
         events.push(json!({"ph": "X", "cat": "cuda_runtime", "name": call, "pid": 9, "tid": 9, "ts": host, "dur": returned - host, "args": {"correlation": id}}));
         events.push(json!({"ph": "X", "cat": category, "name": name, "pid": 0, "tid": stream, "ts": start, "dur": free[stream] - start,
             "args": {"device": 0, "stream": stream, "correlation": id, "bytes": 1u64 << rng.u32(..26)}}));
+        // The frames overlap at random, as no real stack does.
+        let (category, name) = FRAMES[rng.usize(..FRAMES.len())];
+        events.push(json!({"ph": "X", "cat": category, "name": name, "pid": 9, "tid": 9, "ts": host + rng.u64(..200), "dur": rng.u64(..900)}));
         host = returned + rng.u64(1..150);
     }
     json!({"traceEvents": events}).to_string().into_bytes()
@@ -52,6 +62,9 @@ fn an_unchanged_replay_is_exact_and_the_split_adds_up() {
             (40, span, span),
             "seed {seed}"
         );
+        let idle = result.idle;
+        let explained = idle.launch_bound_ns + idle.host_work_ns + idle.gpu_shared_ns;
+        assert_eq!(explained + idle.unknown_ns, result.split.host_ns, "seed {seed}");
     }
 }
 
@@ -102,7 +115,7 @@ fn damage_never_panics() {
         }
         let Ok(trace) = read_one(&bytes[..]) else { continue };
         let result = report("", &trace, None, &[]);
-        to_html("", &document(&result, Some(Timeline::of(&trace))));
+        to_html("", &document(&result, Some(Timeline::of(&trace, &result))));
         assert!(
             serde_json::from_str::<Value>(&to_perfetto(&result, &trace)).is_ok(),
             "seed {seed}"
@@ -198,7 +211,8 @@ fn a_random_recording_never_panics() {
             chunk.push(time as i64, &record);
         }
         let trace = read_one(&[header(0), chunk.framed(1)].concat()).unwrap();
-        to_html("", &document(&report("", &trace, None, &[]), Some(Timeline::of(&trace))));
+        let result = report("", &trace, None, &[]);
+        to_html("", &document(&result, Some(Timeline::of(&trace, &result))));
         activities += trace.activities.len();
     }
     assert!(activities > 10_000, "{activities}");

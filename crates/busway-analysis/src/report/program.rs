@@ -29,13 +29,6 @@ impl Program {
         let has = |parts: &[&str]| {
             trace.names.iter().any(|name| parts.iter().any(|part| name.contains(part)))
         };
-        let drivers = [
-            (Driver::LlamaCpp, &["ggml", "mul_mat_q", "mul_mat_vec"][..]),
-            (Driver::Vllm, &["vllm/", "vllm::"]),
-            (Driver::Trainer, &["transformers/trainer.py"]),
-            (Driver::Lightning, &["lightning/pytorch/", "pytorch_lightning/"]),
-            (Driver::Generate, &["transformers/generation/utils.py"]),
-        ];
         let pytorch = ["aten::", "at::native", "vectorized_elementwise_kernel"];
         let framework = match trace.source {
             Source::Recording => trace.framework,
@@ -46,10 +39,22 @@ impl Program {
             }
         };
         let training = ["ackward", "wgrad", "_bwd", "Optimizer.step", "multi_tensor_apply"];
+        let is_training = has(&training);
+        // vLLM has ggml's kernels too, and a Trainer also evaluates with `generate`.
+        let drivers = [
+            (Driver::Vllm, &["vllm/", "vllm::"][..], true),
+            (Driver::LlamaCpp, &["ggml", "mul_mat_q", "mul_mat_vec"], framework.is_none()),
+            (Driver::Generate, &["transformers/generation/utils.py"], !is_training),
+            (Driver::Trainer, &["transformers/trainer.py"], true),
+            (Driver::Lightning, &["lightning/pytorch/", "pytorch_lightning/"], true),
+        ];
         Self {
             framework,
-            driver: drivers.into_iter().find(|driver| has(driver.1)).map(|driver| driver.0),
-            is_training: has(&training),
+            driver: drivers
+                .into_iter()
+                .find(|driver| driver.2 && has(driver.1))
+                .map(|driver| driver.0),
+            is_training,
             has_data_loader: has(&["DataLoader", "torch/utils/data/"]),
             pins_batches: has(&["_utils/pin_memory.py", "aten::pin_memory"]),
             has_graphs: trace.has_graphs,

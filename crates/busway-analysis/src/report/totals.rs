@@ -172,7 +172,8 @@ pub fn devices(
         let count = |wanted: fn(&Activity) -> bool| {
             busy.0.iter().filter(|activity| wanted(activity)).count() as u64
         };
-        let (split, waiting) = steady.get(&id).map(|busy| split(busy, &host)).unwrap_or_default();
+        let (split, waiting) =
+            steady.get(&id).map(|busy| split(busy, &host, &trace.left_out)).unwrap_or_default();
         let device = Device {
             id,
             rank: trace.rank,
@@ -205,6 +206,7 @@ pub fn devices(
 fn split(
     busy: &Busy<'_>,
     [in_copy_calls, pinning, allocating]: &[Intervals; 3],
+    left_out: &Intervals,
 ) -> (Split, Intervals) {
     // A migration overlaps the kernel that it stalls, so that time is not compute.
     let migrating =
@@ -219,7 +221,7 @@ fn split(
         .without(&busy.with(|activity| activity.kind == Work::Kernel))
         .without(&copying);
     let working = and_migrating(busy.with(|_| true));
-    let idle = Intervals::from_iter([busy.span()]).without(&working);
+    let idle = Intervals::from_iter([busy.span()]).without(&working).without(left_out);
     let waiting_for_host = idle.without(in_copy_calls);
     let split = Split {
         compute_ns: working.total() - copying.total() - communicating.total(),

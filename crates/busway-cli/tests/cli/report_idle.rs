@@ -90,7 +90,19 @@ fn first_fix(report: &Value) -> &str {
 fn each_kind_of_host_work_is_named_and_gets_its_own_fix() {
     let read = "<built-in method read of _io.BufferedReader object at 0x7f00>";
     let tokenise = "transformers/tokenization_utils_base.py(2): __call__";
-    let cases: [(&[&str], _, _, _); 12] = [
+    let cases: [(&[&str], _, _, _); 14] = [
+        (
+            &[MAIN, "<built-in method collect of builtins.PyLazyFrame object at 0x1>"],
+            "host-work",
+            "its own code",
+            "",
+        ),
+        (
+            &[MAIN, "torch/distributed/distributed_c10d.py(4): barrier"],
+            "host-work",
+            "another thread or rank",
+            "",
+        ),
         (&[NO_WORKERS], "data-loading", "made the next batch", "num_workers=8"),
         (&[MAIN, NO_WORKERS, tokenise], "data-loading", "made the next batch", "num_workers=8"),
         (
@@ -161,7 +173,7 @@ fn idle_time_goes_to_the_function_that_fills_it_and_not_to_the_next_copy() {
 fn short_kernels_get_graphs_in_the_programs_own_way_unless_it_has_them() {
     let launching = |call: &str, stack: &[&str]| {
         let report = Host::looping(|host| {
-            host.issue(call, ["kernel", "add"], 6, 3);
+            host.issue(call, ["kernel", "mul_mat_vec_q"], 6, 3);
             host.spend(stack, 40);
         })
         .report();
@@ -227,7 +239,40 @@ fn queued_work_is_not_the_hosts_fault_and_a_skewed_clock_is_not_a_queue() {
     for step in 0..10 {
         with_peer.event("kernel", "peer", [2_606 * step + 1_000, 100], json!({"device": 1}));
     }
-    assert_eq!(with_peer.report()["idle"]["gpu_shared_ns"], 0);
+    let first = &with_peer.report()["findings"][0];
+    assert!(first["evidence"].as_str().unwrap().contains("other GPUs"), "{first}");
+}
+
+#[test]
+fn work_outside_the_selected_range_is_not_idle_time() {
+    let host = Host::looping(|host| {
+        host.within(&[MAIN, "forward"], |host| host.kernel("gemm", 2_000));
+        host.within(&[MAIN], |host| host.kernel("gemm", 6_000));
+    });
+    let report = json(busway_with("report --range forward").arg(trace_file(host.events).path()));
+    assert_eq!([&report["verdict"], &report["findings"]], [&json!("compute-bound"), &json!([])]);
+}
+
+#[test]
+fn a_thread_that_only_copies_is_not_blamed() {
+    let mut host = Host::looping(|host| {
+        host.kernel("gemm", 2_000);
+        host.spend(&[MAIN, SAVE], 9_000);
+        host.copy("Memcpy HtoD (Pinned -> Device)");
+    });
+    host.event("python_function", "feed.py(1): prefetch", [0, 900_000], json!({}));
+    let names = ["cudaMemcpyAsync", "feed.py(1): prefetch"];
+    for event in host.events.iter_mut().filter(|event| names.iter().any(|it| event["name"] == *it))
+    {
+        event["tid"] = 2.into();
+    }
+    assert_eq!(host.report()["findings"][0]["sites"], json!([format!("{MAIN} > {SAVE}")]));
+}
+
+#[test]
+fn a_frames_long_name_is_cut() {
+    let report = idling_in(&[&format!("a.py(1): {}", "é".repeat(9_000))]);
+    assert_eq!(report["findings"][0]["sites"][0].as_str().unwrap().chars().count(), 512);
 }
 
 #[test]

@@ -9,7 +9,7 @@ use busway_data::{
 use foldhash::HashMap;
 
 use super::{
-    cpp_names::is_collective,
+    cpp_names::{MAX_NAME, is_collective},
     nesting::{self, Scope},
 };
 
@@ -129,14 +129,16 @@ impl Builder {
         if !self.check_time([start, end]) {
             return;
         }
-        let name = self.name(text);
         if kind == FrameKind::Range {
+            let name = self.name(text);
             self.trace.ranges.push(NamedRange { start, end, name });
         }
         // A step encloses everything, so it would say nothing in a stack.
         if text.starts_with(PROFILER_STEP) {
             return;
         }
+        // Each site under a frame repeats its name.
+        let name = self.name(text.char_indices().nth(MAX_NAME).map_or(text, |cut| &text[..cut.0]));
         let thread = numbered(&mut self.threads, thread);
         self.scopes.push(Scope { start, end, thread, name, kind });
     }

@@ -4,9 +4,9 @@ use std::fmt;
 
 use cpp_demangle::{DemangleOptions, Symbol};
 
-/// A kernel's name is cut here, as templates can make one of any length.
-const MAX_NAME: usize = 512;
-/// Parts of the names of kernels that communicate, in lower case and without underscores.
+/// A name is cut here, as templates can make one of any length.
+pub const MAX_NAME: usize = 512;
+/// How a word starts in the name of a kernel that communicates, in lower case and without underscores.
 const COLLECTIVES: [&str; 12] = [
     "nccl",
     "rccl",
@@ -68,9 +68,18 @@ pub fn without_templates(name: &str) -> String {
 
 /// Whether a kernel communicates with other GPUs. Its argument types do not count.
 pub fn is_collective(kernel: &str) -> bool {
-    let bare = without_templates(kernel).replace("(anonymous namespace)", "").replace('_', "");
-    let bare = bare.split('(').next().unwrap_or_default().to_ascii_lowercase();
-    let has = |parts: &[&str]| parts.iter().any(|part| bare.contains(part));
+    let bare = without_templates(kernel).replace("(anonymous namespace)", "");
+    let (mut text, mut word_starts, mut previous) = (String::new(), Vec::new(), '_');
+    for character in bare.chars().take_while(|&character| character != '(') {
+        if !previous.is_ascii_alphabetic() || character.is_ascii_uppercase() {
+            word_starts.push(text.len());
+        }
+        text.extend((character != '_').then_some(character.to_ascii_lowercase()));
+        previous = character;
+    }
+    let has = |parts: &[&str]| {
+        word_starts.iter().any(|&start| parts.iter().any(|part| text[start..].starts_with(part)))
+    };
     has(&COLLECTIVES) && !has(&NOT_COLLECTIVES)
 }
 
@@ -98,6 +107,8 @@ mod tests {
             assert!(is_collective(name), "{name}");
         }
         for name in [
+            "small_reduce_kernel",
+            "sync_clear",
             "triton_poi_fused_add_all_reduce_0",
             "void at::native::reduce_kernel<512, AllReduceOp>(AllReduceArgs)",
             "void deep_ep::layout::get_dispatch_layout<256>(long const*)",

@@ -18,8 +18,10 @@ pub fn draw(frames: &[IdleFrame]) -> Markup {
         }
         .flames style={ "--rows:" (rows) } { @for frame in frames {
             @let name = truncated(&frame.name, MAX_NAME);
+            // A narrow box has room only for the function, and not for its file.
+            @let function = name.rsplit_once("): ").map_or(&*name, |parts| parts.1);
             @let place = format!("--row:{};left:{:.2}%;width:{:.2}%", frame.depth, share(frame.offset_ns), share(frame.idle_ns));
-            div.users[frame.is_users] style=(place) title={ (name) ": " (time(frame.idle_ns)) } { (name) }
+            div.users[frame.is_users] style=(place) title={ (name) ": " (time(frame.idle_ns)) } { (function) }
         } }
     } }
 }

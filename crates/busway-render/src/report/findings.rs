@@ -213,6 +213,18 @@ fn host_work(share: f64, task: HostTask) -> Message {
             "compiled or tuned kernels",
             "If that recurs, it is usually for a new shape. Pad to a few shapes.",
         ),
+        HostTask::Waiting => (
+            "waited for another thread or rank",
+            "The cause is in whatever it waits for. For a rank, report on all the ranks' traces together.",
+        ),
+        HostTask::WaitingForOtherGpu => (
+            "waited for this program's other GPUs",
+            "The GPUs take turns. Split the batch so that each has work, or use fewer of them.",
+        ),
+        HostTask::Operators => (
+            "was inside the framework's operators",
+            "An operator's first call loads or tunes its kernels, so trace later steps. If it recurs, the operator runs on the CPU or meets new shapes.",
+        ),
         HostTask::Other => (
             "ran its own code",
             "Make it faster, take it out of the loop, or run it on another thread while the GPU works.",

@@ -46,7 +46,7 @@ pub fn headline(report: &Report) -> (Verdict, String) {
         Bound::GpuShared => (
             Verdict::Limited,
             format!(
-                "GPU shared: work was queued and the GPU did not start it for {}. {transfers}",
+                "GPU shared, or kernels are missing from the trace: work was queued and the GPU did not start it for {}. {transfers}",
                 of_span(report.idle.gpu_shared_ns)
             ),
         ),

@@ -2,7 +2,7 @@
 
 use busway_data::{
     Intervals,
-    stacks::{FrameId, Site},
+    stacks::{Frame, FrameId, FrameKind, Site},
     trace::{Activity, Call, CallKind, Name, Trace},
 };
 use serde::Serialize;
@@ -86,9 +86,11 @@ pub fn explain(trace: &Trace, steady: &[Activity], device: u32, waiting: &Interv
         .map(|is_of_kind| churning_calls(trace, steady, is_of_kind));
     let churn = churn.iter().flatten().map(|call| [call.start, call.end]).collect();
     let (own, others): (Vec<&Activity>, Vec<_>) = steady.iter().partition(|it| it.device == device);
-    // Queued work may be waiting for these, which is not a sign of another process.
-    let elsewhere = others.iter().map(|other| [other.start, other.end]);
-    let elsewhere: Intervals = elsewhere.chain(trace.left_out.0.iter().copied()).collect();
+    let others: Intervals = others.iter().map(|other| [other.start, other.end]).collect();
+    let for_other_gpu = Cause::HostWork(HostTask::WaitingForOtherGpu);
+    let syncs =
+        trace.calls.iter().filter(|call| call.kind == CallKind::Sync && !others.0.is_empty());
+    let syncs: Intervals = syncs.map(|call| [call.start, call.end]).collect();
     let (host, skew) = (Host::of(trace), clock_skew(trace, &own));
 
     let mut gaps = Vec::new();
@@ -103,11 +105,13 @@ pub fn explain(trace: &Trace, steady: &[Activity], device: u32, waiting: &Interv
             next.transfer().is_none() && next.start - previous.start <= MAX_LAUNCH_INTERVAL
         });
         host.stacks(call, [start, queued], |span, frame| {
-            gaps.push(Gap { span, cause: host.cause(frame, is_launch), frame, next_site });
+            let middle = span[0].midpoint(span[1]);
+            let waits = syncs.contains(middle) && others.contains(middle);
+            let cause = if waits { for_other_gpu } else { host.cause(frame, is_launch) };
+            gaps.push(Gap { span, cause, frame, next_site });
         });
         if queued < end {
-            let cause =
-                if elsewhere.overlaps([queued, end]) { Cause::Unknown } else { Cause::Queued };
+            let cause = if others.overlaps([queued, end]) { for_other_gpu } else { Cause::Queued };
             gaps.push(Gap { span: [queued, end], cause, frame: None, next_site });
         }
     }
@@ -130,24 +134,31 @@ struct Host<'a> {
     trace: &'a Trace,
     tasks: Vec<Option<Cause>>,
     sites: Vec<Site>,
+    /// Whether each thread launches kernels.
+    launches: Vec<bool>,
     main_thread: u32,
 }
 
 impl<'a> Host<'a> {
     fn of(trace: &'a Trace) -> Self {
         let threads = &trace.stacks.threads;
-        let mut calls = vec![false; threads.len()];
-        trace
-            .calls
-            .iter()
-            .for_each(|call| _ = calls.get_mut(call.thread as usize).map(|it| *it = true));
-        // Of the threads that use the GPU, the main one is inside some frame for the longest.
+        let mut launches = vec![false; threads.len()];
+        for call in trace.calls.iter().filter(|call| call.kind == CallKind::Launch) {
+            launches.get_mut(call.thread as usize).into_iter().for_each(|it| *it = true);
+        }
+        // Of the threads that launch kernels, the main one is inside some frame for the longest.
         let main_thread = (0..threads.len()).max_by_key(|&thread| {
             let time: i64 = threads[thread].iter().map(|span| span.end - span.start).sum();
-            (calls[thread] && time > 0, time)
+            (launches[thread] && time > 0, time)
         });
         let main_thread = main_thread.unwrap_or(0) as u32;
-        Self { trace, tasks: tasks::of_frames(trace), sites: trace.stacks.sites(), main_thread }
+        Self {
+            trace,
+            tasks: tasks::of_frames(trace),
+            sites: trace.stacks.sites(),
+            launches,
+            main_thread,
+        }
     }
 
     /// Visits the stacks of the thread that makes `call`. Where it has none, as autograd's thread
@@ -158,7 +169,9 @@ impl<'a> Host<'a> {
         span: [i64; 2],
         mut visit: impl FnMut([i64; 2], Option<FrameId>),
     ) {
-        let thread = call.map_or(self.main_thread, |call| call.thread);
+        // A thread that only copies works ahead, so the GPU is not waiting for what it does.
+        let launches = |thread: &u32| self.launches.get(*thread as usize) == Some(&true);
+        let thread = call.map(|call| call.thread).filter(launches).unwrap_or(self.main_thread);
         self.cover(thread, span, &mut |span, frame| match frame {
             Some(_) => visit(span, frame),
             None => self.cover(self.main_thread, span, &mut visit),
@@ -186,10 +199,15 @@ impl<'a> Host<'a> {
 
     fn cause(&self, frame: Option<FrameId>, is_launch: bool) -> Cause {
         let frame = frame.map(|frame| frame as usize);
+        let is_operator = |frame: usize| {
+            let Frame { name, kind, .. } = self.trace.stacks.frames[frame];
+            kind != FrameKind::Range && self.trace.name(name).starts_with("aten::")
+        };
         match frame.and_then(|frame| self.tasks[frame]) {
             Some(task) => task,
             None if is_launch => Cause::Launches,
             None if frame.is_none_or(|frame| self.sites[frame].is_only_a_range()) => Cause::Unknown,
+            None if frame.is_some_and(is_operator) => Cause::HostWork(HostTask::Operators),
             None => Cause::HostWork(HostTask::Other),
         }
     }

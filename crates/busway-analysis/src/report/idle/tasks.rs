@@ -24,12 +24,17 @@ pub enum HostTask {
     Tokenising,
     CollectingGarbage,
     Compiling,
+    /// For a lock, a queue or another rank.
+    Waiting,
+    WaitingForOtherGpu,
+    /// Inside a framework's operator.
+    Operators,
     /// Any other function.
     Other,
 }
 
 /// A frame with all the parts of an entry in its name marks that cause.
-const MARKS: [(&[&str], Cause); 28] = {
+const MARKS: [(&[&str], Cause); 29] = {
     use {Cause::*, HostTask::*, Loading::*};
     [
         (&["_SingleProcessDataLoaderIter"], DataLoading(NoWorkers)),
@@ -52,6 +57,7 @@ const MARKS: [(&[&str], Cause); 28] = {
         (&["transformers/tokenization_", "code"], HostWork(Tokenising)),
         (&["tiktoken/"], HostWork(Tokenising)),
         (&["sentencepiece/"], HostWork(Tokenising)),
+        (&["torch/distributed/distributed_c10d.py"], HostWork(Waiting)),
         (&["Python GC"], HostWork(CollectingGarbage)),
         (&["torch/_dynamo/convert_frame.py", ": _compile"], HostWork(Compiling)),
         (&["torch/_inductor/compile_fx.py", ": compile_fx"], HostWork(Compiling)),
@@ -82,7 +88,10 @@ pub fn of_frames(trace: &Trace) -> Vec<Option<Cause>> {
             }
             Some(_) => callers,
             None if is_builtin(&["print"]) => Some(Cause::HostWork(HostTask::Logging)),
-            None if is_builtin(&["collect"]) => Some(Cause::HostWork(HostTask::CollectingGarbage)),
+            None if is_builtin(&["wait", "acquire"]) => Some(Cause::HostWork(HostTask::Waiting)),
+            None if is_builtin(&["gc.collect"]) => {
+                Some(Cause::HostWork(HostTask::CollectingGarbage))
+            }
             None => mark(),
         }
     })
