@@ -66,9 +66,8 @@ impl Render for RunSummary {
             document
                 .sentence(format!("It pinned {} of mapped files in place.", files.pinned_bytes));
         }
-        if let Copies { count, bytes, time } = self.pinned_allocations
-            && count.0 > 0
-        {
+        let Copies { count, bytes, time } = self.pinned_allocations;
+        if count.0 > 0 {
             let noun = if count.0 == 1 { "allocation" } else { "allocations" };
             document.sentence(format!("It made {count} pinned {noun}: {bytes} in {time}."));
         }
