@@ -28,10 +28,10 @@ import numpy as np
 import random_gguf
 from harness import BIN, BUSWAY, Rows, Times, run_suites
 from random_gguf import Shape
+from run import NEVER_SLOWER
 
 TINY = bool(os.environ.get("TINY"))
 SHARE_OF_PINNED = 0.95
-NEVER_SLOWER = 1 / 1.03
 # llama.cpp uploads the CPU's weights once for each batch of 32 tokens or more.
 BATCH = 32 if TINY else 512
 REPETITIONS = 7
@@ -90,9 +90,6 @@ def pinned_options() -> list[str]:
 def model_file(shape: Shape) -> str:
     path = Path(tempfile.mkdtemp(dir=_scratch.name), "model.gguf")
     random_gguf.write(path, shape)
-    # Otherwise the kernel would write it to the disk during whichever run comes first.
-    with path.open("rb") as file:
-        os.fsync(file)
     return str(path)
 
 

@@ -34,11 +34,11 @@ const PINNING_RATE: Rate = Rate(25.0);
 /// How fast the driver and busway allocate pinned memory.
 const ALLOCATION_RATES: [Rate; 2] = [Rate(3.0), Rate(25.0)];
 
-/// Once uploads of this many bytes have been from unpinned chunks, further ones count as staged. That bounds the
-/// work for a corrupt trace.
+/// After this many bytes of uploads from unpinned chunks, further such uploads count as staged. That
+/// bounds the work for a corrupt trace.
 const MAX_FOLLOWED_LEN: usize = 1 << 41;
 
-/// So does a longer copy, for which staging is about as fast.
+/// A longer upload from a file counts as staged, which is about as fast.
 const MAX_FILE_COPY: usize = 1 << 33;
 
 /// Nanoseconds that a copy takes under `busway run`.

@@ -46,7 +46,7 @@ pub struct StackSpan {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct Site {
     /// The innermost of the user's functions.
-    pub user: Option<Name>,
+    user: Option<Name>,
     range: Option<Name>,
     library: Option<Name>,
     operator: Option<Name>,

@@ -6,6 +6,7 @@ use busway_data::{
 };
 
 use crate::document::{Document, Render};
+use crate::format::counted;
 
 impl Render for RunSummary {
     fn document(&self) -> Document {
@@ -68,8 +69,8 @@ impl Render for RunSummary {
         }
         let Copies { count, bytes, time } = self.pinned_allocations;
         if count.0 > 0 {
-            let noun = if count.0 == 1 { "allocation" } else { "allocations" };
-            document.sentence(format!("It made {count} pinned {noun}: {bytes} in {time}."));
+            let allocations = counted(count.0 as usize, "pinned allocation");
+            document.sentence(format!("It made {allocations}: {bytes} in {time}."));
         }
         if self.unknown_entry_points.0 > 0 {
             document.sentence(

@@ -32,7 +32,7 @@ pub use gate::GateFailure;
 pub use idle::{HostTask, IdleFrame, IdleTime, Loading};
 pub use job::of_job;
 pub use no_work::NoWork;
-pub use program::{Driver, Program};
+pub use program::{Library, Program};
 pub use redundancy::Contents;
 pub use selection::Selection;
 pub use single::{Bound, Report, replayed_span, report};

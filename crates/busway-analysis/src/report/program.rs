@@ -6,7 +6,7 @@ use busway_data::trace::{Framework, Source, Trace};
 pub struct Program {
     /// `None` means plain CUDA.
     pub framework: Option<Framework>,
-    pub driver: Option<Driver>,
+    pub library: Option<Library>,
     pub is_training: bool,
     pub has_data_loader: bool,
     pub pins_batches: bool,
@@ -16,7 +16,7 @@ pub struct Program {
 
 /// The library that runs the program's loop, and has settings of its own.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Driver {
+pub enum Library {
     LlamaCpp,
     Vllm,
     Trainer,
@@ -38,22 +38,22 @@ impl Program {
                 has(&pytorch).then_some(Framework::PyTorch)
             }
         };
+        // The first part matches both `backward` and `Backward`.
         let training = ["ackward", "wgrad", "_bwd", "Optimizer.step", "multi_tensor_apply"];
         let is_training = has(&training);
         // vLLM has ggml's kernels too, and a Trainer also evaluates with `generate`.
-        let drivers = [
-            (Driver::Vllm, &["vllm/", "vllm::"][..], true),
-            (Driver::LlamaCpp, &["ggml", "mul_mat_q", "mul_mat_vec"], framework.is_none()),
-            (Driver::Generate, &["transformers/generation/utils.py"], !is_training),
-            (Driver::Trainer, &["transformers/trainer.py"], true),
-            (Driver::Lightning, &["lightning/pytorch/", "pytorch_lightning/"], true),
+        let libraries = [
+            (Library::Vllm, &["vllm/", "vllm::"][..], true),
+            (Library::LlamaCpp, &["ggml", "mul_mat_q", "mul_mat_vec"], framework.is_none()),
+            (Library::Generate, &["transformers/generation/utils.py"], !is_training),
+            (Library::Trainer, &["transformers/trainer.py"], true),
+            (Library::Lightning, &["lightning/pytorch/", "pytorch_lightning/"], true),
         ];
         Self {
             framework,
-            driver: drivers
-                .into_iter()
-                .find(|driver| driver.2 && has(driver.1))
-                .map(|driver| driver.0),
+            library: libraries.into_iter().find_map(|(library, names, is_possible)| {
+                (is_possible && has(names)).then_some(library)
+            }),
             is_training,
             has_data_loader: has(&["DataLoader", "torch/utils/data/"]),
             pins_batches: has(&["_utils/pin_memory.py", "aten::pin_memory"]),

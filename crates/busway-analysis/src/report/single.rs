@@ -158,7 +158,7 @@ pub fn replayed_span(trace: &Trace) -> i64 {
     let copy_calls = copy_calls::of(trace, &trace.activities);
     replay::Replay::new(trace, &trace.activities, &copy_calls).span_discounting(
         0.0,
-        |call| call.end - call.start,
+        |time| time,
         |_, _| replay::Edit::Keep,
     )
 }

@@ -42,8 +42,3 @@ pub fn edits(trace: &Trace, pinned: Rate) -> Vec<Edit> {
     };
     trace.activities.iter().map(edit).map(|edit| edit.unwrap_or(Edit::Keep)).collect()
 }
-
-pub fn call_time(call: &Call) -> i64 {
-    let time = call.end - call.start;
-    if call.kind == CallKind::AllocatePinned { run_cost::allocation_time(time) } else { time }
-}

@@ -3,6 +3,7 @@
 use busway_data::{
     Link, Rate,
     cost::{self, pinned_rate_on},
+    run_cost,
     trace::{Activity, Direction, HostMemory},
 };
 use serde::Serialize;
@@ -195,7 +196,8 @@ impl Simulator<'_> {
     fn under_run(&self) -> Prediction {
         let edits = under_run::edits(self.replay.trace, self.rate);
         let edits = &edits[edits.len() - self.activities.len()..];
-        let span = self.replay.span_with_allocations(under_run::call_time, |index, _| edits[index]);
+        let span =
+            self.replay.span_with_allocations(run_cost::allocation_time, |index, _| edits[index]);
         Prediction { span_ns: self.warm_up + span }
     }
 

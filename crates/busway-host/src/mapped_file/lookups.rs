@@ -1,4 +1,4 @@
-//! Rations the look-ups of which file is mapped at an address, which most uploads gain nothing from.
+//! Rate-limits the look-ups of which file is mapped at an address, which most uploads gain nothing from.
 
 use std::{
     cell::Cell,
@@ -11,11 +11,11 @@ use crate::Area;
 /// Look-ups take at most one part in this many of the program's time.
 const TIME_PER_LOOKUP: u32 = 200;
 
-/// Unused time is saved up to this much, so that one look-up does not always keep out the next.
-const SAVINGS: Duration = Duration::from_millis(4);
+/// Idle time counts towards the limit up to this much, so that a few look-ups can come in a row.
+const BURST: Duration = Duration::from_millis(4);
 
 /// Memory that was not a file's is assumed to stay so for this long.
-const MEMORY: Duration = Duration::from_millis(50);
+const NOT_A_FILE_EXPIRY: Duration = Duration::from_millis(50);
 
 /// Before Linux 6.11, each upload in place reads the text of the maps as far as its file. A byte of that
 /// takes as long as staging this many.
@@ -64,10 +64,10 @@ impl Lookups {
         }
         let area = Area::with_text_read(range.start);
         self.next =
-            self.next.max(now.checked_sub(SAVINGS)).map(|it| it + now.elapsed() * TIME_PER_LOOKUP);
+            self.next.max(now.checked_sub(BURST)).map(|it| it + now.elapsed() * TIME_PER_LOOKUP);
         match area {
             Some((area, _)) if area.file.is_none() || (area.is_shared && area.is_writable) => {
-                NOT_A_FILE.set(Some((area.range.start, area.range.end, now + MEMORY)));
+                NOT_A_FILE.set(Some((area.range.start, area.range.end, now + NOT_A_FILE_EXPIRY)));
                 Lookup::Other
             }
             Some((area, text)) if contains(&area.range, range) => {

@@ -15,4 +15,4 @@ pub use bulk::ParallelFor;
 pub use job_queue::JobQueue;
 pub use pool::Workers;
 pub use task::{Job, Task};
-pub use threads::spawn_quietly;
+pub use threads::spawn_with_signals_blocked;

@@ -10,12 +10,12 @@ const MAX_THREADS: usize = 16;
 pub fn spawn(count: usize, cpus: Cpus, work: impl Fn() + Copy + Send + 'static) {
     for _ in 0..count {
         // A thread that cannot start leaves its share to the others.
-        spawn_quietly("busway", cpus, work);
+        spawn_with_signals_blocked("busway", cpus, work);
     }
 }
 
 /// Starts a thread on these cores that takes no signal meant for the program.
-pub fn spawn_quietly(
+pub fn spawn_with_signals_blocked(
     name: &str,
     cpus: Cpus,
     work: impl FnOnce() + Send + 'static,

@@ -38,7 +38,8 @@ pub fn span(start: i64, duration: u64) -> [i64; 2] {
     [start, start.saturating_add_unsigned(duration)]
 }
 
-fn numbered<K: Hash + Eq>(numbers: &mut HashMap<K, u32>, key: K) -> u32 {
+/// Numbers keys from zero, in the order that they are first seen.
+pub fn numbered<K: Hash + Eq>(numbers: &mut HashMap<K, u32>, key: K) -> u32 {
     let next = numbers.len() as u32;
     *numbers.entry(key).or_insert(next)
 }

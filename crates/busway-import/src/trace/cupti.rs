@@ -25,17 +25,12 @@ pub fn copy(kind: i64, [from, to]: [i64; 2], bytes: Option<u64>) -> Copy {
 
 /// Converts CUPTI's code for a counter of unified memory's migrations.
 pub fn migration(kind: u64, bytes: Option<u64>) -> Copy {
-    copy(
-        if kind == 1 {
-            11
-        } else if kind == 2 {
-            12
-        } else {
-            13
-        },
-        [0, 0],
-        bytes,
-    )
+    let copy_kind = match kind {
+        1 => 11,
+        2 => 12,
+        _ => 13,
+    };
+    copy(copy_kind, [0, 0], bytes)
 }
 
 pub fn name_of(copy: Copy) -> String {

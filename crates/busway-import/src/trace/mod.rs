@@ -44,9 +44,13 @@ pub fn read(path: &Path) -> Result<Vec<Trace>, Error> {
 }
 
 fn read_database(database: &Database) -> Result<Vec<Trace>, Error> {
+    if nsight::is_export(database)? {
+        return Ok(vec![nsight::read(database)?]);
+    }
+    if nvprof::is_profile(database)? {
+        return Ok(vec![nvprof::read(database)?]);
+    }
     match &rocpd::processes(database)?[..] {
-        _ if nsight::is_export(database)? => Ok(vec![nsight::read(database)?]),
-        _ if nvprof::is_profile(database)? => Ok(vec![nvprof::read(database)?]),
         [] => Err(Error::WrongKind("an SQLite file from another program")),
         processes => processes.iter().map(|process| rocpd::read(database, process)).collect(),
     }

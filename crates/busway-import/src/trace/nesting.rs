@@ -26,7 +26,9 @@ pub struct Scope {
 struct Open {
     scope: Scope,
     frame: FrameId,
+    /// The earliest end among them.
     first_end: i64,
+    /// The end of the innermost one that is not a range.
     function_end: i64,
     ranges: usize,
 }

@@ -78,7 +78,7 @@ pub fn operator(name: &str, is_old: bool) -> FrameKind {
 
 /// Classifies a name such as `train.py(12): step`, and drops an object's address from it.
 pub fn function(name: &str) -> Option<(&str, FrameKind)> {
-    // Other objects have a method of this name.
+    // Objects such as Polars' frames have a `collect` method, which is not garbage collection.
     if name == "<built-in function collect>" {
         return Some(("gc.collect", FrameKind::Operator));
     }

@@ -1,6 +1,6 @@
 //! Chooses each finding's fix from its direction, the program's libraries and what it already uses.
 
-use busway_analysis::report::{Driver, FindingKind, HostTask, Loading, Program};
+use busway_analysis::report::{FindingKind, HostTask, Library, Loading, Program};
 use busway_data::trace::Framework;
 
 use super::code;
@@ -8,11 +8,13 @@ use crate::message::Fix;
 
 /// Gives `None` where no one line would help this program.
 pub fn fix(kind: &FindingKind, program: Program) -> Option<Fix> {
-    match program.driver {
-        Some(Driver::LlamaCpp) => {
+    match program.library {
+        Some(Library::LlamaCpp) => {
             return llama_cpp(kind).map(|flags| Fix::new("With llama.cpp", flags));
         }
-        Some(Driver::Vllm) => return vllm(kind, program).map(|flags| Fix::new("With vLLM", flags)),
+        Some(Library::Vllm) => {
+            return vllm(kind, program).map(|flags| Fix::new("With vLLM", flags));
+        }
         _ => {}
     }
     let is_pytorch = program.framework == Some(Framework::PyTorch);
@@ -37,13 +39,13 @@ pub fn fix(kind: &FindingKind, program: Program) -> Option<Fix> {
 /// A line for a PyTorch program that the general one would not fit.
 fn pytorch(kind: &FindingKind, program: Program) -> Option<&'static str> {
     use FindingKind::*;
-    let generates = program.driver == Some(Driver::Generate) && !program.has_graphs;
+    let generates = program.library == Some(Library::Generate) && !program.has_graphs;
     Some(match kind {
         _ if code::is_about_downloads(kind) => return None,
         LaunchBound { .. } | SyncReadback(_) if generates => {
             "model.generate(..., cache_implementation=\"static\")"
         }
-        LaunchBound { .. } if program.driver == Some(Driver::Trainer) => {
+        LaunchBound { .. } if program.library == Some(Library::Trainer) => {
             "TrainingArguments(..., torch_compile=True, torch_compile_mode=\"reduce-overhead\")"
         }
         LaunchBound { .. } if program.is_compiled => {
@@ -61,7 +63,7 @@ fn pytorch(kind: &FindingKind, program: Program) -> Option<&'static str> {
 }
 
 fn data_loading(mostly: Loading, program: Program) -> &'static str {
-    match (mostly, program.driver == Some(Driver::Trainer)) {
+    match (mostly, program.library == Some(Library::Trainer)) {
         (Loading::NoWorkers | Loading::Reading, false) => {
             "DataLoader(..., num_workers=8, persistent_workers=True)"
         }
@@ -80,16 +82,16 @@ fn data_loading(mostly: Loading, program: Program) -> &'static str {
 }
 
 fn host_work(task: HostTask, program: Program) -> Option<&'static str> {
-    Some(match (task, program.driver) {
-        (HostTask::Saving, Some(Driver::Trainer)) => "raise save_steps in TrainingArguments",
-        (HostTask::Saving, Some(Driver::Lightning)) => {
+    Some(match (task, program.library) {
+        (HostTask::Saving, Some(Library::Trainer)) => "raise save_steps in TrainingArguments",
+        (HostTask::Saving, Some(Library::Lightning)) => {
             "Trainer(..., plugins=[AsyncCheckpointIO()])"
         }
         (HostTask::Saving, _) => {
             "torch.distributed.checkpoint.async_save(state, checkpoint_id=path)"
         }
-        (HostTask::Logging, Some(Driver::Trainer)) => "raise logging_steps in TrainingArguments",
-        (HostTask::Logging, Some(Driver::Lightning)) => "raise log_every_n_steps in Trainer",
+        (HostTask::Logging, Some(Library::Trainer)) => "raise logging_steps in TrainingArguments",
+        (HostTask::Logging, Some(Library::Lightning)) => "raise log_every_n_steps in Trainer",
         (HostTask::Tokenising, _) if program.is_training => {
             "dataset.map(tokenise, batched=True), before the loop"
         }

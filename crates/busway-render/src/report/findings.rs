@@ -153,9 +153,9 @@ fn explain(kind: &FindingKind, program: Program) -> Message {
         FindingKind::LaunchBound { share, mean_kernel } => Message::new(
             format!("Launch overhead: for {} of the time the GPU was idle between short kernels. The mean kernel takes {mean_kernel}.", percent(share)),
             match program.has_graphs {
-true => "The GPU finishes each kernel before the next is ready. Fuse them, or use larger batches.",
-false => "The GPU finishes each kernel before the next is ready. Launch many at once as a CUDA graph, fuse them, or use larger batches.",
-},
+                true => "The GPU finishes each kernel before the next is ready. Fuse them, or use larger batches.",
+                false => "The GPU finishes each kernel before the next is ready. Launch many at once as a CUDA graph, fuse them, or use larger batches.",
+            },
         ),
         FindingKind::GpuShared { share } => Message::new(
             format!("Shared GPU: for {} of the time work was queued, and the GPU did not start it.", percent(share)),

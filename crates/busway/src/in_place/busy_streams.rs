@@ -14,7 +14,7 @@ pub struct BusyStreams {
 }
 
 impl BusyStreams {
-    pub fn spends_grace(&self) -> bool {
+    pub fn should_wait(&self) -> bool {
         self.level < 3 || self.total.is_multiple_of(WAITS_EVERY)
     }
 
@@ -33,7 +33,7 @@ mod tests {
         for period in [2, 4, 1000] {
             let mut streams = BusyStreams::default();
             let is_wasted = |index: &u32| {
-                let (waits, is_busy) = (streams.spends_grace(), !index.is_multiple_of(period));
+                let (waits, is_busy) = (streams.should_wait(), !index.is_multiple_of(period));
                 streams.note(is_busy);
                 waits && is_busy
             };

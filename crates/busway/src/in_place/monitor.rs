@@ -12,7 +12,7 @@ use std::{
 use busway_cuda::RelaxedCapture;
 use busway_host::{
     Cpus, fork,
-    workers::{Backoff, spawn_quietly},
+    workers::{Backoff, spawn_with_signals_blocked},
 };
 
 use super::{budget, release, sources::Sources};
@@ -37,7 +37,7 @@ pub fn start() -> bool {
     let spawn = || {
         // SAFETY: the handler takes no arguments, and this library is never unloaded.
         let is_registered = unsafe { libc::atexit(stop) } == 0;
-        is_registered.then(|| spawn_quietly("busway-files", Cpus::at_start(), run))?
+        is_registered.then(|| spawn_with_signals_blocked("busway-files", Cpus::at_start(), run))?
     };
     let (is_running, mut backoff) = (THREAD.get_or_init(spawn).is_some(), Backoff::default());
     // A file that is opened without the thread's id takes longer to check.

@@ -107,7 +107,7 @@ struct Upload<'c> {
     previous: Option<Arc<Event>>,
     follows_closely: bool,
     /// How long an upload that may not block still waits for its stream.
-    grace: Duration,
+    brief_wait: Duration,
 }
 
 impl<'c> Upload<'c> {
@@ -121,8 +121,8 @@ impl<'c> Upload<'c> {
         let mut event =
             || pinned.spare_events.pop().map_or_else(|| unsafe { Event::new(false) }, Ok);
         let (marker, done) = (event()?, Arc::new(event()?));
-        let spends_grace = pinned.busy.spends_grace();
-        let grace = if spends_grace { driver_time(copy.len) } else { Duration::ZERO };
+        let should_wait = pinned.busy.should_wait();
+        let brief_wait = if should_wait { driver_time(copy.len) } else { Duration::ZERO };
         Ok(Self {
             copy,
             file: pinned.file.clone(),
@@ -130,7 +130,7 @@ impl<'c> Upload<'c> {
             done,
             previous: pinned.lease.last_dma(copy.stream.as_raw() as usize),
             follows_closely: pinned.last_return.is_some_and(|last| now - last < LEASE_GAP),
-            grace,
+            brief_wait,
         })
     }
 
@@ -210,7 +210,7 @@ impl<'c> Upload<'c> {
             let limit = self.copy.wait_limit().or(sleeps.then_some(Duration::MAX));
             wait_for(&self.marker, limit, sleeps).map_err(Declined::Driver)?;
         } else {
-            wait_for(&self.marker, Some(self.grace), false).map_err(|_| BUSY)?;
+            wait_for(&self.marker, Some(self.brief_wait), false).map_err(|_| BUSY)?;
         }
         Ok(started.elapsed())
     }

@@ -77,7 +77,7 @@ impl Stager {
         }
         let wait_limit = copy.wait_limit();
         // Like the driver's own buffers, the ring takes such a copy whatever its stream is doing.
-        let is_queued = copy.is_chained();
+        let is_chained = copy.is_chained();
         let may_wait = wait_limit != Some(Duration::ZERO);
         let stay_awake = || workers.keep_awake(plan::RUN_WORKERS, plan::RUN_GAP);
         // Workers take longer to wake than the calls below take.
@@ -90,9 +90,9 @@ impl Stager {
 
         let _relaxed = RelaxedCapture::enter()?;
         // An event also covers the work on other streams that this one is implicitly ordered after.
-        let sleeps = !is_queued && self.context.sleeps_while_waiting()?;
+        let sleeps = !is_chained && self.context.sleeps_while_waiting()?;
         // SAFETY: the program keeps its context alive while it copies.
-        let marker = (!is_queued).then(|| unsafe { Event::new(sleeps) }).transpose()?;
+        let marker = (!is_chained).then(|| unsafe { Event::new(sleeps) }).transpose()?;
         let is_busy = match &marker {
             Some(marker) => !marker.record(copy.stream).and_then(|()| marker.is_complete())?,
             None => false,

@@ -80,7 +80,8 @@ pub fn churning_calls(
     if calls.len() < MIN_CHURN_CALLS { Vec::new() } else { calls }
 }
 
-/// Divides the time in which `device` was `waiting`, but for what churn accounts for.
+/// Divides the time in which `device` was `waiting` by cause. Time in repeated pinning or allocation
+/// is left out, since those have findings of their own.
 pub fn explain(trace: &Trace, steady: &[Activity], device: u32, waiting: &Intervals) -> Vec<Gap> {
     let churn = [CallKind::is_pinning, |kind| kind == CallKind::Allocate]
         .map(|is_of_kind| churning_calls(trace, steady, is_of_kind));
@@ -172,14 +173,14 @@ impl<'a> Host<'a> {
         // A thread that only copies works ahead, so the GPU is not waiting for what it does.
         let launches = |thread: &u32| self.launches.get(*thread as usize) == Some(&true);
         let thread = call.map(|call| call.thread).filter(launches).unwrap_or(self.main_thread);
-        self.cover(thread, span, &mut |span, frame| match frame {
+        self.visit_stacks_of(thread, span, &mut |span, frame| match frame {
             Some(_) => visit(span, frame),
-            None => self.cover(self.main_thread, span, &mut visit),
+            None => self.visit_stacks_of(self.main_thread, span, &mut visit),
         });
     }
 
     /// Visits all of a span in order, with the thread's stack where it has one.
-    fn cover(
+    fn visit_stacks_of(
         &self,
         thread: u32,
         [mut now, end]: [i64; 2],

@@ -9,7 +9,7 @@ use busway_data::{
 
 use super::gaps::Gap;
 
-/// A flame graph leaves out frames with under `1 / RESOLUTION` of the time, and any deeper than this.
+/// A flame graph leaves out frames with under `1 / RESOLUTION` of the time.
 const RESOLUTION: i64 = 300;
 const MAX_DEPTH: usize = 80;
 

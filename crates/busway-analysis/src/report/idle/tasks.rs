@@ -11,7 +11,7 @@ use super::gaps::Cause;
 pub enum Loading {
     /// A DataLoader without workers makes the batch.
     NoWorkers,
-    /// The same, while it reads files.
+    /// A DataLoader without workers reads files.
     Reading,
     SlowWorkers,
     StartingWorkers,
@@ -24,10 +24,10 @@ pub enum HostTask {
     Tokenising,
     CollectingGarbage,
     Compiling,
-    /// For a lock, a queue or another rank.
+    /// The thread waits for a lock, a queue or another rank.
     Waiting,
     WaitingForOtherGpu,
-    /// Inside a framework's operator.
+    /// The thread is inside a framework's operator.
     Operators,
     /// Any other function.
     Other,

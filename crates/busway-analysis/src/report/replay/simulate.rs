@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use busway_data::trace::{Activity, Call, CallKind, Direction, LAUNCH_LATENCY, Source};
+use busway_data::trace::{Activity, CallKind, Direction, LAUNCH_LATENCY, Source};
 
 use super::{
     edit::Edit,
@@ -13,13 +13,13 @@ use super::{
 impl Replay<'_> {
     /// The span with each activity edited, and without the profiler's own cost on the host.
     pub fn span(&self, edit: impl Fn(usize, &Activity) -> Edit) -> i64 {
-        self.span_with_allocations(|call| call.end - call.start, edit)
+        self.span_with_allocations(|time| time, edit)
     }
 
-    /// As [`span`](Self::span), with the time that each pinned allocation takes.
+    /// As [`span`](Self::span), with a change to the duration of each pinned allocation.
     pub fn span_with_allocations(
         &self,
-        allocation_time: fn(&Call) -> i64,
+        allocation_time: fn(i64) -> i64,
         edit: impl Fn(usize, &Activity) -> Edit,
     ) -> i64 {
         // torch.profiler takes a launch from 10.25 to 13.6 µs.
@@ -31,7 +31,7 @@ impl Replay<'_> {
     pub fn span_discounting(
         &self,
         overhead: f64,
-        allocation_time: fn(&Call) -> i64,
+        allocation_time: fn(i64) -> i64,
         edit: impl Fn(usize, &Activity) -> Edit,
     ) -> i64 {
         let mut ends = vec![0; self.activities.len()];
@@ -184,7 +184,8 @@ impl Replay<'_> {
                             host.wait(call.start, time, i64::MIN, lead);
                         }
                         (None, _) if call.kind == CallKind::AllocatePinned => {
-                            host.shift -= call.end - call.start - allocation_time(call);
+                            let time = call.end - call.start;
+                            host.shift -= time - allocation_time(time);
                         }
                         (Some((_, Edit::Overlaps(_))), _) => {
                             host.work_until((call.start + LAUNCH_LATENCY).min(time));

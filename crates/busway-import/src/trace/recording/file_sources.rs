@@ -3,7 +3,7 @@
 use busway_data::trace::{FilePosition, Work};
 use foldhash::HashMap;
 
-use crate::trace::builder::Builder;
+use crate::trace::builder::{Builder, numbered};
 
 #[derive(Default)]
 pub struct FileSources {
@@ -13,8 +13,7 @@ pub struct FileSources {
 
 impl FileSources {
     pub fn add(&mut self, correlation: u32, file: u64, offset: u64) {
-        let next = self.numbers.len() as u32;
-        let position = FilePosition::new(*self.numbers.entry(file).or_insert(next), offset);
+        let position = FilePosition::new(numbered(&mut self.numbers, file), offset);
         self.by_correlation.extend(position.map(|position| (correlation.into(), position)));
     }
 
