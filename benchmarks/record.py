@@ -27,6 +27,9 @@ EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
 PROGRAM = [sys.executable, str(Path(__file__).resolve().with_name("recorded.py"))]
 COUNTED = Path(__file__).resolve().with_name("counted.cu")
 
+# The programs must have started CUDA by the end of this window.
+WINDOW_S = 20
+
 # What `--counters` collects on Hopper.
 WAYS = [(memory, way) for memory in ("system", "device") for way in ("loaded", "stored")]
 SECTORS = [
@@ -60,12 +63,12 @@ def report(file: Path) -> Any:
     return json.loads(output_of(BUSWAY, "report", "--format", "json", file))
 
 
-def in_turns(commands: dict[str, list[str]], copies: int, turns: int) -> dict[str, list[float]]:
+def in_turns(commands: dict[str, list[str]], copies: int, turns: int, warm_up_s: float = 0) -> dict[str, list[float]]:
     """Each command's seconds at each turn, as the median of several processes.
 
     A host's speed drifts by more than the overhead. So all run at once, and take turns on one core.
     """
-    core, warm_up = max(os.sched_getaffinity(0)), 5
+    core, warm_up, started = max(os.sched_getaffinity(0)), 5, time.perf_counter()
 
     def turn(process: subprocess.Popen[str]) -> float:
         assert process.stdin and process.stdout
@@ -81,10 +84,13 @@ def in_turns(commands: dict[str, list[str]], copies: int, turns: int) -> dict[st
         groups = [
             {name: start(command) for name, command in commands.items()} for _ in range(copies)
         ]
-        rounds = [
-            [{name: turn(process) for name, process in group.items()} for group in groups]
-            for _ in range(warm_up + turns)
-        ]
+
+        def one_round() -> list[dict[str, float]]:
+            return [{name: turn(process) for name, process in group.items()} for group in groups]
+
+        while time.perf_counter() - started < warm_up_s:
+            one_round()
+        rounds = [one_round() for _ in range(warm_up + turns)]
         for group in groups:
             for process in group.values():
                 process.terminate()
@@ -103,18 +109,26 @@ def added(times: list[float], plain: list[float]) -> list[float]:
 def overhead(_folder: Path) -> Rows:
     for name, copies, limit in (("launches", 3, 0.08), ("resnet", 1, 0.01)):
         program = [*PROGRAM, name]
+        record = [BUSWAY, "record", "--quiet"]
         commands = {
             "plain": program,
-            "ours": [BUSWAY, "record", "--quiet", "--", *program],
+            "ours": [*record, "--", *program],
+            "no stacks": [*record, "--no-stacks", "--", *program],
+            "paused": [*record, f"--duration={WINDOW_S}s", "--every=1h", "--", *program],
             "peer": [*program, "-"],
         }
-        plain, *others = in_turns(commands, copies, 60).values()
-        (low, ours, high), (_, peer, _) = (added(side, plain) for side in others)
+        plain, *others = in_turns(commands, copies, 60, WINDOW_S + 3).values()
+        (low, ours, high), *medians = (added(side, plain) for side in others)
+        bare, paused, peer = (quartiles[1] for quartiles in medians)
         yield (
             f"overhead, {name} ({statistics.median(plain) * 1e3:.1f} ms) | {ours:.1%} "
             f"(quartiles {low:.1%} and {high:.1%}); torch.profiler {peer:.1%} | {limit:.0%}",
             ours <= limit,
         )
+        yield f"sampling's part | {ours - bare:.1%} | 2%", ours - bare <= 0.02
+        mean = paused + (ours - paused) / 100
+        cells = f"{paused:.1%} between windows, so {mean:.1%} if they take a hundredth"
+        yield f"with `--every` | {cells} | 1%", mean <= 0.01
 
 
 def memory(folder: Path) -> Rows:

@@ -47,6 +47,7 @@ pub fn pack(root: &Path) -> anyhow::Result<()> {
     }
     for folder in [
         "benchmarks",
+        "benchmarks/workloads",
         "examples",
         "python/busway",
         "python/busway/_frameworks",

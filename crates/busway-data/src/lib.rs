@@ -7,6 +7,7 @@ pub mod cost;
 pub mod counters;
 pub mod experiments;
 pub mod hardware;
+pub mod history;
 mod intervals;
 mod link;
 pub mod llm;

@@ -11,6 +11,8 @@ pub struct Stacks {
     pub frames: Vec<Frame>,
     /// Each thread's spans are sorted, and do not overlap.
     pub threads: Vec<Vec<StackSpan>>,
+    /// Each thread's samples, sorted by time. Only a busway recording has them.
+    pub samples: Vec<Vec<Sample>>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -40,6 +42,13 @@ pub struct StackSpan {
     pub start: i64,
     pub end: i64,
     pub frame: FrameId,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Sample {
+    pub time: i64,
+    /// A thread that is outside Python has no frame.
+    pub frame: Option<FrameId>,
 }
 
 /// The frames of a stack that tell a user where it is.

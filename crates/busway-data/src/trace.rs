@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize, Serializer};
 use crate::{
     Intervals,
     counters::{Allocated, Counts},
+    history::WindowSummary,
     machine::Machine,
     stacks::Stacks,
 };
@@ -24,7 +25,8 @@ pub type Name = u32;
 pub struct Trace {
     pub source: Source,
     pub rank: Option<u32>,
-    /// Only a busway recording has these three.
+    /// Only a busway recording has these four.
+    pub history: Arc<[WindowSummary]>,
     pub pid: Option<u32>,
     pub framework: Option<Framework>,
     pub machine: Option<Arc<Machine>>,

@@ -13,13 +13,14 @@ use anyhow::Context;
 use busway::cuda::Device;
 use busway_data::{
     cases,
+    history::WindowSummary,
     recording::{self, Chunk, Record},
 };
 use busway_files::{
     Contents, Destination, Inputs, OutputKind, OutputPath, cannot_write, folder_of,
 };
 use busway_import::trace::recording::{RecordingScan, scan};
-use busway_record::unique;
+use busway_record::{Settings, unique};
 
 use crate::{
     machine::probe,
@@ -92,6 +93,11 @@ impl Recording {
         unreachable!("a folder holds fewer files than there are numbers")
     }
 
+    /// Creates the file of one of the windows that `--every` repeats.
+    pub fn of_window(window: &Settings) -> anyhow::Result<Self> {
+        start_with_token(&window.file, window.token).with_context(|| cannot_write(&window.file))
+    }
+
     /// Opens a recording that another process created for `output`, in order to complete it.
     pub fn reopen(path: &Path, output: Option<&Path>) -> anyhow::Result<Self> {
         let file = File::options().append(true).open(path).with_context(|| cannot_write(path))?;
@@ -117,6 +123,13 @@ impl Recording {
             warn(format!("cannot add the link and native lines to {:?}: {error}.", self.path));
         }
         Ok(found)
+    }
+
+    pub fn add_history(&mut self, windows: &[WindowSummary]) -> anyhow::Result<()> {
+        let records =
+            windows.iter().map(|window| serde_json::to_string(window).map(Record::Window));
+        let chunk = Chunk::of(records.collect::<Result<Vec<_>, _>>()?);
+        self.file.write_all(&chunk.framed(COMMAND)).with_context(|| cannot_write(&self.path))
     }
 
     /// Moves a completed recording to where the user asked for it, unless a recording with no GPU
@@ -159,7 +172,11 @@ pub enum Saved {
 }
 
 fn start(path: &Path) -> io::Result<Recording> {
-    let (mut file, token) = (File::options().append(true).create_new(true).open(path)?, unique());
+    start_with_token(path, unique())
+}
+
+fn start_with_token(path: &Path, token: u64) -> io::Result<Recording> {
+    let mut file = File::options().append(true).create_new(true).open(path)?;
     file.write_all(&recording::header(token)).inspect_err(|_| drop(fs::remove_file(path)))?;
     Ok(Recording { path: path.to_owned(), token, file, target: None })
 }

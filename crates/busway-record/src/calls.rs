@@ -15,7 +15,7 @@ use busway_data::{
 
 use crate::{
     clock::now, driver_call::DriverCall, file_sources, log, migrations, nvtx, open_ranges, preload,
-    sites, thread_id,
+    sampling, sites, thread_id,
 };
 
 /// NCCL launches its kernels with this function. Little else does, so a callback on it is cheap.
@@ -43,8 +43,10 @@ pub fn on_call(call: &DriverCall<'_>) {
     }
     if call.is_entering() {
         SITE.set((data.correlationId, sites::current()));
+        let start = now();
+        sampling::note_this_thread(start);
         // SAFETY: CUPTI keeps this word for us until the call's exit.
-        return unsafe { data.correlationData.write(now() as u64) };
+        return unsafe { data.correlationData.write(start as u64) };
     }
     // Recording may have started during this call.
     let (end, (correlation, site)) = (now(), SITE.get());

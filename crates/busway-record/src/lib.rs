@@ -26,6 +26,8 @@ mod migrations;
 mod nvtx;
 mod open_ranges;
 mod preload;
+mod python;
+mod sampling;
 mod session;
 mod settings;
 mod sites;
@@ -34,6 +36,7 @@ mod stderr;
 mod symbols;
 mod thread_id;
 mod tracing;
+mod window;
 mod writer;
 
 use std::{

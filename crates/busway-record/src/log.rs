@@ -11,7 +11,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use busway_data::recording::{Chunk, Id, Record};
+use busway_data::recording::{Chunk, Id, Location, Record};
 use busway_host::fork;
 use foldhash::{HashMap, HashSet};
 
@@ -49,6 +49,7 @@ pub struct Log {
     chunk: Chunk,
     full_chunks: Vec<Chunk>,
     names: HashMap<Box<[u8]>, Id>,
+    frames: HashMap<(Option<Id>, Location), Id>,
     cache_bytes: usize,
     last_id: Id,
 }
@@ -186,9 +187,19 @@ impl Log {
         })
     }
 
+    /// Returns the ID of a sampled frame, which stands for its callers too.
+    pub fn frame(&mut self, caller: Option<Id>, location: Location) -> Id {
+        self.frames.get(&(caller, location)).copied().unwrap_or_else(|| {
+            let id = self.new_id(0);
+            self.define(&Record::Frame { id, caller, location });
+            self.frames.insert((caller, location), id);
+            id
+        })
+    }
+
     /// Call this when chunks were lost, since they may have held the only definition of a name.
     pub fn clear_caches(&mut self) {
-        (self.names, self.stacks, self.cache_bytes) = Default::default();
+        (self.names, self.frames, self.stacks, self.cache_bytes) = Default::default();
     }
 
     /// Takes the chunks that are ready to write, and the number of records dropped since the last

@@ -5,6 +5,7 @@
 
 use std::{fs, ops::Range, path::Path};
 
+#[derive(PartialEq)]
 pub struct Mapping {
     pub addresses: Range<u64>,
     pub offset: u64,
@@ -17,9 +18,22 @@ impl Mapping {
         self.path.rsplit('/').next().unwrap_or_default()
     }
 
+    pub fn is_file(&self) -> bool {
+        self.path.starts_with('/')
+    }
+
+    pub fn file_offset(&self, address: u64) -> u64 {
+        address - self.addresses.start + self.offset
+    }
+
     pub fn folder(&self) -> Option<&Path> {
         Path::new(&self.path).parent()
     }
+}
+
+pub fn containing(mappings: &[Mapping], address: u64) -> Option<&Mapping> {
+    let index = mappings.partition_point(|mapping| mapping.addresses.end <= address);
+    mappings.get(index).filter(|mapping| mapping.addresses.contains(&address))
 }
 
 /// Returns the executable mappings, sorted by address.

@@ -2,6 +2,32 @@
 
 use std::{ptr, slice};
 
+pub const PAGE: usize = 4096;
+
+pub trait Memory {
+    fn read_into(&self, address: usize, into: &mut [u8]) -> Option<()>;
+
+    fn bytes(&self, address: usize, len: usize) -> Option<Vec<u8>> {
+        let mut bytes = vec![0; len];
+        self.read_into(address, &mut bytes).map(|()| bytes)
+    }
+
+    /// Reads a struct of `len` bytes, at most 160, and returns a function that gives the word at an
+    /// offset.
+    fn fields(&self, address: usize, len: usize) -> Option<impl Fn(usize) -> usize> {
+        let mut bytes = [0; 168];
+        self.read_into(address, &mut bytes[..len])?;
+        Some(move |offset: usize| {
+            bytes[offset..].first_chunk().map_or(0, |word| usize::from_ne_bytes(*word))
+        })
+    }
+
+    fn word(&self, address: usize) -> Option<usize> {
+        let mut bytes = [0; 8];
+        self.read_into(address, &mut bytes).map(|()| usize::from_ne_bytes(bytes))
+    }
+}
+
 #[derive(Clone, Copy)]
 pub struct MemoryReader {
     is_direct: bool,
@@ -17,46 +43,39 @@ impl MemoryReader {
         Self { is_direct: true }
     }
 
-    pub fn read_into(self, address: usize, into: &mut [u8]) -> Option<()> {
-        let len = into.len();
-        let range = |start: *mut u8| libc::iovec { iov_base: start.cast(), iov_len: len };
-        // SAFETY: `into` holds `len` bytes. The caller of `direct` guarantees the source, or else
-        // the kernel checks it.
-        unsafe {
-            if self.is_direct {
-                return (address >= 4096).then(|| ptr::copy(address as _, into.as_mut_ptr(), len));
-            }
-            let (to, from) = (range(into.as_mut_ptr()), range(address as _));
-            (libc::process_vm_readv(libc::getpid(), &to, 1, &from, 1, 0) == len as isize)
-                .then_some(())
-        }
-    }
-
     /// Passes the range to `read` without copying it. Returns `None` unless this is a direct
     /// reader.
     pub fn in_place<T>(self, address: usize, len: usize, read: impl Fn(&[u8]) -> T) -> Option<T> {
         // SAFETY: the caller of `direct` guarantees the range.
-        (self.is_direct && address >= 4096)
+        (self.is_direct && address >= PAGE)
             .then(|| read(unsafe { slice::from_raw_parts(address as *const u8, len) }))
     }
+}
 
-    pub fn bytes(self, address: usize, len: usize) -> Option<Vec<u8>> {
-        let mut bytes = vec![0; len];
-        self.read_into(address, &mut bytes).map(|()| bytes)
+impl Memory for MemoryReader {
+    fn read_into(&self, address: usize, into: &mut [u8]) -> Option<()> {
+        let len = into.len();
+        if address < PAGE {
+            return None;
+        }
+        if self.is_direct {
+            // SAFETY: `into` holds `len` bytes, and the caller of `direct` guarantees the source.
+            unsafe { ptr::copy(address as _, into.as_mut_ptr(), len) };
+            return Some(());
+        }
+        (gather(&[range(address, len)], into) == len).then_some(())
     }
+}
 
-    /// Reads a struct of `len` bytes, at most 160, and returns a function that gives the word at an
-    /// offset.
-    pub fn fields(self, address: usize, len: usize) -> Option<impl Fn(usize) -> usize> {
-        let mut bytes = [0; 168];
-        self.read_into(address, &mut bytes[..len])?;
-        Some(move |offset: usize| {
-            bytes[offset..].first_chunk().map_or(0, |word| usize::from_ne_bytes(*word))
-        })
-    }
+pub fn range(address: usize, len: usize) -> libc::iovec {
+    libc::iovec { iov_base: address as _, iov_len: len }
+}
 
-    pub fn word(self, address: usize) -> Option<usize> {
-        let mut bytes = [0; 8];
-        self.read_into(address, &mut bytes).map(|()| usize::from_ne_bytes(bytes))
-    }
+/// Copies the ranges in one system call, up to the first page that is not mapped. Returns how many
+/// bytes that was. It is safe in a signal handler, but may change `errno`.
+pub fn gather(ranges: &[libc::iovec], into: &mut [u8]) -> usize {
+    let (to, count) = (range(into.as_mut_ptr() as usize, into.len()), ranges.len() as _);
+    // SAFETY: only `into` is written, and the kernel checks the sources.
+    let read = unsafe { libc::process_vm_readv(libc::getpid(), &to, 1, ranges.as_ptr(), count, 0) };
+    read.max(0) as usize
 }

@@ -1,33 +1,29 @@
-//! Runs one process's recording: its time window, its periodic flushes and its end.
+//! Runs one process's recording: its time windows, its periodic flushes and its end.
 
 use std::{
-    env, process,
+    process,
     sync::{Condvar, Mutex, Once, PoisonError},
     thread,
     time::Duration,
 };
 
-use busway_cuda::{Device, RelaxedCapture};
-use busway_data::{
-    recording::{Chunk, Record},
-    trace::Framework,
-};
+use busway_cuda::RelaxedCapture;
+use busway_data::recording::Record;
 use busway_host::{BlockedSignals, fork, hook_guard};
 
 use crate::{
     activities,
     clock::now,
-    contents, counters, find_cupti,
-    log::{self, Log},
-    maps::{self, Mapping},
-    preload,
-    settings::{Extras, Settings},
+    find_cupti, log, maps, preload, python, sampling,
+    settings::Settings,
     sites, stderr,
     tracing::Tracing,
-    writer::Writer,
+    window::{self, Window},
 };
 
 const FLUSH_PERIOD: Duration = Duration::from_millis(250);
+/// After a window that repeats, the work that is still queued has this long to finish.
+const DRAIN_TIME: Duration = Duration::from_millis(250);
 /// A program that exits waits no longer than this for the last flush.
 const FINAL_FLUSH_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -72,7 +68,7 @@ fn time_until(time: i64) -> Duration {
 /// Starts the recording that `busway record` asked for, unless its window has already ended.
 pub fn start_injected(settings: Settings) {
     if !fork::is_child()
-        && now() < settings.until
+        && settings.next_window().is_some()
         && let Err(reason) = start(settings)
     {
         warn_not_recording(&reason);
@@ -126,116 +122,105 @@ extern "C" fn at_python_exit() {
 }
 
 struct Session {
-    writer: Writer,
-    described_gpus: Vec<u32>,
+    settings: Settings,
+    process: Record,
+    tracing: Tracing,
 }
 
 impl Session {
     fn launch(settings: Settings) -> Result<(), String> {
         let loaded = maps::executable();
-        let rank = ["RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK"]
-            .iter()
-            .find_map(|name| env::var(name).ok()?.parse().ok());
-        let first = Record::Process { pid: process::id(), rank, framework: framework(&loaded) };
-        let mut writer = Writer::new(&settings, first)
-            .map_err(|error| format!("cannot write to {:?}: {error}", settings.file))?;
-        let cupti =
-            find_cupti::load(&loaded).inspect_err(|reason| record_failure(&mut writer, reason))?;
+        let process = window::process_record(&loaded);
+        let first = settings.next_window().unwrap_or_else(|| settings.clone());
+        let mut window = Window::new(first, process.clone())?;
+        let cupti = find_cupti::load(&loaded).inspect_err(|reason| window.fail(reason))?;
         preload::find_symbols();
-        if let Some(warning) = sites::find_python(at_python_exit) {
-            writer.write(&[Chunk::of([Record::Warning(warning)])], 0);
-        }
+        python::find(at_python_exit).into_iter().for_each(|warning| window.warn(warning));
+        python::get().into_iter().for_each(sites::note_first_thread);
+        sampling::note_first_thread();
 
-        let tracing = Tracing::start(cupti, settings.extras);
-        let tracing = tracing.inspect_err(|reason| record_failure(&mut writer, reason))?;
-        if now() >= settings.from {
-            start_window(settings.extras);
+        let tracing =
+            Tracing::start(cupti, settings.extras).inspect_err(|reason| window.fail(reason))?;
+        if now() >= window.settings.from {
+            window.open();
         } else {
             tracing.pause();
         }
-        let session = Self { writer, described_gpus: Vec::new() };
+        let session = Self { settings, process, tracing };
         static AT_EXIT: Once = Once::new();
         // SAFETY: this library is never unloaded.
         AT_EXIT.call_once(|| _ = unsafe { libc::atexit(at_exit) });
         let run = move || {
-            hook_guard(|| session.run(tracing, &settings));
+            hook_guard(|| session.run(window));
             transition(&Phase::ACTIVE, Phase::Idle);
         };
         let thread = thread::Builder::new().name("busway-record".to_owned()).spawn(run);
         thread.map(drop).map_err(|error| format!("cannot start a thread: {error}"))
     }
 
-    fn run(mut self, mut tracing: Tracing, settings: &Settings) {
-        let mut phase = Phase::Running;
-        if !log::is_open() {
-            phase = wait_while(Phase::Running, time_until(settings.from));
-            if phase != Phase::Running {
-                self.writer.write(&[Chunk::of([Record::End])], 0);
-                return;
+    fn run(mut self, mut window: Window) {
+        loop {
+            if !log::is_open() {
+                if wait_while(Phase::Running, time_until(window.settings.from)) != Phase::Running {
+                    return window.skip();
+                }
+                window.open();
+                if let Err(error) = self.tracing.resume() {
+                    self.tracing.finish(true);
+                    log::close();
+                    window.fail(&error.to_string());
+                    return warn_not_recording(&error.to_string());
+                }
             }
-            start_window(settings.extras);
-            if let Err(error) = tracing.resume() {
-                tracing.finish(true);
-                log::close();
-                record_failure(&mut self.writer, &error.to_string());
-                return warn_not_recording(&error.to_string());
-            }
-        }
-        while ![Phase::Stopping, Phase::Exiting].contains(&phase) && now() < settings.until {
-            phase = wait_while(Phase::Running, FLUSH_PERIOD.min(time_until(settings.until)));
+            let phase = self.flush_until_the_end_of(&mut window);
             // Another thread may be capturing a graph.
             let _relaxed = RelaxedCapture::enter();
-            tracing.flush();
-            activities::reset_buffer_size();
-            self.write();
-            if phase == Phase::Flushing {
-                transition(&[phase], Phase::Running);
+            if phase != Phase::Running || self.settings.every == 0 {
+                self.tracing.finish(phase != Phase::Exiting);
+                return window.close();
+            }
+            self.tracing.pause();
+            wait_while(Phase::Running, DRAIN_TIME.min(self.time_until_next_window() / 2));
+            self.tracing.flush_all();
+            window.close();
+            match self.next_window() {
+                Some(next) => window = next,
+                None => return,
             }
         }
-        let _relaxed = RelaxedCapture::enter();
-        tracing.finish(phase != Phase::Exiting);
-        self.write();
-        if log::close() {
-            self.writer.write(&[Chunk::of([Record::End])], 0);
-        }
     }
 
-    fn write(&mut self) {
-        let ((mut chunks, dropped), mut devices) =
-            log::with_state(|log| (log.take(), log.devices.clone())).unwrap_or_default();
-        devices.retain(|device| !self.described_gpus.contains(device));
-        let describe = |&device: &u32| {
-            let gpu = Device::get(device as usize).ok()?;
-            Some(Record::Gpu { device, name: gpu.name().ok()?, address: gpu.pci_address().ok()? })
-        };
-        if !devices.is_empty() {
-            chunks.insert(0, Chunk::of(devices.iter().filter_map(describe)));
+    /// Returns the phase at the end.
+    fn flush_until_the_end_of(&mut self, window: &mut Window) -> Phase {
+        let (mut phase, until) = (Phase::Running, window.settings.until);
+        while phase == Phase::Running && now() < until {
+            phase = wait_while(Phase::Running, FLUSH_PERIOD.min(time_until(until)));
+            let _relaxed = RelaxedCapture::enter();
+            self.tracing.flush();
+            activities::reset_buffer_size();
+            window.write();
+            if phase == Phase::Flushing {
+                transition(&[phase], Phase::Running);
+                phase = Phase::Running;
+            }
         }
-        if self.writer.write(&chunks, dropped + log::take_missed()) {
-            self.described_gpus.extend(devices);
-        } else {
-            log::with_state(Log::clear_caches);
+        phase
+    }
+
+    fn time_until_next_window(&self) -> Duration {
+        time_until(self.settings.next_window().map_or(0, |window| window.from))
+    }
+
+    /// A window has no file if the command is behind or was killed, and is then left out. Returns
+    /// `None` if the program ends first.
+    fn next_window(&self) -> Option<Window> {
+        loop {
+            let settings = self.settings.next_window()?;
+            let until = settings.until;
+            if let Ok(window) = Window::new(settings, self.process.clone()) {
+                return Some(window);
+            }
+            (wait_while(Phase::Running, time_until(until)) == Phase::Running).then_some(())?;
         }
     }
-}
-
-fn start_window(extras: Extras) {
-    log::open();
-    contents::set_enabled(extras.contents);
-    counters::start();
-}
-
-fn record_failure(writer: &mut Writer, reason: &str) {
-    let warning = Record::Warning(format!("Nothing was recorded: {reason}."));
-    writer.write(&[Chunk::of([warning, Record::End])], 0);
-}
-
-fn framework(loaded: &[Mapping]) -> Option<Framework> {
-    let markers = [
-        ("/libtorch", Framework::PyTorch),
-        ("/jaxlib/", Framework::Jax),
-        ("/cupy", Framework::CuPy),
-    ];
-    let is_loaded = |marker: &str| loaded.iter().any(|file| file.path.contains(marker));
-    markers.into_iter().find(|marker| is_loaded(marker.0)).map(|marker| marker.1)
 }

@@ -11,7 +11,8 @@ const OPTIONS_VARIABLE: &str = "BUSWAY_RECORD";
 
 #[derive(Debug, Clone)]
 pub struct Settings {
-    /// The absolute path of the recording, whose header is already written.
+    /// The absolute path of the recording, whose header is already written. If the window repeats,
+    /// this is a folder with a file for each.
     pub file: PathBuf,
     /// A random number in the file's header. It keeps a process that outlives its recording from
     /// appending to a later one.
@@ -19,12 +20,15 @@ pub struct Settings {
     /// The window to record, on the clock of [`now`].
     pub from: i64,
     pub until: i64,
+    /// The nanoseconds from the start of one window to that of the next, or zero for a single one.
+    pub every: i64,
     pub extras: Extras,
 }
 
-/// The optional data, which is off by default because it slows the program.
-#[derive(Debug, Clone, Copy, Default)]
+/// The optional data.
+#[derive(Debug, Clone, Copy)]
 pub struct Extras {
+    pub stacks: bool,
     pub contents: bool,
     pub counters: bool,
 }
@@ -37,9 +41,32 @@ pub fn unique() -> u64 {
 }
 
 impl Settings {
+    /// The settings for one of the repeated windows, which are numbered from zero.
+    pub fn window(&self, number: i64) -> Self {
+        let later = |time: i64| time.saturating_add(number.saturating_mul(self.every));
+        Self {
+            file: self.file.join(format!("{number}.busway")),
+            token: self.token.wrapping_add_signed(number),
+            from: later(self.from),
+            until: later(self.until),
+            every: 0,
+            extras: self.extras,
+        }
+    }
+
+    /// The window that is open now, or else the next to open.
+    pub(crate) fn next_window(&self) -> Option<Self> {
+        let since_first_end = now().saturating_sub(self.until);
+        match self.every {
+            0 => (since_first_end < 0).then(|| self.clone()),
+            every => Some(self.window((since_first_end.div_euclid(every) + 1).max(0))),
+        }
+    }
+
     pub fn variables(&self) -> [(&'static str, OsString); 2] {
-        let Self { token, from, until, extras: Extras { contents, counters }, .. } = self;
-        let options = format!("{token} {from} {until} {contents} {counters}");
+        let Self { token, from, until, every, .. } = self;
+        let Extras { stacks, contents, counters } = self.extras;
+        let options = format!("{token} {from} {until} {every} {stacks} {contents} {counters}");
         [(FILE_VARIABLE, self.file.clone().into()), (OPTIONS_VARIABLE, options.into())]
     }
 
@@ -51,7 +78,9 @@ impl Settings {
             token: options.next()?.parse().ok()?,
             from: options.next()?.parse().ok()?,
             until: options.next()?.parse().ok()?,
+            every: options.next()?.parse().ok()?,
             extras: Extras {
+                stacks: options.next()?.parse().ok()?,
                 contents: options.next()?.parse().ok()?,
                 counters: options.next()?.parse().ok()?,
             },

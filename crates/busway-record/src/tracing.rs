@@ -60,13 +60,20 @@ impl Tracing {
     pub fn pause(&self) {
         // SAFETY: it takes no pointer.
         let disable = |&kind| _ = unsafe { cupti!(self.api, cuptiActivityDisable(kind)) };
+        let _ = self.set_call_callbacks(false);
         context_changes::without_context_changes(|| KINDS.iter().for_each(disable));
     }
 
     pub fn resume(&self) -> Result<(), cupti::Error> {
         // SAFETY: it takes no pointer.
         let enable = |&kind| unsafe { cupti!(self.api, cuptiActivityEnable(kind)) };
-        context_changes::without_context_changes(|| KINDS.iter().try_for_each(enable))
+        context_changes::without_context_changes(|| KINDS.iter().try_for_each(enable))?;
+        self.set_call_callbacks(true)
+    }
+
+    /// The counters follow some of these calls even while tracing is paused.
+    fn set_call_callbacks(&self, on: bool) -> Result<(), cupti::Error> {
+        self.set_callbacks(on || self.has_counter_callbacks, calls::is_wanted)
     }
 
     /// Selects functions by name, so that those of later CUDA versions are covered too.
@@ -107,9 +114,7 @@ impl Tracing {
                     Some(activities::buffer_completed)
                 )
             )?;
-            self.set_callbacks(true, |name| {
-                calls::is_wanted(name) || context_changes::is_wanted(name)
-            })?;
+            self.set_callbacks(true, context_changes::is_wanted)?;
             cupti!(api, cuptiEnableCallback(1, subscriber, RESOURCE, init_finished))?;
         }
         self.resume()?;
@@ -140,21 +145,26 @@ impl Tracing {
         log::with(|log| log.dropped += dropped as u64);
     }
 
+    /// Collects every buffer. Work that has not finished is lost.
+    pub fn flush_all(&self) {
+        let forced = CUpti_ActivityFlag::CUPTI_ACTIVITY_FLAG_FLUSH_FORCED.0;
+        // SAFETY: it takes no pointer.
+        let _ = unsafe { cupti!(self.api, cuptiActivityFlushAll(forced)) };
+    }
+
     /// Collects the remaining buffers. If the program continues, this also stops tracing and
     /// unsubscribes, so that the program runs at full speed and can use CUPTI itself.
     pub fn finish(self, program_continues: bool) {
         run_untraced(counters::finish);
-        let (api, forced) = (self.api, CUpti_ActivityFlag::CUPTI_ACTIVITY_FLAG_FLUSH_FORCED.0);
-        // SAFETY: the subscriber is ours.
-        unsafe {
-            if program_continues {
-                self.pause();
-                migrations::disable(api);
-            }
-            let _ = cupti!(api, cuptiActivityFlushAll(forced));
-            if program_continues {
-                let _ = cupti!(api, cuptiUnsubscribe(self.subscriber as CUpti_SubscriberHandle));
-            }
+        if program_continues {
+            self.pause();
+            migrations::disable(self.api);
+        }
+        self.flush_all();
+        if program_continues {
+            let subscriber = self.subscriber as CUpti_SubscriberHandle;
+            // SAFETY: the subscriber is ours.
+            let _ = unsafe { cupti!(self.api, cuptiUnsubscribe(subscriber)) };
         }
     }
 }

@@ -59,9 +59,9 @@ impl Recorder {
         gpu::count(py)?;
         let path = path::absolute(path)?;
         let recording = Recording::of_this_process(&path).map_err(os_error)?;
-        let (token, extras) = (recording.token, Extras { contents, counters: false });
+        let (token, extras) = (recording.token, Extras { stacks: true, contents, counters: false });
         let file = recording.path.clone();
-        let settings = Settings { file, token, from: 0, until: i64::MAX, extras };
+        let settings = Settings { file, token, from: 0, until: i64::MAX, every: 0, extras };
         // The GIL is held, because the recorder registers with Python.
         if let Err(reason) = busway_record::start(settings) {
             recording.discard();

@@ -2,9 +2,9 @@
 
 use busway_data::{
     Link, Rate,
+    history::WindowSummary,
     trace::{Source, Trace},
 };
-use serde::Serialize;
 
 use super::{
     buffers::{self, Buffers},
@@ -12,6 +12,7 @@ use super::{
     copy_calls,
     copy_classes::{CopyClass, copy_classes},
     findings::{self, Finding},
+    history,
     idle::{self, IdleFrame, IdleTime},
     no_work::NoWork,
     program::Program,
@@ -24,8 +25,7 @@ use super::{
 /// With less of the span than this spent computing, the largest wait names the verdict.
 const COMPUTE_BOUND: f64 = 0.75;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "kebab-case")]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Bound {
     TransferBound,
     ComputeBound,
@@ -33,6 +33,19 @@ pub enum Bound {
     HostBound,
     GpuShared,
     NoGpuWork,
+}
+
+impl Bound {
+    pub fn id(self) -> &'static str {
+        match self {
+            Self::TransferBound => "transfer-bound",
+            Self::ComputeBound => "compute-bound",
+            Self::CommunicationBound => "communication-bound",
+            Self::HostBound => "host-bound",
+            Self::GpuShared => "gpu-shared",
+            Self::NoGpuWork => "no-gpu-work",
+        }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -63,6 +76,8 @@ pub struct Report {
     pub overlap_is_worthless: bool,
     pub overlap_gains_both_ways: bool,
     pub hardware: Vec<Hardware>,
+    /// The windows of a recording that was made with `--every`.
+    pub history: Vec<WindowSummary>,
     pub warnings: Vec<String>,
     /// The files that lack some or all of their GPU's work.
     pub incomplete_files: Vec<String>,
@@ -127,6 +142,7 @@ pub fn report(file: &str, trace: &Trace, pinned_rate: Option<Rate>, links: &[Lin
         copy_classes: copy_classes(trace),
         contents: Contents::of(trace),
         buffers: Buffers::of(trace, bandwidths),
+        history: history::thinned(&trace.history, history::MAX_WINDOWS),
         warnings: trace.warnings.iter().map(|warning| format!("{file}: {warning}")).collect(),
         incomplete_files: Vec::from_iter(
             (trace.is_incomplete || devices.is_empty()).then(|| file.to_owned()),
@@ -157,7 +173,7 @@ fn verdict(split: Split, idle: IdleTime) -> Bound {
 pub fn replayed_span(trace: &Trace) -> i64 {
     let copy_calls = copy_calls::of(trace, &trace.activities);
     replay::Replay::new(trace, &trace.activities, &copy_calls).span_discounting(
-        0.0,
+        (0.0, &|_| 0),
         |time| time,
         |_, _| replay::Edit::Keep,
     )

@@ -11,6 +11,7 @@ use serde::Serialize;
 use super::{
     copy_calls::{CopyCall, MAX_DISPATCH_GAP},
     migrations::{self, is_migration},
+    overhead,
 };
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize)]
@@ -60,6 +61,8 @@ pub struct Split {
     /// The parts of `host_ns` spent pinning, and allocating device memory.
     pub pinning_ns: i64,
     pub allocating_ns: i64,
+    /// The idle time that busway's recorder is estimated to have added. It is in no other part.
+    pub overhead_ns: i64,
 }
 
 impl Copies {
@@ -173,7 +176,7 @@ pub fn devices(
             busy.0.iter().filter(|activity| wanted(activity)).count() as u64
         };
         let (split, waiting) =
-            steady.get(&id).map(|busy| split(busy, &host, &trace.left_out)).unwrap_or_default();
+            steady.get(&id).map(|busy| split(trace, busy, &host)).unwrap_or_default();
         let device = Device {
             id,
             rank: trace.rank,
@@ -204,9 +207,9 @@ pub fn devices(
 }
 
 fn split(
+    trace: &Trace,
     busy: &Busy<'_>,
     [in_copy_calls, pinning, allocating]: &[Intervals; 3],
-    left_out: &Intervals,
 ) -> (Split, Intervals) {
     // A migration overlaps the kernel that it stalls, so that time is not compute.
     let migrating =
@@ -221,7 +224,9 @@ fn split(
         .without(&busy.with(|activity| activity.kind == Work::Kernel))
         .without(&copying);
     let working = and_migrating(busy.with(|_| true));
-    let idle = Intervals::from_iter([busy.span()]).without(&working).without(left_out);
+    let idle = Intervals::from_iter([busy.span()]).without(&working).without(&trace.left_out);
+    let overhead = overhead::within(trace, &idle);
+    let idle = idle.without(&overhead);
     let waiting_for_host = idle.without(in_copy_calls);
     let split = Split {
         compute_ns: working.total() - copying.total() - communicating.total(),
@@ -230,6 +235,7 @@ fn split(
         host_ns: waiting_for_host.total(),
         pinning_ns: waiting_for_host.shared_with(pinning),
         allocating_ns: waiting_for_host.without(pinning).shared_with(allocating),
+        overhead_ns: overhead.total(),
     };
     (split, waiting_for_host)
 }

@@ -1,6 +1,8 @@
 //! Builds a C program in a temporary folder, records it, and reads the report.
 
 use std::{
+    env,
+    ffi::OsString,
     fs,
     path::{Path, PathBuf},
     process::Command,
@@ -70,6 +72,12 @@ impl RecordFixture {
         names.sort();
         names
     }
+}
+
+/// `python3`, and any that `BUSWAY_TEST_PYTHONS` lists.
+pub fn pythons() -> Vec<PathBuf> {
+    let listed = env::var_os("BUSWAY_TEST_PYTHONS").unwrap_or(OsString::from("python3"));
+    env::split_paths(&listed).collect()
 }
 
 fn report_on(file: &Path) -> Value {

@@ -1,10 +1,10 @@
 //! Each copy gets the user's own line.
 
-use std::{collections::BTreeMap, env, ffi::OsString, fs, path::PathBuf};
+use std::{collections::BTreeMap, fs};
 
 use crate::{
     common::{printed, text},
-    record_fixture::{RecordFixture, STEPS},
+    record_fixture::{RecordFixture, STEPS, pythons},
 };
 
 const LINES: &str = include_str!("programs/lines.py");
@@ -35,12 +35,6 @@ fn native_code_gets_its_line_or_function_or_address() {
     }
     assert!(native_sites(&[], "-q")[0].ends_with(" in upload"));
     assert!(native_sites(&["-s"], "-q")[0].starts_with("steps+0x"));
-}
-
-/// `python3`, and any that `BUSWAY_TEST_PYTHONS` lists.
-fn pythons() -> Vec<PathBuf> {
-    let listed = env::var_os("BUSWAY_TEST_PYTHONS").unwrap_or(OsString::from("python3"));
-    env::split_paths(&listed).collect()
 }
 
 fn python_fixture() -> RecordFixture {

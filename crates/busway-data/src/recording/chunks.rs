@@ -7,7 +7,8 @@ use super::records::Record;
 /// Like PNG's signature, this detects a transfer that changed line endings or dropped the eighth
 /// bit.
 pub const MAGIC: &[u8; 12] = b"\x89BUSWAY\r\n\x1a\n\0";
-pub const VERSION: u32 = 1;
+/// Format 2 only adds kinds of record.
+pub const VERSION: u32 = 2;
 
 const MARKER: &[u8; 4] = b"\xb5CHK";
 /// A frame has the marker, a checksum of all that follows it, the records' length and the process.
@@ -94,7 +95,7 @@ pub fn read(
     let mut window = Vec::new();
     input.by_ref().take(MAGIC.len() as u64 + 4).read_to_end(&mut window)?;
     match window.strip_prefix(MAGIC).and_then(word) {
-        Some(VERSION) => window.clear(),
+        Some(1..=VERSION) => window.clear(),
         Some(newer) if newer > VERSION => return Err(ReadError::TooNew(newer)),
         _ => return Err(ReadError::Header),
     }

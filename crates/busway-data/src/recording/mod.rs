@@ -4,4 +4,4 @@ mod chunks;
 mod records;
 
 pub use chunks::{Chunk, Damage, MAGIC, ReadError, VERSION, header, read};
-pub use records::{Call, Counted, GpuWork, Hashed, Id, RangeKey, Record};
+pub use records::{Call, Counted, GpuWork, Hashed, Id, Location, RangeKey, Record};

@@ -91,6 +91,40 @@ pub enum Record {
         file: u64,
         offset: u64,
     },
+    /// A frame of a sampled stack. Its id stands for its callers too. This is the first variant that
+    /// only format 2 has.
+    Frame {
+        id: Id,
+        caller: Option<Id>,
+        location: Location,
+    },
+    /// A thread's stack at this time. A thread that is outside Python has none.
+    Sample {
+        thread: u32,
+        frame: Option<Id>,
+    },
+    /// The function at a sampled address and those inlined there, outermost first. Each has its name
+    /// and line, and whether it is the user's own.
+    Functions {
+        file: Id,
+        offset: u64,
+        functions: Vec<(String, bool)>,
+    },
+    /// A `WindowSummary`, as JSON.
+    Window(String),
+}
+
+/// Where a sampled frame is, as the id of its text or as a return address.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Location {
+    User(Id),
+    Library(Id),
+    /// Garbage collection, or the system call in which the thread is blocked.
+    Builtin(Id),
+    Address {
+        file: Id,
+        offset: u64,
+    },
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]

@@ -9,7 +9,7 @@ use busway_data::{
 use foldhash::HashMap;
 
 use super::{
-    cpp_names::{MAX_NAME, is_collective},
+    cpp_names::{cut, is_collective},
     nesting::{self, Scope},
 };
 
@@ -47,6 +47,11 @@ pub fn numbered<K: Hash + Eq>(numbers: &mut HashMap<K, u32>, key: K) -> u32 {
 impl Builder {
     pub fn name(&mut self, text: &str) -> Name {
         self.names.get(text).copied().unwrap_or_else(|| numbered(&mut self.names, text.into()))
+    }
+
+    /// Numbers a process's thread within the trace.
+    pub fn thread(&mut self, thread: (u64, u64)) -> u32 {
+        numbered(&mut self.threads, thread)
     }
 
     pub fn check_time(&mut self, [start, end]: [i64; 2]) -> bool {
@@ -114,7 +119,7 @@ impl Builder {
         correlation: Correlation,
     ) {
         if self.check_time(time) {
-            let thread = numbered(&mut self.threads, thread);
+            let thread = self.thread(thread);
             self.calls
                 .push((Call { start: time[0], end: time[1], thread, kind, site }, correlation));
         }
@@ -139,8 +144,8 @@ impl Builder {
             return;
         }
         // Each site under a frame repeats its name.
-        let name = self.name(text.char_indices().nth(MAX_NAME).map_or(text, |cut| &text[..cut.0]));
-        let thread = numbered(&mut self.threads, thread);
+        let name = self.name(cut(text));
+        let thread = self.thread(thread);
         self.scopes.push(Scope { start, end, thread, name, kind });
     }
 

@@ -5,7 +5,7 @@ use std::fmt;
 use cpp_demangle::{DemangleOptions, Symbol};
 
 /// A name is cut here, as templates can make one of any length.
-pub const MAX_NAME: usize = 512;
+const MAX_NAME: usize = 512;
 /// How a word starts in the name of a kernel that communicates, in lower case and without underscores.
 const COLLECTIVES: [&str; 12] = [
     "nccl",
@@ -46,6 +46,10 @@ pub fn demangled(name: &str) -> String {
         Some(Err(_)) if short.0.len() > MAX_NAME => short.0 + "…",
         _ => name.to_owned(),
     }
+}
+
+pub fn cut(name: &str) -> &str {
+    name.char_indices().nth(MAX_NAME).map_or(name, |(end, _)| &name[..end])
 }
 
 /// Drops template arguments. Brackets that follow no name, as in Python's `<module>`, stay.

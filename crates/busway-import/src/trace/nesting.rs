@@ -51,7 +51,7 @@ pub fn stacks(mut scopes: Vec<Scope>, threads: usize) -> Stacks {
         sweep.advance(i64::MAX);
         threads[scopes[0].thread as usize] = std::mem::take(&mut sweep.spans);
     }
-    Stacks { frames: sweep.frames, threads }
+    Stacks { frames: sweep.frames, threads, samples: Vec::new() }
 }
 
 impl Sweep {

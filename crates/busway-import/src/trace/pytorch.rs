@@ -100,8 +100,12 @@ pub fn function(name: &str) -> Option<(&str, FrameKind)> {
         }
         None => MODULES.contains(file.trim_end_matches(".py")),
     };
-    let is_wrapper = is_library && (WRAPPERS.contains(&file) || MODULE_CALLS.contains(&function));
-    (!is_wrapper).then_some((name, if is_library { FrameKind::Library } else { FrameKind::User }))
+    let kind = if is_library { FrameKind::Library } else { FrameKind::User };
+    (!is_library || !is_wrapper(file, function)).then_some((name, kind))
+}
+
+pub fn is_wrapper(file: &str, function: &str) -> bool {
+    WRAPPERS.contains(&file) || MODULE_CALLS.contains(&function)
 }
 
 #[cfg(test)]

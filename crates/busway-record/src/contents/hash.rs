@@ -17,7 +17,7 @@ use busway_host::{
 use twox_hash::XxHash3_64;
 
 use super::scratch;
-use crate::memory_reader::MemoryReader;
+use crate::memory_reader::{Memory, MemoryReader};
 
 /// A piece is small enough to stay in the core's cache between being copied and being hashed.
 const PIECE_SIZE: usize = 128 << 10;

@@ -9,7 +9,7 @@ use busway_data::recording::{Id, Record};
 
 use crate::{
     log::{self, Log},
-    maps::{self, Mapping},
+    maps,
     stack_cache::ReturnAddress,
     thread_id,
 };
@@ -67,20 +67,15 @@ unsafe extern "C" fn visit(frame: *mut c_void, returns: *mut c_void) -> c_int {
 
 fn define_stack(log: &mut Log, key: (u32, u64), returns: Vec<ReturnAddress>) -> Id {
     let mut mappings = std::mem::take(&mut log.stacks.mappings);
-    fn find<'m>(mappings: &'m [Mapping], entry: &ReturnAddress) -> Option<&'m Mapping> {
-        let index = mappings.partition_point(|mapping| mapping.addresses.end <= entry.address);
-        mappings.get(index).filter(|mapping| mapping.addresses.contains(&entry.address))
-    }
-    if returns.iter().any(|entry| find(&mappings, entry).is_none()) {
+    if returns.iter().any(|entry| maps::containing(&mappings, entry.address).is_none()) {
         mappings = maps::executable();
     }
     let frame = |entry: &ReturnAddress| {
-        let mapping = find(&mappings, entry).filter(|mapping| {
-            mapping.path.starts_with('/')
+        let mapping = maps::containing(&mappings, entry.address).filter(|mapping| {
+            mapping.is_file()
                 && !SKIPPED_LIBRARIES.iter().any(|name| mapping.file_name().starts_with(name))
         })?;
-        let offset = entry.address - mapping.addresses.start + mapping.offset;
-        Some((log.name(mapping.path.as_bytes()), offset))
+        Some((log.name(mapping.path.as_bytes()), mapping.file_offset(entry.address)))
     };
     let frames = returns.iter().filter_map(frame).collect();
     let id = log.new_id(size_of_val(&returns[..]));

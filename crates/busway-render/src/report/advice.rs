@@ -70,9 +70,9 @@ fn data_loading(mostly: Loading, program: Program) -> &'static str {
         (Loading::NoWorkers | Loading::Reading, true) => {
             "TrainingArguments(..., dataloader_num_workers=8, dataloader_persistent_workers=True)"
         }
-        (Loading::SlowWorkers, false) => "raise num_workers towards the number of free cores",
+        (Loading::SlowWorkers, false) => "double num_workers, as far as cores are free",
         (Loading::SlowWorkers, true) => {
-            "raise dataloader_num_workers towards the number of free cores"
+            "double dataloader_num_workers, as far as cores are free"
         }
         (Loading::StartingWorkers, false) => "DataLoader(..., persistent_workers=True)",
         (Loading::StartingWorkers, true) => {
@@ -83,15 +83,15 @@ fn data_loading(mostly: Loading, program: Program) -> &'static str {
 
 fn host_work(task: HostTask, program: Program) -> Option<&'static str> {
     Some(match (task, program.library) {
-        (HostTask::Saving, Some(Library::Trainer)) => "raise save_steps in TrainingArguments",
+        (HostTask::Saving, Some(Library::Trainer)) => "raise save_steps tenfold in TrainingArguments",
         (HostTask::Saving, Some(Library::Lightning)) => {
             "Trainer(..., plugins=[AsyncCheckpointIO()])"
         }
         (HostTask::Saving, _) => {
             "torch.distributed.checkpoint.async_save(state, checkpoint_id=path)"
         }
-        (HostTask::Logging, Some(Library::Trainer)) => "raise logging_steps in TrainingArguments",
-        (HostTask::Logging, Some(Library::Lightning)) => "raise log_every_n_steps in Trainer",
+        (HostTask::Logging, Some(Library::Trainer)) => "raise logging_steps tenfold in TrainingArguments",
+        (HostTask::Logging, Some(Library::Lightning)) => "raise log_every_n_steps tenfold in Trainer",
         (HostTask::Tokenising, _) if program.is_training => {
             "dataset.map(tokenise, batched=True), before the loop"
         }

@@ -23,7 +23,7 @@ impl ToJson for Report {
             }
         };
         object! {
-            verdict: self.verdict,
+            verdict: self.verdict.id(),
             file: &self.file,
             files: self.files,
             source: self.source,
@@ -40,6 +40,7 @@ impl ToJson for Report {
             what_if: &self.what_if,
             overlap_is_worthless: self.overlap_is_worthless,
             hardware: self.hardware.to_json(),
+            history: &self.history,
             warnings: &self.warnings,
         }
     }

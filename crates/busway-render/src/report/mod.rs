@@ -6,6 +6,7 @@ mod buffers;
 mod code;
 mod findings;
 mod gate;
+mod history;
 mod json;
 mod page;
 mod perfetto;
@@ -13,6 +14,7 @@ mod predictions;
 mod timeline;
 mod verdict;
 
+pub use history::window_line;
 pub use page::document;
 pub(crate) use perfetto::is_export;
 pub use perfetto::to_perfetto;

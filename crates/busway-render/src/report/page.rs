@@ -8,7 +8,7 @@ use busway_data::{
     trace::{Direction, HostMemory},
 };
 
-use super::{buffers, findings::callouts, predictions, verdict::headline};
+use super::{buffers, findings::callouts, history, predictions, verdict::headline};
 use crate::{
     document::{Block, Chart, Document, Render, Shares, Timeline},
     format::{counted, or_blank, percent, range, time, truncated},
@@ -115,9 +115,16 @@ pub fn document(report: &Report, timeline: Option<Timeline>) -> Document {
             time(report.warm_up_ns)
         ));
     }
+    if report.split.share_of(report.split.overhead_ns) >= MIN_SAVING {
+        document.sentence(format!(
+            "Recording added an estimated {} of idle time, which is left out.",
+            time(report.split.overhead_ns)
+        ));
+    }
     if report.buffers.is_some() {
         document.sentence(buffers::WITHOUT_IDLE_TIME);
     }
+    history::add(&mut document, &report.history, is_page);
     document.0.extend(timeline.map(Block::Timeline));
     if report.findings.is_empty() {
         document.sentence(format!(

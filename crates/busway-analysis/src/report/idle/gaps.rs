@@ -2,12 +2,15 @@
 
 use busway_data::{
     Intervals,
-    stacks::{Frame, FrameId, FrameKind, Site},
+    stacks::FrameId,
     trace::{Activity, Call, CallKind, Name, Trace},
 };
 use serde::Serialize;
 
-use super::tasks::{self, HostTask, Loading};
+use super::{
+    host::Host,
+    tasks::{HostTask, Loading},
+};
 use crate::report::copy_calls::MAX_DISPATCH_GAP;
 
 /// A framework issues its next operator within this time, even under a profiler.
@@ -92,10 +95,11 @@ pub fn explain(trace: &Trace, steady: &[Activity], device: u32, waiting: &Interv
     let syncs =
         trace.calls.iter().filter(|call| call.kind == CallKind::Sync && !others.0.is_empty());
     let syncs: Intervals = syncs.map(|call| [call.start, call.end]).collect();
-    let (host, skew) = (Host::of(trace), clock_skew(trace, &own));
+    let waiting = waiting.without(&churn);
+    let (host, skew) = (Host::of(trace, &own, &waiting), clock_skew(trace, &own));
 
     let mut gaps = Vec::new();
-    for [start, end] in waiting.without(&churn).0 {
+    for [start, end] in waiting.0 {
         let index = own.partition_point(|activity| activity.start < end);
         let (next, previous) = (own.get(index), index.checked_sub(1).map(|index| own[index]));
         let call = next.and_then(|next| trace.call_of(next));
@@ -105,7 +109,7 @@ pub fn explain(trace: &Trace, steady: &[Activity], device: u32, waiting: &Interv
         let is_launch = next.zip(previous).is_some_and(|(next, previous)| {
             next.transfer().is_none() && next.start - previous.start <= MAX_LAUNCH_INTERVAL
         });
-        host.stacks(call, [start, queued], |span, frame| {
+        host.stacks(call, [start, end], queued, |span, frame| {
             let middle = span[0].midpoint(span[1]);
             let waits = syncs.contains(middle) && others.contains(middle);
             let cause = if waits { for_other_gpu } else { host.cause(frame, is_launch) };
@@ -129,87 +133,4 @@ fn clock_skew(trace: &Trace, activities: &[&Activity]) -> i64 {
         has_blocked.then_some(activity.end - wait.end)
     });
     delays.chain(overruns).min().unwrap_or(0).max(0)
-}
-
-struct Host<'a> {
-    trace: &'a Trace,
-    tasks: Vec<Option<Cause>>,
-    sites: Vec<Site>,
-    /// Whether each thread launches kernels.
-    launches: Vec<bool>,
-    main_thread: u32,
-}
-
-impl<'a> Host<'a> {
-    fn of(trace: &'a Trace) -> Self {
-        let threads = &trace.stacks.threads;
-        let mut launches = vec![false; threads.len()];
-        for call in trace.calls.iter().filter(|call| call.kind == CallKind::Launch) {
-            launches.get_mut(call.thread as usize).into_iter().for_each(|it| *it = true);
-        }
-        // Of the threads that launch kernels, the main one is inside some frame for the longest.
-        let main_thread = (0..threads.len()).max_by_key(|&thread| {
-            let time: i64 = threads[thread].iter().map(|span| span.end - span.start).sum();
-            (launches[thread] && time > 0, time)
-        });
-        let main_thread = main_thread.unwrap_or(0) as u32;
-        Self {
-            trace,
-            tasks: tasks::of_frames(trace),
-            sites: trace.stacks.sites(),
-            launches,
-            main_thread,
-        }
-    }
-
-    /// Visits the stacks of the thread that makes `call`. Where it has none, as autograd's thread
-    /// between two backward passes, it is waiting for the main thread.
-    fn stacks(
-        &self,
-        call: Option<&Call>,
-        span: [i64; 2],
-        mut visit: impl FnMut([i64; 2], Option<FrameId>),
-    ) {
-        // A thread that only copies works ahead, so the GPU is not waiting for what it does.
-        let launches = |thread: &u32| self.launches.get(*thread as usize) == Some(&true);
-        let thread = call.map(|call| call.thread).filter(launches).unwrap_or(self.main_thread);
-        self.visit_stacks_of(thread, span, &mut |span, frame| match frame {
-            Some(_) => visit(span, frame),
-            None => self.visit_stacks_of(self.main_thread, span, &mut visit),
-        });
-    }
-
-    /// Visits all of a span in order, with the thread's stack where it has one.
-    fn visit_stacks_of(
-        &self,
-        thread: u32,
-        [mut now, end]: [i64; 2],
-        visit: &mut impl FnMut([i64; 2], Option<FrameId>),
-    ) {
-        for span in self.trace.stacks.during(thread, [now, end]).filter(|it| it.start < it.end) {
-            if now < span.start {
-                visit([now, span.start], None);
-            }
-            visit([span.start, span.end], Some(span.frame));
-            now = span.end;
-        }
-        if now < end {
-            visit([now, end], None);
-        }
-    }
-
-    fn cause(&self, frame: Option<FrameId>, is_launch: bool) -> Cause {
-        let frame = frame.map(|frame| frame as usize);
-        let is_operator = |frame: usize| {
-            let Frame { name, kind, .. } = self.trace.stacks.frames[frame];
-            kind != FrameKind::Range && self.trace.name(name).starts_with("aten::")
-        };
-        match frame.and_then(|frame| self.tasks[frame]) {
-            Some(task) => task,
-            None if is_launch => Cause::Launches,
-            None if frame.is_none_or(|frame| self.sites[frame].is_only_a_range()) => Cause::Unknown,
-            None if frame.is_some_and(is_operator) => Cause::HostWork(HostTask::Operators),
-            None => Cause::HostWork(HostTask::Other),
-        }
-    }
 }

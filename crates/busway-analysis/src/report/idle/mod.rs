@@ -1,6 +1,8 @@
 //! Why the GPU was idle, where no copy was the cause.
 
 mod gaps;
+mod host;
+mod samples;
 mod stacks;
 mod tasks;
 

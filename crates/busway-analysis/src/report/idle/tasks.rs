@@ -34,7 +34,7 @@ pub enum HostTask {
 }
 
 /// A frame with all the parts of an entry in its name marks that cause.
-const MARKS: [(&[&str], Cause); 29] = {
+const MARKS: [(&[&str], Cause); 33] = {
     use {Cause::*, HostTask::*, Loading::*};
     [
         (&["_SingleProcessDataLoaderIter"], DataLoading(NoWorkers)),
@@ -58,6 +58,10 @@ const MARKS: [(&[&str], Cause); 29] = {
         (&["tiktoken/"], HostWork(Tokenising)),
         (&["sentencepiece/"], HostWork(Tokenising)),
         (&["torch/distributed/distributed_c10d.py"], HostWork(Waiting)),
+        (&["threading.py", ": wait"], HostWork(Waiting)),
+        (&["threading.py", ": join"], HostWork(Waiting)),
+        (&["multiprocessing/connection.py"], HostWork(Waiting)),
+        (&["jax/_src/compiler.py"], HostWork(Compiling)),
         (&["Python GC"], HostWork(CollectingGarbage)),
         (&["torch/_dynamo/convert_frame.py", ": _compile"], HostWork(Compiling)),
         (&["torch/_inductor/compile_fx.py", ": compile_fx"], HostWork(Compiling)),
@@ -71,6 +75,13 @@ const MARKS: [(&[&str], Cause); 29] = {
 /// Python's built-in functions that read a file or a socket.
 const READS: [&str; 7] = ["open", "read", "readinto", "readline", "fromfile", "recv", "recv_into"];
 
+/// A part that starts with a colon is the start of a function's name. PyTorch's profiler puts a colon
+/// before that, and busway's recorder the word `in`.
+fn has_part(name: &str, part: &str) -> bool {
+    let is_function = |start| name.rsplit_once(" in ").is_some_and(|it| it.1.starts_with(start));
+    name.contains(part) || part.strip_prefix(": ").is_some_and(is_function)
+}
+
 /// What each frame's stack is doing, if it is something that busway knows. The outermost mark holds:
 /// tokenising inside a DataLoader is data loading.
 pub fn of_frames(trace: &Trace) -> Vec<Option<Cause>> {
@@ -79,7 +90,7 @@ pub fn of_frames(trace: &Trace) -> Vec<Option<Cause>> {
         let is_builtin =
             |names: &[&str]| frame.kind == FrameKind::Operator && names.contains(&name);
         let mark = || {
-            let has_parts = |mark: &&(&[&str], _)| mark.0.iter().all(|part| name.contains(part));
+            let has_parts = |mark: &&(&[&str], _)| mark.0.iter().all(|part| has_part(name, part));
             MARKS.iter().find(has_parts).map(|mark| mark.1)
         };
         match callers {

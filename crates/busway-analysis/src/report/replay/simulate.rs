@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use busway_data::trace::{Activity, CallKind, Direction, LAUNCH_LATENCY, Source};
+use busway_data::trace::{Activity, Call, CallKind, Direction, LAUNCH_LATENCY, Source};
 
 use super::{
     edit::Edit,
     graph::{Replay, Step, engine_of},
     host_clock::HostClock,
 };
+use crate::report::overhead;
 
 impl Replay<'_> {
     /// The span with each activity edited, and without the profiler's own cost on the host.
@@ -24,13 +25,15 @@ impl Replay<'_> {
     ) -> i64 {
         // torch.profiler takes a launch from 10.25 to 13.6 µs.
         let overhead = if self.trace.source == Source::Kineto { 0.25 } else { 0.0 };
-        self.span_discounting(overhead, allocation_time, edit)
+        let of_call = |call: &Call| overhead::of_call(self.trace, call);
+        self.span_discounting((overhead, &of_call), allocation_time, edit)
     }
 
-    /// `overhead` is the profiler's share of the host's time between calls that follow closely.
+    /// The overhead is a share of the host's time between calls that follow closely, and a time for
+    /// each call.
     pub fn span_discounting(
         &self,
-        overhead: f64,
+        (overhead, overhead_of): (f64, &dyn Fn(&Call) -> i64),
         allocation_time: fn(i64) -> i64,
         edit: impl Fn(usize, &Activity) -> Edit,
     ) -> i64 {
@@ -58,7 +61,10 @@ impl Replay<'_> {
                     }
                     if let Some(call) = self.trace.call_of(activity) {
                         host.work_until(time);
-                        last_issue = Some((time, call.thread));
+                        // A graph's kernels share one call.
+                        if last_issue.replace((time, call.thread)) != Some((time, call.thread)) {
+                            host.shift -= overhead_of(call);
+                        }
                     }
                     issues[index] = time + host.shift;
                 }

@@ -16,10 +16,10 @@ host, sizes = bytes(4096), iter(range(1, 4096))
 copy = cuda.cuMemcpyHtoD_v2
 
 
-def size_for_this_line():
+def size_for_this_line(below=""):
     frame, size = sys._getframe(1), next(sizes)
     function = "" if frame.f_code.co_name == "<module>" else f" in {frame.f_code.co_name}"
-    print(size, f"lines.py:{frame.f_lineno}{function}")
+    print(size, f"lines.py:{frame.f_lineno}{function}{below}")
     return ctypes.c_size_t(size)
 
 
@@ -29,7 +29,7 @@ def in_a_hot_loop():
         if step % 2:
             copy(device, host, size_for_this_line())
         else:
-            send(copy, device, host, size_for_this_line())
+            send(copy, device, host, size_for_this_line(" > package.py:2 in send"))
 
 
 def größe_数据():

@@ -4,6 +4,8 @@
 //! idle GPU it was just before its kernel's start. Launches that queued are spread evenly between the
 //! nearest known times.
 
+use std::collections::BTreeMap;
+
 use busway_data::trace::{Activity, Call, CallKind, LAUNCH_LATENCY};
 
 use crate::trace::builder::Builder;
@@ -14,6 +16,7 @@ const QUEUED: [i64; 2] = [3_000, 10_000];
 
 struct Launch {
     correlation: u64,
+    stream: u32,
     /// The latest time at which it can have been launched.
     latest: i64,
     was_queued: bool,
@@ -26,7 +29,7 @@ pub fn infer(builder: &mut Builder) {
     launches.dedup_by_key(|launch| launch.correlation);
     // Only a graph's launch starts several kernels.
     builder.trace.has_graphs |= launches.len() < activities;
-    let calls = &builder.calls;
+    let (calls, issuers) = (&builder.calls, issuers(builder));
     let following =
         |launch: &Launch| calls.partition_point(|call| call.1 < Some((0, launch.correlation)));
     let mut inferred = Vec::with_capacity(launches.len());
@@ -38,13 +41,26 @@ pub fn infer(builder: &mut Builder) {
         });
         let run = rest.split_off_mut(..len).expect("it is within the slice");
         let times = times(run, before, after.map(|after| after.0.start - 1));
-        let thread = before.map_or(0, |call| call.thread);
         inferred.extend(run.iter().zip(times).map(|(launch, time)| {
+            let issuers = issuers.range(..(launch.stream, launch.correlation)).next_back();
+            let on_stream =
+                issuers.filter(|found| found.0.0 == launch.stream).map(|found| *found.1);
+            let thread = on_stream.or(before.map(|call| call.thread)).unwrap_or(0);
             let call = Call { start: time, end: time, thread, kind: CallKind::Launch, site: None };
             (call, Some((0, launch.correlation)))
         }));
     }
     builder.calls.extend(inferred);
+}
+
+/// The thread that issued each recorded call's work, by stream and correlation. A launch is taken
+/// to come from the last thread that used its stream, and not from one that only prefetches.
+fn issuers(builder: &Builder) -> BTreeMap<(u32, u64), u32> {
+    let issuer = |(activity, correlation): &(Activity, Option<(u64, u64)>)| {
+        let call = builder.calls.binary_search_by_key(correlation, |call| call.1).ok()?;
+        Some(((activity.stream, (*correlation)?.1), builder.calls[call].0.thread))
+    };
+    builder.activities.iter().filter_map(issuer).collect()
 }
 
 /// Returns a launch for each activity that has no recorded call, in launch order.
@@ -62,6 +78,7 @@ fn unrecorded(builder: &Builder) -> Vec<Launch> {
         builder.calls.binary_search_by_key(correlation, |call| call.1).err()?;
         Some(Launch {
             correlation: correlation.filter(|id| id.1 != 0)?.1,
+            stream: activity.stream,
             latest: activity.start - LAUNCH_LATENCY,
             was_queued: was_queued(activity),
         })

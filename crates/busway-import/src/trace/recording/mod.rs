@@ -6,24 +6,29 @@ mod file_sources;
 mod launches;
 mod overhead;
 mod process;
+mod samples;
+mod scan;
 mod symbols;
 
-use std::{collections::BTreeMap, io::Read};
+use std::{collections::BTreeMap, io::Read, sync::Arc};
 
 use busway_data::{
     Bytes,
+    history::WindowSummary,
     recording::{self, Record},
     trace::{Source, Trace},
 };
 
 use super::error::Error;
 use process::Process;
-pub use symbols::{RecordingScan, scan};
+pub use scan::{RecordingScan, scan};
 
 pub(super) fn read(input: impl Read) -> Result<Vec<Trace>, Error> {
     let (mut processes, mut machine) = (BTreeMap::<u64, Box<Process>>::new(), None);
+    let mut history = Vec::new();
     let damage = recording::read(input, |process, time, record| match record {
         Record::Machine(json) => machine = crate::saved::read(&json).ok(),
+        Record::Window(json) => history.extend(serde_json::from_str::<WindowSummary>(&json)),
         record => processes.entry(process).or_default().add(time, record),
     })?;
     let (mut traces, idle): (Vec<_>, Vec<_>) = processes
@@ -45,7 +50,9 @@ pub(super) fn read(input: impl Read) -> Result<Vec<Trace>, Error> {
         traces.push(Trace { source: Source::Recording, ..Trace::default() });
     }
     warnings.into_iter().for_each(|warning| traces[0].warn_incomplete(warning));
-    let machine = machine.map(std::sync::Arc::new);
-    traces.iter_mut().for_each(|trace| trace.machine = machine.clone());
+    let (machine, history) = (machine.map(Arc::new), Arc::<[_]>::from(history));
+    for trace in &mut traces {
+        (trace.machine, trace.history) = (machine.clone(), history.clone());
+    }
     Ok(traces)
 }

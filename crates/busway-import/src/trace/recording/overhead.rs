@@ -27,11 +27,13 @@ pub fn remove_overhead(trace: &mut Trace, ours: Intervals) {
     let ranges = trace.ranges.iter_mut().map(|it| [&mut it.start, &mut it.end]);
     let stacks = trace.stacks.threads.iter_mut().flatten().map(|it| [&mut it.start, &mut it.end]);
     let launches = trace.counted.iter_mut().flatten().map(|it| &mut it.issued);
+    let samples = trace.stacks.samples.iter_mut().flatten().map(|it| &mut it.time);
     activities
         .chain(calls)
         .chain(ranges)
         .chain(stacks)
         .flatten()
         .chain(launches)
+        .chain(samples)
         .for_each(close_up);
 }

@@ -10,7 +10,12 @@ use busway_data::{
 };
 use foldhash::HashMap;
 
-use super::{contents, counters, file_sources::FileSources, launches, overhead};
+use super::{
+    contents, counters,
+    file_sources::FileSources,
+    launches, overhead,
+    samples::{self, Samples},
+};
 use crate::trace::{
     builder::{Builder, span},
     cpp_names::{demangled, without_templates},
@@ -34,6 +39,7 @@ pub struct Process {
     counted: Vec<(i64, Counted)>,
     hashed: Vec<(i64, Hashed)>,
     file_sources: FileSources,
+    samples: Samples,
     open_ranges: HashMap<RangeKey, Vec<(i64, u32, Id)>>,
     last_time: i64,
     dropped: u64,
@@ -63,7 +69,14 @@ impl Process {
                 self.texts.extend(place.map(|place| (id, place)));
             }
             Record::Gpu { device, name, .. } => drop(trace.gpu_names.insert(device, name)),
-            Record::Machine(_) => {}
+            Record::Machine(_) | Record::Window(_) => {}
+            Record::Frame { id, caller, location } => {
+                self.samples.frames.push((id, caller, location))
+            }
+            Record::Sample { thread, frame } => self.samples.samples.push((time, thread, frame)),
+            Record::Functions { file, offset, functions } => {
+                drop(self.samples.functions.insert((file, offset), functions))
+            }
             Record::Kernel { work, name } => self.kernel(time, work, name),
             Record::Memset { work } => self.activity(time, work, "Memset", Work::Memset),
             Record::Copy { work, kind, from, to, bytes } => {
@@ -157,7 +170,9 @@ impl Process {
         self.warn();
         launches::infer(&mut self.builder);
         let hashing = contents::attach(&mut self.builder, &self.hashed);
+        let sampled = self.samples.stacks(&mut self.builder, |id| text(&self.texts, id));
         let mut trace = self.builder.finish();
+        samples::append(&mut trace.stacks, sampled);
         let ours = if trace.counted.is_some() { Intervals(vec![[0, i64::MAX]]) } else { hashing };
         overhead::remove_overhead(&mut trace, ours);
         trace

@@ -1,5 +1,7 @@
 //! `busway record`.
 
+mod repeated;
+
 use std::{
     env,
     ffi::OsString,
@@ -7,7 +9,7 @@ use std::{
     path::{self, Path, PathBuf},
     process::{Command, ExitCode},
     slice,
-    sync::mpsc,
+    sync::mpsc::{self, RecvTimeoutError},
     thread,
     time::Duration,
 };
@@ -20,6 +22,7 @@ use busway_record::{Extras, Settings, now};
 use busway_render::trace_report::ReportOptions;
 use clap::Args;
 
+use self::repeated::Windows;
 use super::report::parse_offset;
 use crate::{
     child::{SignalForwarder, cannot_start},
@@ -46,6 +49,12 @@ pub struct Record {
     /// Record for this long, and report then. The command keeps running
     #[arg(long, value_name = "TIME")]
     duration: Option<Nanos>,
+    /// Repeat the window of --duration at this interval, such as 30min, and report how the job changed
+    #[arg(long, value_name = "TIME", requires = "duration", conflicts_with = "counters")]
+    every: Option<Nanos>,
+    /// Take no samples of the host's stacks
+    #[arg(long)]
+    no_stacks: bool,
     /// Hash what is copied, to find repeated H2D copies and needless round trips
     #[arg(long)]
     contents: bool,
@@ -62,6 +71,8 @@ pub struct Record {
     #[arg(long, hide = true)]
     report_on: Option<PathBuf>,
     #[command(flatten)]
+    window: repeated::WindowArgs,
+    #[command(flatten)]
     output: Output<ReportFormats>,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true)]
@@ -73,6 +84,9 @@ impl Record {
         if let Some(path) = &self.report_on {
             // If memory runs out, the kernel should kill this process rather than the job.
             let _ = fs::write("/proc/self/oom_score_adj", "1000");
+            if self.every.is_some() {
+                return self.window.save(path, &self).map(|()| ExitCode::SUCCESS);
+            }
             let mut recording = Recording::reopen(path, self.save.as_deref())?;
             self.report(&mut recording, false, missing_gpu().is_some())?;
             return Ok(ExitCode::SUCCESS);
@@ -87,12 +101,13 @@ impl Record {
             "--accelerate hides the program's buffers from --contents. Record once with each"
         );
         let saved = self.save.as_ref().map(|path| self.output.path(path, OutputKind::Recording));
+        repeated::check(&self, saved)?;
         self.output.check_against(&self.command, saved)?;
         let mut forwarder = SignalForwarder::new();
         let mut command = Command::new(&self.command[0]);
         command.args(&self.command[1..]);
         self.inject_into(&mut command)?;
-        let mut recording = match saved {
+        let recording = match saved {
             Some(path) => Recording::create(path),
             None => Recording::named_for(&self.command),
         }?;
@@ -100,12 +115,18 @@ impl Record {
             notice(format_args!("no GPU to record: {error}. Running the command anyway."));
         });
 
-        let from = now().saturating_add_unsigned(self.delay.map_or(0, |delay| delay.0));
+        let started = now();
+        let from = started.saturating_add_unsigned(self.delay.map_or(0, |delay| delay.0));
         let until =
             self.duration.map_or(i64::MAX, |duration| from.saturating_add_unsigned(duration.0));
         let file = path::absolute(&recording.path)?;
-        let extras = Extras { contents: self.contents, counters: self.counters };
-        command.envs(Settings { file, token: recording.token, from, until, extras }.variables());
+        let extras =
+            Extras { stacks: !self.no_stacks, contents: self.contents, counters: self.counters };
+        let every = self.every.map_or(0, |every| 0i64.saturating_add_unsigned(every.0));
+        let mut settings = Settings { file, token: recording.token, from, until, every, extras };
+        let windows = self.every.map(|_| Windows::new(&self, &recording, &mut settings, started));
+        let windows = windows.transpose().inspect_err(|_| recording.discard())?;
+        command.envs(settings.variables());
 
         let child = match forwarder.start(&mut command) {
             Ok(child) => child,
@@ -116,16 +137,21 @@ impl Record {
         };
 
         let (ended, ending) = mpsc::channel();
-        let window = Duration::from_nanos(until.saturating_sub(now()).max(0) as u64) + GRACE;
+        let has_ended_by = move |time: i64| {
+            let wait = Duration::from_nanos(time.saturating_sub(now()).max(0) as u64);
+            ending.recv_timeout(wait.saturating_add(GRACE)) != Err(RecvTimeoutError::Timeout)
+        };
         let this = &self;
         let status = thread::scope(|scope| {
             scope.spawn(move || {
                 // The command's status matters more than our report.
-                match ending.recv_timeout(window) {
-                    Ok(()) => this.report(&mut recording, true, no_gpu.is_some()),
-                    Err(_) => report_in_subprocess(&recording.path).inspect(|()| {
+                let report = |mut recording| this.report(&mut recording, true, no_gpu.is_some());
+                match windows {
+                    Some(windows) => windows.run(recording, has_ended_by).and_then(report),
+                    None if has_ended_by(until) => report(recording),
+                    None => report_in_subprocess(&recording.path).inspect(|()| {
                         // Until it ends, the command may add its last records under the temporary name.
-                        let _ = ending.recv();
+                        has_ended_by(i64::MAX);
                         recording.remove_temporary();
                     }),
                 }
@@ -211,13 +237,21 @@ impl Record {
     }
 }
 
-/// Writes the report in a subprocess. The command is still running, and would be killed if this
-/// process crashed.
-fn report_in_subprocess(path: &Path) -> anyhow::Result<()> {
-    let mut option = OsString::from("--report-on=");
-    option.push(path);
+/// Reports run in a subprocess while the command does, since it would be killed if this process
+/// crashed.
+fn reporter(path: &Path, options: impl IntoIterator<Item = OsString>) -> Command {
     let mut reporter = Command::new("/proc/self/exe");
-    let status = reporter.arg("record").arg(option).args(env::args_os().skip(2)).status()?;
+    reporter.arg("record").arg(path_option("--report-on=", path));
+    reporter.args(options).args(env::args_os().skip(2));
+    reporter
+}
+
+fn path_option(name: &str, path: &Path) -> OsString {
+    [name.as_ref(), path.as_os_str()].into_iter().collect()
+}
+
+fn report_in_subprocess(path: &Path) -> anyhow::Result<()> {
+    let status = reporter(path, None).status()?;
     ensure!(status.success(), "the report failed ({status}). Try `busway report` on {path:?}");
     Ok(())
 }
