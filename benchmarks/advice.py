@@ -10,14 +10,15 @@ import os
 import statistics
 import sys
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import llama
-from harness import BUSWAY, Processes, Rows, run_suites
+from harness import BUSWAY, Processes, Rows, run_suites, span_of
 from workloads import held_out, tuning
 
 RUN = "busway run -- COMMAND"
@@ -49,11 +50,6 @@ class Program:
         return statistics.median(self.seconds) / statistics.median(trial.seconds)
 
 
-def span_of(report: Any) -> float:
-    parts = ("compute_ns", "transfer_ns", "communication_ns", "host_ns")
-    return float(sum(report["split"][part] for part in parts))
-
-
 def trials_of(report: Any) -> list[Trial]:
     span, what_if, trials = span_of(report), report["what_if"], []
     under_run = what_if["unchanged"]["span_ns"] - what_if["run"]["span_ns"]
@@ -83,20 +79,24 @@ def record(names: Iterable[str], folder: Path) -> list[Program]:
     return programs
 
 
-def measure(programs: list[Program]) -> None:
-    """All the variants warm up together, and then take turns."""
-    sides: list[tuple[Processes, list[float]]] = []
-    for program in programs:
-        sides.append((workload([], program.name, "serve"), program.seconds))
-        for trial in program.trials:
-            launcher, line = (BUSWAY, "") if trial.line == RUN else ([], trial.line)
-            sides.append((workload(launcher, program.name, "serve", line), trial.seconds))
-    applied = [side for side in sides if side[0].time("ready")]
-    for _ in range(TURNS):
-        for process, seconds in applied:
+def measured(programs: list[Program]) -> Iterator[Program]:
+    """All the variants warm up together, and then those of each program take turns."""
+
+    def start(name: str, line: str) -> Processes:
+        return workload(BUSWAY, name, "serve") if line == RUN else workload([], name, "serve", line)
+
+    groups = [
+        [(start(program.name, ""), program.seconds)]
+        + [(start(program.name, trial.line), trial.seconds) for trial in program.trials]
+        for program in programs
+    ]
+    applied = [[side for side in group if side[0].time("ready")] for group in groups]
+    for program, group, sides in zip(programs, groups, applied, strict=True):
+        for process, seconds in sides * TURNS:
             seconds.append(process.time("work"))
-    for process, _ in sides:
-        process.finish()
+        for process, _ in group:
+            process.finish()
+        yield program
 
 
 def llama_cpp() -> Program:
@@ -104,7 +104,8 @@ def llama_cpp() -> Program:
 
     def seconds(launcher: list[str], *more: str) -> list[float]:
         run = llama.bench(launcher, llama.MOE, [*options, "-p", str(llama.BATCH), *more])
-        return [1 / rate for rate in run.rates[0]]
+        # The mean includes the batches that `busway run` spends on pinning, as its prediction does.
+        return [statistics.mean(1 / rate for rate in run.rates[0])]
 
     program = Program("llama.cpp", report, 0, trials_of(report), seconds([]))
     for trial in program.trials:
@@ -123,7 +124,10 @@ def rows(program: Program) -> Rows:
     yield f"{program.name} | `{first}` is first | its advice gains the most", is_best
     for trial in program.trials:
         result = f"{program.speed_up(trial):.2f}× measured" if trial.seconds else "not applied"
-        yield f"`{trial.finding}`: {trial.line} | {trial.predicted:.2f}× predicted, {result} |", True
+        yield (
+            f"`{trial.finding}`: {trial.line} | {trial.predicted:.2f}× predicted, {result} |",
+            True,
+        )
     if program.recorded_seconds:
         added = program.recorded_seconds / statistics.median(program.seconds) - 1
         estimate = program.report["split"]["overhead_ns"] / span_of(program.report)
@@ -131,11 +135,8 @@ def rows(program: Program) -> Rows:
 
 
 def suite(folder: Path, names: Iterable[str], *others: Callable[[], Program]) -> Rows:
-    programs = record(names, folder)
-    measure(programs)
-    programs += [other() for other in others]
     errors = []
-    for program in programs:
+    for program in chain(measured(record(names, folder)), (other() for other in others)):
         yield from rows(program)
         first = next((trial for trial in program.trials[:1] if trial.seconds), None)
         errors.append(abs(first.predicted / program.speed_up(first) - 1) if first else 1.0)

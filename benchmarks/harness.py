@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 # The GPU bundle has the programs beside this folder.
 BIN = Path(__file__).resolve().parent.parent / "bin"
@@ -34,6 +35,12 @@ def run_suites(description: str, suites: Mapping[str, Callable[[], Rows]]) -> in
             print(f"| {row}{'' if is_met else ' missed'} |", flush=True)
             has_missed |= not is_met
     return int(has_missed)
+
+
+def span_of(report: Any) -> float:
+    """A report's nanoseconds, without the warm-up and the recorder's own cost."""
+    parts = ("compute_ns", "transfer_ns", "communication_ns", "host_ns")
+    return float(sum(report["split"][part] for part in parts))
 
 
 @dataclass(frozen=True)

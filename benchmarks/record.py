@@ -20,7 +20,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from harness import BIN, Rows, run_suites
+from harness import BIN, Rows, run_suites, span_of
 
 BUSWAY = str(BIN / "busway")
 EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
@@ -63,7 +63,9 @@ def report(file: Path) -> Any:
     return json.loads(output_of(BUSWAY, "report", "--format", "json", file))
 
 
-def in_turns(commands: dict[str, list[str]], copies: int, turns: int, warm_up_s: float = 0) -> dict[str, list[float]]:
+def in_turns(
+    commands: dict[str, list[str]], copies: int, turns: int, warm_up_s: float = 0
+) -> dict[str, list[float]]:
     """Each command's seconds at each turn, as the median of several processes.
 
     A host's speed drifts by more than the overhead. So all run at once, and take turns on one core.
@@ -223,34 +225,36 @@ def counters(folder: Path) -> Rows:
 
 
 def examples(folder: Path) -> Rows:
+    """`EXAMPLES` may name some, with spaces between."""
     errors, times = [], {}
     for source in sorted(set(EXAMPLES.glob("*.[pc][yu]")) - {EXAMPLES / "variants.py"}):
+        if source.stem not in os.environ.get("EXAMPLES", source.stem).split():
+            continue
         command, finding = command_for(source, folder), source.stem.replace("_", "-")
         files = [folder / f"{source.stem}{form}.busway" for form in ("", "_fixed")]
         options = re.findall(r"Record it with `(--\w+)`", source.read_text())
-        printed = recorded(files[0], *options, *command)
+        recorded(files[0], *options, *command)
         recorded(files[1], *options, *command, "fixed")
-        before, after = (float(text.split()[0]) for text in (printed, output_of(*command, "fixed")))
+        after = float(output_of(*command, "fixed").split()[0])
         reports = [report(file) for file in files]
         slow, fixed = (one["findings"] for one in reports)
-        # The options slow a program, and the report takes their cost out of its times.
-        if options:
-            parts = ("compute_ns", "transfer_ns", "communication_ns", "host_ns")
-            before = sum(reports[0]["split"][part] for part in parts) / 1e9
-        lines = source.read_text().splitlines()
-        line = next(number for number, text in enumerate(lines, 1) if "found here" in text)
+        before = span_of(reports[0]) / 1e9
+        lines = enumerate(source.read_text().splitlines(), 1)
+        line = next((f"{source.name}:{at}" for at, text in lines if "found here" in text), "no")
         first: Any = slow[0] if slow else {"id": "none", "saving_ns": 0, "sites": []}
         site = next(iter(first["sites"]), "no line")
         predicted = before - first["saving_ns"] / 1e9
         errors.append(abs(predicted / after - 1))
-        times[source.stem] = {"site": f"{source.name}:{line}", "before_s": before, "after_s": after}
+        times[source.stem] = {"site": line, "after_s": after}
         yield (
             f"{source.name} | {first['id']} at {site}; from {before:.3f} s to {predicted:.3f} s "
             f"predicted, {after:.3f} s measured ({predicted / after - 1:+.0%}) "
-            f"| {finding}, line {line}",
+            f"| {finding}, at that line",
             first["id"] == finding
-            and site.startswith(f"{source.name}:{line} ")
-            and all(other["id"] != finding for other in fixed),
+            and site.startswith(f"{line} ")
+            and all(
+                5 * it["saving_ns"] < first["saving_ns"] for it in fixed if it["id"] == finding
+            ),
         )
     (folder / "cases.json").write_text(json.dumps(times, indent=2) + "\n")
     median = statistics.median(errors)

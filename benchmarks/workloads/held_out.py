@@ -1,4 +1,4 @@
-"""The programs that the predictions were not tuned on. Tune on one, and it must move out of here."""
+"""The programs that the predictions were not tuned on. One that is must move out of here."""
 
 import gc
 from pathlib import Path
@@ -33,7 +33,12 @@ def lightning_fit(advice: Advice, folder: Path) -> Work:
 def stable_diffusion(_: Advice, __: Path) -> Work:
     """Runs a diffusers pipeline of Stable Diffusion 1.5's size, with its models offloaded."""
     import torch
-    from diffusers import AutoencoderKL, DDIMScheduler, StableDiffusionPipeline, UNet2DConditionModel
+    from diffusers import (
+        AutoencoderKL,
+        DDIMScheduler,
+        StableDiffusionPipeline,
+        UNet2DConditionModel,
+    )
 
     with torch.device(DEVICE):
         widths = tuple(sized(width, 32) for width in (320, 640, 1280, 1280))

@@ -72,7 +72,9 @@ def jax_step(advice: Advice, _: Path) -> Work:
     from flax import linen
 
     width = sized(2048, 8)
-    model = linen.Sequential([layer for _ in range(6) for layer in (linen.Dense(width), linen.gelu)])
+    model = linen.Sequential(
+        [layer for _ in range(6) for layer in (linen.Dense(width), linen.gelu)]
+    )
     inputs = jax.random.normal(jax.random.key(0), (sized(8192, 2), width))
     params, optimizer = model.init(jax.random.key(1), inputs), optax.adamw(1e-4)
     gradient = jax.jit(jax.grad(lambda params, x: ((model.apply(params, x) - x) ** 2).mean()))

@@ -21,6 +21,7 @@ mod single;
 mod steps;
 mod totals;
 mod under_run;
+mod warm_up;
 mod what_if;
 
 pub use before_after::BeforeAfter;

@@ -12,6 +12,7 @@ pub struct Program {
     pub pins_batches: bool,
     pub has_graphs: bool,
     pub is_compiled: bool,
+    pub source: Source,
 }
 
 /// The library that runs the program's loop, and has settings of its own.
@@ -58,6 +59,7 @@ impl Program {
             has_data_loader: has(&["DataLoader", "torch/utils/data/"]),
             pins_batches: has(&["_utils/pin_memory.py", "aten::pin_memory"]),
             has_graphs: trace.has_graphs,
+            source: trace.source,
             is_compiled: has(&[
                 "triton_poi_",
                 "triton_red_",

@@ -1,16 +1,8 @@
-//! Selects the part of a trace to analyse: the user's window or range, without the warm-up.
+//! Selects the part of a trace to analyse: the user's window or range.
 
 use std::collections::BTreeSet;
 
-use busway_data::{
-    Intervals, Nanos,
-    trace::{Activity, Trace},
-};
-
-/// A shorter stall does not count as warm-up.
-const MIN_STALL: i64 = 10_000_000;
-/// In the first `1 / EARLY` of the work, a stall is warm-up even if it is short beside the span.
-const EARLY: i64 = 20;
+use busway_data::{Intervals, Nanos, trace::Trace};
 
 #[derive(Debug, Clone, Default)]
 pub struct Selection {
@@ -61,30 +53,4 @@ impl Selection {
         }
         Ok(())
     }
-}
-
-/// Counts the warm-up activities, which are those before the last long stall that precedes a
-/// kernel's first launch. Module loading and autotuning stall once for each kernel, whereas a slow
-/// host stalls at every step.
-pub fn warm_up(activities: &[Activity]) -> usize {
-    let last_end = activities.iter().map(|activity| activity.end).max().unwrap_or(0);
-    let all_work = activities.iter().map(Activity::duration).fold(0, i64::saturating_add);
-    let (mut seen, mut busy_until, mut count) = (BTreeSet::new(), None, 0);
-    let (mut work, mut stall_since_kernel) = (0i64, 0);
-    // At least a quarter of the activities must remain to be analysed.
-    for (index, activity) in activities.iter().enumerate().take(activities.len() * 3 / 4 + 1) {
-        let stall = busy_until.map_or(0, |time| activity.start - time);
-        stall_since_kernel = stall.max(stall_since_kernel);
-        if activity.is_kernel() {
-            let is_long = stall >= MIN_STALL.max((last_end - activity.start) / 4);
-            let is_early = stall_since_kernel >= MIN_STALL && work <= all_work / EARLY;
-            if seen.insert(activity.name) && (is_long || is_early) {
-                count = index;
-            }
-            stall_since_kernel = 0;
-        }
-        busy_until = busy_until.max(Some(activity.end));
-        work = work.saturating_add(activity.duration());
-    }
-    count
 }

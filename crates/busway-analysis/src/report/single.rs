@@ -17,8 +17,9 @@ use super::{
     no_work::NoWork,
     program::Program,
     redundancy::Contents,
-    replay, selection,
+    replay,
     totals::{self, Device, Split},
+    warm_up,
     what_if::{self, Hardware, WhatIf},
 };
 
@@ -86,7 +87,7 @@ pub struct Report {
 /// `pinned_rate` overrides the PCIe throughput. `links` are the links to predict for, and default
 /// to Gen3 to Gen6 at x16.
 pub fn report(file: &str, trace: &Trace, pinned_rate: Option<Rate>, links: &[Link]) -> Report {
-    let steady = &trace.activities[selection::warm_up(&trace.activities)..];
+    let steady = &trace.activities[warm_up::len(&trace.activities)..];
     let warm_up = steady.first().map_or(0, |first| first.start - trace.origin());
     let copy_calls = copy_calls::of(trace, steady);
     let ceiling = Ceiling::of(trace, pinned_rate);
@@ -108,6 +109,8 @@ pub fn report(file: &str, trace: &Trace, pinned_rate: Option<Rate>, links: &[Lin
 
     let replay = replay::Replay::new(trace, steady, &copy_calls);
     let simulator = what_if::Simulator {
+        unchanged: replay.span(|_, _| replay::Edit::Keep),
+        paced_by_loader: split.share_of(idle::paced_by_loader(trace, &gaps)),
         replay: &replay,
         activities: steady,
         copy_calls: &copy_calls,
@@ -116,13 +119,13 @@ pub fn report(file: &str, trace: &Trace, pinned_rate: Option<Rate>, links: &[Lin
     };
     let mut what_if = simulator.fixes();
     what_if.resident.span_ns = what_if.resident.span_ns.saturating_sub(pcie_time).max(warm_up);
-    let overlap = simulator.overlap(&what_if);
+    let (overlap, program) = (simulator.overlap(&what_if), Program::of(trace));
     Report {
         verdict: if steady.is_empty() { Bound::NoGpuWork } else { verdict(split, idle) },
         file: file.to_owned(),
         files: 1,
         source: trace.source,
-        program: Program::of(trace),
+        program,
         no_work: NoWork::of(trace),
         idle,
         idle_stacks: idle::flame_graph(trace, &gaps),
@@ -133,6 +136,7 @@ pub fn report(file: &str, trace: &Trace, pinned_rate: Option<Rate>, links: &[Lin
             overlap,
             ceiling,
             bandwidths,
+            program,
             split,
             gaps: &gaps,
         }),

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use busway_data::trace::{PROFILER_STEP, Trace};
 
-use super::selection::warm_up;
+use super::warm_up;
 
 /// Fewer repeats than this show no loop.
 const MIN_STEPS: usize = 3;
@@ -12,7 +12,7 @@ const MIN_STEPS: usize = 3;
 /// The step of median length. Steps are the profiler's, or else run from one start of a kernel to
 /// its next. That kernel is the rarest of those that recur over most of the trace.
 pub fn typical_step(trace: &Trace) -> Option<[i64; 2]> {
-    let steady = &trace.activities[warm_up(&trace.activities)..];
+    let steady = &trace.activities[warm_up::len(&trace.activities)..];
     let (first, last) = (steady.first()?.start, steady.last()?.start);
     let marked = trace.ranges.iter().filter(|range| {
         trace.name(range.name).starts_with(PROFILER_STEP) && range.start < last && range.end > first

@@ -76,6 +76,10 @@ pub struct Simulator<'a> {
     pub rate: Rate,
     /// The warm-up's duration, which no change affects.
     pub warm_up: i64,
+    /// The replay's span with no change.
+    pub unchanged: i64,
+    /// The share of the span in which a DataLoader's workers set the pace.
+    pub paced_by_loader: f64,
 }
 
 pub fn is_small(activity: &Activity) -> bool {
@@ -96,7 +100,17 @@ fn dominates(large: i64, small: i64) -> bool {
 
 impl Simulator<'_> {
     fn predict(&self, edit: impl Fn(usize, &Activity) -> Edit) -> Prediction {
-        Prediction { span_ns: self.warm_up + self.replay.span(edit) }
+        self.prediction(self.replay.span(edit))
+    }
+
+    fn prediction(&self, span: i64) -> Prediction {
+        let saving = self.unchanged - span;
+        Prediction { span_ns: self.warm_up + self.unchanged - self.gain_from(saving).min(saving) }
+    }
+
+    /// While the workers set the pace, any other time that is saved goes to waiting for them.
+    pub fn gain_from(&self, saving: i64) -> i64 {
+        saving - (saving as f64 * self.paced_by_loader.min(1.0)) as i64
     }
 
     /// Predicts the span with the activities at some indexes removed.
@@ -180,7 +194,7 @@ impl Simulator<'_> {
             .sum();
         let batch = self.without(|index| batchable[index]);
         WhatIf {
-            unchanged: self.predict(|_, _| Edit::Keep),
+            unchanged: self.prediction(self.unchanged),
             pin: self.predict(|_, activity| self.when_pinned(activity)),
             overlap: self.predict(|_, activity| match activity.transfer() {
                 Some(_) if !is_small(activity) => Edit::Overlaps(self.pinned_time(activity)),
@@ -198,7 +212,7 @@ impl Simulator<'_> {
         let edits = &edits[edits.len() - self.activities.len()..];
         let span =
             self.replay.span_with_allocations(run_cost::allocation_time, |index, _| edits[index]);
-        Prediction { span_ns: self.warm_up + span }
+        self.prediction(span)
     }
 
     fn when_pinned(&self, activity: &Activity) -> Edit {

@@ -111,8 +111,8 @@ fn each_kind_of_host_work_is_named_and_gets_its_own_fix() {
             "read the",
             "num_workers=8",
         ),
-        (&[MAIN, WORKERS], "data-loading", "waited for", "raise num_workers"),
-        (&[MAIN, TRAINER, WORKERS], "data-loading", "waited for", "raise dataloader_num_workers"),
+        (&[MAIN, WORKERS], "data-loading", "waited for", "double num_workers"),
+        (&[MAIN, TRAINER, WORKERS], "data-loading", "waited for", "double dataloader_num_workers"),
         (
             &["torch/utils/data/dataloader.py(4): _get_iterator"],
             "data-loading",
@@ -137,8 +137,70 @@ fn each_kind_of_host_work_is_named_and_gets_its_own_fix() {
             first_fix(&report).contains(fix) && first_fix(&report).is_empty() == fix.is_empty(),
             "{first}"
         );
-        assert_eq!(first["saving_ns"].as_u64().unwrap() / 1_000_000, 54, "{first}");
+        // The GPU idles for 54 ms of 74. Twice the workers can only halve that span.
+        let saving = [("double", 37), ("save_steps", 48)].iter().find(|it| fix.contains(it.0));
+        let predicted = first["saving_ns"].as_u64().unwrap() / 1_000_000;
+        assert_eq!(predicted, saving.map_or(54, |it| it.1), "{first}");
     }
+}
+
+/// Each finding's id, with its saving in whole milliseconds.
+fn savings(report: &Value) -> Vec<(&str, u64)> {
+    let findings = report["findings"].as_array().unwrap().iter();
+    findings
+        .map(|it| (it["id"].as_str().unwrap(), it["saving_ns"].as_u64().unwrap() / 1_000_000))
+        .collect()
+}
+
+#[test]
+fn while_workers_set_the_pace_no_other_fix_gains() {
+    let waiting_in = |is_slow: fn(u32) -> bool| {
+        let mut host = Host::default();
+        for step in 0..200 {
+            host.spend(&[MAIN, WORKERS], if is_slow(step) { 9_000 } else { 20 });
+            host.copy("Memcpy HtoD (Pageable -> Device)");
+            host.kernel("gemm", 2_000);
+        }
+        host.report()
+    };
+    let paced = waiting_in(|step| step % 4 == 3);
+    assert_eq!(savings(&paced), [("data-loading", 450)]);
+    let [run, unchanged] = ["run", "unchanged"].map(|it| paced["what_if"][it]["span_ns"].as_f64());
+    assert!(run.unwrap() > 0.97 * unchanged.unwrap(), "{}", paced["what_if"]);
+    // A wait at the start of each epoch leaves the workers ahead for the rest of it.
+    assert_eq!(savings(&waiting_in(|step| step % 40 == 3))[0], ("pageable", 638));
+}
+
+#[test]
+fn saving_a_checkpoint_includes_its_downloads() {
+    let report = Host::looping(|host| {
+        host.kernel("gemm", 2_000);
+        host.within(&[MAIN, SAVE], |host| {
+            host.spend(&[], 1_000);
+            host.copy("Memcpy DtoH (Device -> Pageable)");
+            host.spend(&[], 1_000);
+        });
+    })
+    .report();
+    assert_eq!(savings(&report)[0], ("host-work", 55));
+}
+
+#[test]
+fn stalls_that_stop_early_are_warm_up_unless_they_save_a_checkpoint() {
+    let stalling = |stalls: fn(u32) -> bool, download: bool| {
+        let mut host = Host::default();
+        for step in 0..3_000 {
+            if stalls(step) {
+                download.then(|| host.copy("Memcpy DtoH (Device -> Pageable)"));
+                host.spend(&[MAIN], 20_000);
+            }
+            host.kernel("attention", 100);
+        }
+        host.report()["warm_up_ns"].as_u64().unwrap() / 1_000_000
+    };
+    assert_eq!(stalling(|step| (491..=500).contains(&step), false), 256);
+    assert_eq!(stalling(|step| step % 500 == 499, false), 0);
+    assert_eq!(stalling(|step| step == 500, true), 0);
 }
 
 #[test]
@@ -181,7 +243,8 @@ fn short_kernels_get_graphs_in_the_programs_own_way_unless_it_has_them() {
         report
     };
     for (stack, fix) in [
-        (MAIN, "torch.compile(model"),
+        ("net.py(4): forward", "torch.compile(model"),
+        (MAIN, "torch.compile(function"),
         ("transformers/generation/utils.py(5): generate", "cache_implementation=\"static\""),
         ("vllm/v1/worker/runner.py(5): execute_model", "--enforce-eager"),
     ] {

@@ -48,8 +48,8 @@ static MODULES: Names = LazyLock::new(|| {
     )
 });
 /// These only pass a call on, and would be a third of every stack.
-const WRAPPERS: [&str; 4] =
-    ["torch/_ops.py", "torch/utils/_contextlib.py", "contextlib.py", "runpy.py"];
+const WRAPPERS: [&str; 5] =
+    ["<shim>", "torch/_ops.py", "torch/utils/_contextlib.py", "contextlib.py", "runpy.py"];
 const MODULE_CALLS: [&str; 2] = ["_call_impl", "_wrapped_call_impl"];
 
 fn names(list: &'static str) -> HashSet<&'static str> {

@@ -17,7 +17,7 @@ impl Code {
     /// library, or generated code.
     pub fn is_users(&self) -> bool {
         let folders = ["-packages/", "/lib/python3", "/lib64/python3", "/torchinductor_"];
-        let generated = ["<frozen ", "<shim>", "<eval_with_key>", "<@beartype"];
+        let generated = ["<frozen ", "<eval_with_key>", "<@beartype"];
         let is_script =
             self.file.rsplit_once("/bin/").is_some_and(|(_, name)| !name.contains(['.', '/']));
         !(is_script
@@ -27,11 +27,12 @@ impl Code {
 }
 
 impl Python {
-    /// Returns `None` for a frame that has no code.
+    /// Returns `None` for a frame that has no code, or only the interpreter's own.
     pub fn code(&self, frame: Frame, reader: MemoryReader) -> Option<Code> {
         (reader.word(self.field_address(frame.code, 8))? == self.code_type).then_some(())?;
         let file = reader.word(self.field_address(frame.code, self.layout.file))?;
-        Some(Code { frame, file: self.read_string(file, reader)? })
+        let file = self.read_string(file, reader)?;
+        (!["<shim>", "__init__"].contains(&file.as_str())).then_some(Code { frame, file })
     }
 
     /// Gives `file:line in function`.

@@ -18,6 +18,27 @@ use crate::{
 
 /// A freed code object's address can be used again, so a line is trusted for this many nanoseconds.
 const LINE_LIFETIME: i64 = 2_000_000_000;
+/// A thread's outermost code is taken to have changed after this many samples in a row.
+const SAMPLES_TO_CHANGE_ROOT: u32 = 8;
+
+/// A generator that yields while it is read has no caller, so its stack ends at the wrong code.
+#[derive(Default)]
+struct Root {
+    thread: u32,
+    code: usize,
+    mismatches: u32,
+}
+
+impl Root {
+    fn accepts(&mut self, thread: Thread, code: usize) -> bool {
+        self.mismatches += 1;
+        if self.code == code || self.thread != thread.id || self.mismatches > SAMPLES_TO_CHANGE_ROOT
+        {
+            *self = Self { thread: thread.id, code, mismatches: 0 };
+        }
+        self.mismatches == 0
+    }
+}
 
 struct Line {
     text: String,
@@ -27,6 +48,7 @@ struct Line {
 pub struct PythonSampler {
     python: &'static Python,
     pages: [PageCache; threads::MAX],
+    roots: [Root; threads::MAX],
     /// A frame without code has no line.
     lines: HashMap<Frame, Option<Line>>,
     lines_cleared_at: i64,
@@ -37,6 +59,7 @@ impl PythonSampler {
         Self {
             python,
             pages: Default::default(),
+            roots: Default::default(),
             lines: HashMap::default(),
             lines_cleared_at: now(),
         }
@@ -50,6 +73,9 @@ impl PythonSampler {
             frames.push(frame);
             ControlFlow::Continue(())
         })?;
+        if frames.last().is_some_and(|root| !self.roots[thread.slot].accepts(thread, root.code)) {
+            return None;
+        }
         let flag = python.collecting_flag.and_then(|address| pages.word(address));
         let operation = match flag.map(|word| word as u32) {
             Some(1) => Some("gc.collect"),

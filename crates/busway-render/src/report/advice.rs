@@ -1,7 +1,7 @@
 //! Chooses each finding's fix from its direction, the program's libraries and what it already uses.
 
 use busway_analysis::report::{FindingKind, HostTask, Library, Loading, Program};
-use busway_data::trace::Framework;
+use busway_data::trace::{Framework, Source};
 
 use super::code;
 use crate::message::Fix;
@@ -19,13 +19,20 @@ pub fn fix(kind: &FindingKind, program: Program) -> Option<Fix> {
     }
     let is_pytorch = program.framework == Some(Framework::PyTorch);
     let line = match *kind {
-        FindingKind::HostBound { .. } if is_pytorch => {
-            return Some(Fix::new(
-                "To name the function, trace it with",
-                "torch.profiler.profile(with_stack=True)",
-            ));
+        FindingKind::HostBound { .. } => {
+            let line = match program.source {
+                Source::Kineto => "torch.profiler.profile(with_stack=True)",
+                Source::Xla | Source::Nsight | Source::Nvprof => "busway record -- COMMAND",
+                Source::Rocprof | Source::Recording => return None,
+            };
+            return Some(Fix::new("To name the function, trace it with", line));
         }
-        FindingKind::LaunchBound { .. } if program.has_graphs => None,
+        // XLA launches graphs by itself, within each jitted function.
+        FindingKind::LaunchBound { .. }
+            if program.has_graphs && program.framework != Some(Framework::Jax) =>
+        {
+            None
+        }
         FindingKind::DataLoading { mostly, .. } => Some(data_loading(mostly, program)),
         FindingKind::HostWork { task, .. } => host_work(task, program),
         _ => {
@@ -44,6 +51,12 @@ fn pytorch(kind: &FindingKind, program: Program) -> Option<&'static str> {
         _ if code::is_about_downloads(kind) => return None,
         LaunchBound { .. } | SyncReadback(_) if generates => {
             "model.generate(..., cache_implementation=\"static\")"
+        }
+        SyncReadback(_) if program.library == Some(Library::Trainer) => {
+            "TrainingArguments(..., logging_nan_inf_filter=False)"
+        }
+        LaunchBound { is_outside_model: true, .. } => {
+            "torch.compile(function, mode=\"reduce-overhead\"), for the function at that line"
         }
         LaunchBound { .. } if program.library == Some(Library::Trainer) => {
             "TrainingArguments(..., torch_compile=True, torch_compile_mode=\"reduce-overhead\")"
@@ -71,9 +84,9 @@ fn data_loading(mostly: Loading, program: Program) -> &'static str {
             "TrainingArguments(..., dataloader_num_workers=8, dataloader_persistent_workers=True)"
         }
         (Loading::SlowWorkers, false) => "double num_workers, as far as cores are free",
-        (Loading::SlowWorkers, true) => {
-            "double dataloader_num_workers, as far as cores are free"
-        }
+        (Loading::SlowWorkers, true) => "double dataloader_num_workers, as far as cores are free",
+        (Loading::Receiving, false) => "DataLoader(..., pin_memory=True)",
+        (Loading::Receiving, true) => "TrainingArguments(..., dataloader_pin_memory=True)",
         (Loading::StartingWorkers, false) => "DataLoader(..., persistent_workers=True)",
         (Loading::StartingWorkers, true) => {
             "TrainingArguments(..., dataloader_persistent_workers=True)"
@@ -83,15 +96,21 @@ fn data_loading(mostly: Loading, program: Program) -> &'static str {
 
 fn host_work(task: HostTask, program: Program) -> Option<&'static str> {
     Some(match (task, program.library) {
-        (HostTask::Saving, Some(Library::Trainer)) => "raise save_steps tenfold in TrainingArguments",
+        (HostTask::Saving, Some(Library::Trainer)) => {
+            "raise save_steps tenfold in TrainingArguments"
+        }
         (HostTask::Saving, Some(Library::Lightning)) => {
             "Trainer(..., plugins=[AsyncCheckpointIO()])"
         }
         (HostTask::Saving, _) => {
             "torch.distributed.checkpoint.async_save(state, checkpoint_id=path)"
         }
-        (HostTask::Logging, Some(Library::Trainer)) => "raise logging_steps tenfold in TrainingArguments",
-        (HostTask::Logging, Some(Library::Lightning)) => "raise log_every_n_steps tenfold in Trainer",
+        (HostTask::Logging, Some(Library::Trainer)) => {
+            "raise logging_steps tenfold in TrainingArguments"
+        }
+        (HostTask::Logging, Some(Library::Lightning)) => {
+            "raise log_every_n_steps tenfold in Trainer"
+        }
         (HostTask::Tokenising, _) if program.is_training => {
             "dataset.map(tokenise, batched=True), before the loop"
         }
@@ -113,7 +132,7 @@ fn llama_cpp(kind: &FindingKind) -> Option<&'static str> {
         LinkSaturated(_) | NoOverlap { .. } | RepeatedUpload { .. } => {
             "raise -ub and -b, so that each upload of the weights serves more tokens"
         }
-        HostBound { .. } => {
+        HostBound { .. } | HostWork { task: HostTask::Other, .. } => {
             "if layers or experts run on the CPU, raise -ngl or lower -ncmoe as far as busway fit allows"
         }
         PeerTraffic { .. } => "--split-mode layer, or none if the model fits one GPU",

@@ -7,7 +7,7 @@ use busway_analysis::{
         Report, Rereads, ZeroCopy,
     },
 };
-use busway_data::{Bytes, Count};
+use busway_data::{Bytes, Count, trace::Framework};
 
 use super::advice;
 use crate::{
@@ -150,9 +150,9 @@ fn explain(kind: &FindingKind, program: Program) -> Message {
         ),
         FindingKind::DataLoading { share, mostly } => data_loading(share, mostly),
         FindingKind::HostWork { share, task } => host_work(share, task),
-        FindingKind::LaunchBound { share, mean_kernel } => Message::new(
+        FindingKind::LaunchBound { share, mean_kernel, .. } => Message::new(
             format!("Launch overhead: for {} of the time the GPU was idle between short kernels. The mean kernel takes {mean_kernel}.", percent(share)),
-            match program.has_graphs {
+            match program.has_graphs && program.framework != Some(Framework::Jax) {
                 true => "The GPU finishes each kernel before the next is ready. Fuse them, or use larger batches.",
                 false => "The GPU finishes each kernel before the next is ready. Launch many at once as a CUDA graph, fuse them, or use larger batches.",
             },
@@ -184,7 +184,11 @@ fn data_loading(share: f64, mostly: Loading) -> Message {
         ),
         Loading::SlowWorkers => (
             "waited for the DataLoader's workers",
-            "They make batches more slowly than the GPU uses them. More workers help only while cores are free. Otherwise decode or augment once, or on the GPU.",
+            "They make batches more slowly than the GPU uses them, so no other fix helps until they are faster. More workers help only while cores are free. Otherwise decode or augment once, or on the GPU.",
+        ),
+        Loading::Receiving => (
+            "took batches over from the DataLoader's workers",
+            "Each tensor comes through shared memory. With pinning, another thread receives them.",
         ),
         Loading::StartingWorkers => (
             "started or stopped the DataLoader's workers",

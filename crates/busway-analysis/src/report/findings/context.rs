@@ -9,6 +9,7 @@ use crate::report::{
     buffers::Bandwidths,
     ceiling::Ceiling,
     idle::Gap,
+    program::Program,
     totals::{Copies, Split},
     what_if::{Overlap, Prediction, Simulator, WhatIf},
 };
@@ -24,6 +25,7 @@ pub struct Context<'a> {
     pub overlap: Overlap,
     pub ceiling: Ceiling,
     pub bandwidths: Bandwidths,
+    pub program: Program,
     /// The time split of the GPU that the verdict is about.
     pub split: Split,
     /// That GPU's idle time.

@@ -77,6 +77,8 @@ pub enum FindingKind {
     LaunchBound {
         share: f64,
         mean_kernel: Nanos,
+        /// Whether most of the time is in a PyTorch program's code outside its model.
+        is_outside_model: bool,
     },
     HostWork {
         share: f64,

@@ -2,7 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use busway_data::{Nanos, trace::Source};
+use busway_data::{
+    Nanos,
+    stacks::FrameKind,
+    trace::{Framework, Source},
+};
 
 use super::{
     context::{Context, ranked},
@@ -10,8 +14,14 @@ use super::{
 };
 use crate::report::{
     copy_calls::MAX_DISPATCH_GAP,
-    idle::{self, Cause, Gap},
+    idle::{self, Cause, Gap, HostTask, Loading},
+    program::Library,
 };
+
+/// The savings are those of the advice: this many workers or twice as many as now, and saving or
+/// logging this many times more rarely.
+const ADVISED_WORKERS: i64 = 8;
+const ADVISED_INTERVAL_FACTOR: i64 = 10;
 
 pub fn find(context: &Context<'_>) -> Vec<Finding> {
     let mut times = BTreeMap::<_, i64>::new();
@@ -35,10 +45,16 @@ fn finding<'a>(
 ) -> Finding {
     let idle_ns: i64 = gaps.clone().map(Gap::duration).sum();
     let share = context.split.share_of(idle_ns);
+    let outside_model =
+        if cause == Cause::Launches { outside_model(context, gaps.clone()) } else { 0 };
     let kind = match cause {
         Cause::DataLoading(mostly) => FindingKind::DataLoading { share, mostly },
         Cause::HostWork(task) => FindingKind::HostWork { share, task },
-        Cause::Launches => FindingKind::LaunchBound { share, mean_kernel: mean_kernel(context) },
+        Cause::Launches => FindingKind::LaunchBound {
+            share,
+            mean_kernel: mean_kernel(context),
+            is_outside_model: outside_model > idle_ns / 2,
+        },
         Cause::Queued => FindingKind::GpuShared { share },
         Cause::Unknown => FindingKind::HostBound { share },
     };
@@ -49,9 +65,59 @@ fn finding<'a>(
         let long = gaps.clone().filter(|gap| gap.duration() > MAX_DISPATCH_GAP);
         sites.splice(..0, context.costliest(long.map(|gap| (gap.next_site, gap.duration()))));
     }
-    let overhead = if cause == Cause::Launches { profilers_part(context, idle_ns) } else { 0 };
+    let (span, library) = (context.split.span(), context.program.library);
+    let saving_ns = match cause {
+        Cause::DataLoading(Loading::NoWorkers | Loading::Reading) => {
+            idle_ns.min(span - idle_ns / ADVISED_WORKERS)
+        }
+        Cause::DataLoading(Loading::SlowWorkers) => idle_ns.min(span / 2),
+        _ => context.simulator.gain_from(match cause {
+            // A graph of the model leaves the launches around it.
+            Cause::Launches if outside_model <= idle_ns / 2 => {
+                let in_model = idle_ns - outside_model;
+                in_model - profilers_part(context, in_model)
+            }
+            Cause::Launches => idle_ns - profilers_part(context, idle_ns),
+            Cause::HostWork(task) => {
+                let copies =
+                    if task == HostTask::Saving { copying(context, gaps.clone()) } else { 0 };
+                let is_made_rarer = matches!(
+                    (task, library),
+                    (HostTask::Saving | HostTask::Logging, Some(Library::Trainer))
+                        | (HostTask::Logging, Some(Library::Lightning))
+                );
+                let time = idle_ns + copies;
+                if is_made_rarer { time - time / ADVISED_INTERVAL_FACTOR } else { time }
+            }
+            _ => idle_ns,
+        }),
+    };
     let occurrences = Occurrences { sites, spans: gaps.map(|gap| gap.span).collect() };
-    Finding { kind, saving_ns: idle_ns - overhead, occurrences }
+    Finding { kind, saving_ns, occurrences }
+}
+
+/// The idle time in PyTorch's Python code outside any forward or backward pass.
+fn outside_model<'a>(context: &Context<'_>, gaps: impl Iterator<Item = &'a Gap>) -> i64 {
+    let frames = &context.trace.stacks.frames;
+    let has_python = frames.iter().any(|frame| frame.kind == FrameKind::User);
+    if !has_python || context.program.framework != Some(Framework::PyTorch) {
+        return 0;
+    }
+    let in_model = idle::frames_in_model(context.trace);
+    let is_outside = |gap: &&Gap| gap.frame.is_some_and(|frame| !in_model[frame as usize]);
+    gaps.filter(is_outside).map(Gap::duration).sum()
+}
+
+/// The time between one of the gaps and the next, where the GPU only copied.
+fn copying<'a>(context: &Context<'_>, gaps: impl Iterator<Item = &'a Gap> + Clone) -> i64 {
+    let activities = context.simulator.activities;
+    let between = |(earlier, later): (&Gap, &Gap)| {
+        let [from, to] = [earlier.span[1], later.span[0]];
+        let after = &activities[activities.partition_point(|activity| activity.start < from)..];
+        let mut work = after.iter().take_while(|activity| activity.start < to).peekable();
+        (work.peek().is_some() && work.all(|work| work.transfer().is_some())).then_some(to - from)
+    };
+    gaps.clone().zip(gaps.skip(1)).filter_map(between).sum()
 }
 
 fn mean_kernel(context: &Context<'_>) -> Nanos {

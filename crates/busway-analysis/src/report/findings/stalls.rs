@@ -39,7 +39,7 @@ fn churn(
     let calls = churning_calls(context.trace, context.simulator.activities, is_of_kind);
     Finding {
         kind: kind(Nanos::clamped(idle_ns), Count(calls.len() as u64)),
-        saving_ns: if calls.is_empty() { 0 } else { idle_ns },
+        saving_ns: if calls.is_empty() { 0 } else { context.simulator.gain_from(idle_ns) },
         occurrences: Occurrences {
             sites: context.costliest(calls.iter().map(|call| (call.site, call.end - call.start))),
             spans: calls.iter().map(|call| [call.start, call.end]).collect(),

@@ -3,7 +3,7 @@
 use busway_data::{
     Intervals,
     stacks::FrameId,
-    trace::{Activity, Call, CallKind, Name, Trace},
+    trace::{Activity, Call, CallKind, Direction, Name, Trace},
 };
 use serde::Serialize;
 
@@ -11,10 +11,11 @@ use super::{
     host::Host,
     tasks::{HostTask, Loading},
 };
-use crate::report::copy_calls::MAX_DISPATCH_GAP;
+use crate::report::{copy_calls::MAX_DISPATCH_GAP, what_if::is_small};
 
 /// A framework issues its next operator within this time, even under a profiler.
 const MAX_LAUNCH_INTERVAL: i64 = 500_000;
+const MAX_SCALARS: usize = 2;
 /// Fewer calls than this are set-up, not churn.
 const MIN_CHURN_CALLS: usize = 4;
 
@@ -106,9 +107,10 @@ pub fn explain(trace: &Trace, steady: &[Activity], device: u32, waiting: &Interv
         let next_site = next.filter(|_| call.is_some()).and_then(|next| next.site);
         let queued = call.map_or(end, |call| call.end.saturating_add(skew).max(start));
         let queued = if end - queued > MAX_DISPATCH_GAP { queued } else { end };
-        let is_launch = next.zip(previous).is_some_and(|(next, previous)| {
-            next.transfer().is_none() && next.start - previous.start <= MAX_LAUNCH_INTERVAL
-        });
+        // An operator may upload a scalar before its kernel.
+        let launched = own[index..].iter().take(MAX_SCALARS + 1).find(|it| !is_small_upload(it));
+        let is_launch = launched.is_some_and(|launched| launched.transfer().is_none())
+            && next.zip(previous).is_some_and(|(a, b)| a.start - b.start <= MAX_LAUNCH_INTERVAL);
         host.stacks(call, [start, end], queued, |span, frame| {
             let middle = span[0].midpoint(span[1]);
             let waits = syncs.contains(middle) && others.contains(middle);
@@ -121,6 +123,10 @@ pub fn explain(trace: &Trace, steady: &[Activity], device: u32, waiting: &Interv
         }
     }
     gaps
+}
+
+fn is_small_upload(activity: &Activity) -> bool {
+    is_small(activity) && activity.copy().is_some_and(|it| it.direction == Direction::HostToDevice)
 }
 
 /// How much later the GPU's clock may be than the host's. Work that seems to start late after every

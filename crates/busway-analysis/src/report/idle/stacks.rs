@@ -7,7 +7,10 @@ use busway_data::{
     trace::Trace,
 };
 
-use super::gaps::Gap;
+use super::{
+    gaps::{Cause, Gap},
+    tasks::{self, Loading},
+};
 
 /// A flame graph leaves out frames with under `1 / RESOLUTION` of the time.
 const RESOLUTION: i64 = 300;
@@ -54,6 +57,12 @@ pub fn sites<'a>(trace: &Trace, gaps: impl Iterator<Item = &'a Gap>) -> BTreeMap
     let totals = totals(trace, gaps, |frame| owners[frame] != frame);
     // The frames with over half of an owner's time are one chain, and callees come last.
     let with_most = (0..totals.len()).filter(|&frame| totals[frame] > totals[owners[frame]] / 2);
+    // How a DataLoader waits says nothing.
+    let tasks = tasks::of_frames(trace);
+    let waits = |caller| tasks[caller as usize] == Some(Cause::DataLoading(Loading::SlowWorkers));
+    let with_most = with_most.filter(|&frame| {
+        owners[frame] == frame || !trace.stacks.frames[frame].caller.is_some_and(waits)
+    });
     let deepest: BTreeMap<_, _> = with_most.map(|frame| (owners[frame], frame)).collect();
     let mut costs = BTreeMap::new();
     for (owner, frame) in deepest {

@@ -15,6 +15,8 @@ pub enum Loading {
     Reading,
     SlowWorkers,
     StartingWorkers,
+    /// The program maps the shared memory of a batch that is ready.
+    Receiving,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -74,6 +76,7 @@ const MARKS: [(&[&str], Cause); 33] = {
 };
 /// Python's built-in functions that read a file or a socket.
 const READS: [&str; 7] = ["open", "read", "readinto", "readline", "fromfile", "recv", "recv_into"];
+const RECEIVING: &str = "torch/multiprocessing/reductions.py";
 
 /// A part that starts with a colon is the start of a function's name. PyTorch's profiler puts a colon
 /// before that, and busway's recorder the word `in`.
@@ -97,6 +100,9 @@ pub fn of_frames(trace: &Trace) -> Vec<Option<Cause>> {
             Some(Cause::DataLoading(Loading::NoWorkers)) if is_builtin(&READS) => {
                 Some(Cause::DataLoading(Loading::Reading))
             }
+            Some(Cause::DataLoading(Loading::SlowWorkers)) if name.contains(RECEIVING) => {
+                Some(Cause::DataLoading(Loading::Receiving))
+            }
             Some(_) => callers,
             None if is_builtin(&["print"]) => Some(Cause::HostWork(HostTask::Logging)),
             None if is_builtin(&["wait", "acquire"]) => Some(Cause::HostWork(HostTask::Waiting)),
@@ -105,5 +111,13 @@ pub fn of_frames(trace: &Trace) -> Vec<Option<Cause>> {
             }
             None => mark(),
         }
+    })
+}
+
+/// Whether each frame is inside a model's forward or backward pass.
+pub fn frames_in_model(trace: &Trace) -> Vec<bool> {
+    let parts = [": forward", "nn.Module: ", "torch/autograd/", "autograd::"];
+    trace.stacks.inherited(|callers: bool, _, frame| {
+        callers || parts.iter().any(|part| has_part(trace.name(frame.name), part))
     })
 }

@@ -12,12 +12,12 @@ weights = torch.rand(4096, 4096, device="cuda")
 
 def fetch(_step: int) -> torch.Tensor:
     """Simulates a read from slow storage."""
-    time.sleep(0.008)
+    time.sleep(0.008)  # found here
     return stored
 
 
 def compute(batch: torch.Tensor) -> None:
-    on_gpu = batch.cuda(non_blocking=True)  # found here
+    on_gpu = batch.cuda(non_blocking=True)
     on_gpu.repeat(64, 1) @ weights
 
 
