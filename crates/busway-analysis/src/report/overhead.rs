@@ -7,8 +7,8 @@ use busway_data::{
 
 /// The nanoseconds that tracing adds to a launch, and to a call that is recorded with its line.
 /// docs/performance.md has the measurements.
-const PER_LAUNCH: i64 = 2_000;
-const PER_CALL: i64 = 4_000;
+const PER_LAUNCH: i64 = 3_000;
+const PER_CALL: i64 = 5_000;
 /// The driver's queue holds about this many launches, so the host cannot be further behind.
 const MAX_DELAY: i64 = 1024 * PER_LAUNCH;
 /// A longer synchronisation or copy has waited for the GPU.

@@ -6,7 +6,9 @@ mod code;
 mod frames;
 mod garbage_collector;
 mod layout;
+mod line_cache;
 mod line_table;
+mod page_cache;
 
 use std::{
     env,
@@ -14,9 +16,10 @@ use std::{
     sync::OnceLock,
 };
 
-pub use code::Code;
 pub use frames::Frame;
 use layout::Layout;
+pub use line_cache::LineCache;
+pub use page_cache::PageCache;
 
 use crate::{
     memory_reader::{Memory, MemoryReader},

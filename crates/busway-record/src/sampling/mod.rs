@@ -2,7 +2,6 @@
 
 mod blocked;
 mod native;
-mod page_cache;
 mod python;
 mod running;
 mod threads;

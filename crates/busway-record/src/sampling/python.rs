@@ -3,21 +3,17 @@
 use std::ops::ControlFlow;
 
 use busway_data::recording::{Id, Location};
-use foldhash::HashMap;
 
 use super::{
     blocked::State,
-    page_cache::PageCache,
     threads::{self, Thread},
 };
 use crate::{
     clock::now,
-    memory_reader::{Memory, MemoryReader},
-    python::{Frame, Python},
+    memory_reader::Memory,
+    python::{LineCache, PageCache, Python},
 };
 
-/// A freed code object's address can be used again, so a line is trusted for this many nanoseconds.
-const LINE_LIFETIME: i64 = 2_000_000_000;
 /// A thread's outermost code is taken to have changed after this many samples in a row.
 const SAMPLES_TO_CHANGE_ROOT: u32 = 8;
 
@@ -40,18 +36,11 @@ impl Root {
     }
 }
 
-struct Line {
-    text: String,
-    is_users: bool,
-}
-
 pub struct PythonSampler {
     python: &'static Python,
     pages: [PageCache; threads::MAX],
     roots: [Root; threads::MAX],
-    /// A frame without code has no line.
-    lines: HashMap<Frame, Option<Line>>,
-    lines_cleared_at: i64,
+    lines: LineCache,
 }
 
 impl PythonSampler {
@@ -60,14 +49,12 @@ impl PythonSampler {
             python,
             pages: Default::default(),
             roots: Default::default(),
-            lines: HashMap::default(),
-            lines_cleared_at: now(),
+            lines: LineCache::default(),
         }
     }
 
     pub fn sample(&mut self, thread: Thread, state: Option<State>) -> Option<Id> {
-        let (python, pages, time) = (self.python, &mut self.pages[thread.slot], now());
-        pages.refresh();
+        let (python, pages, time) = (self.python, self.pages[thread.slot].refresh(), now());
         let mut frames = Vec::new();
         python.walk(thread.python_state, pages, |frame| {
             frames.push(frame);
@@ -81,19 +68,11 @@ impl PythonSampler {
             Some(1) => Some("gc.collect"),
             _ => state.and_then(State::operation),
         };
-        if time - self.lines_cleared_at > LINE_LIFETIME {
-            self.lines.clear();
-            self.lines_cleared_at = time;
-        }
-        for &frame in &frames {
-            self.lines.entry(frame).or_insert_with(|| {
-                let code = python.code(frame, MemoryReader::CHECKED)?;
-                let text = python.describe(&code, MemoryReader::CHECKED)?;
-                Some(Line { text, is_users: code.is_users() })
-            });
-        }
+        self.lines.expire();
+        // The lines are read before the log is locked.
+        frames.iter().for_each(|&frame| _ = self.lines.read(python, frame));
         super::record(thread, time, |log| {
-            let lines = frames.iter().rev().filter_map(|frame| self.lines[frame].as_ref());
+            let lines = frames.iter().rev().filter_map(|&frame| self.lines.get(frame));
             let mut locations = Vec::from_iter(lines.map(|line| {
                 let name = log.name(line.text.as_bytes());
                 if line.is_users { Location::User(name) } else { Location::Library(name) }

@@ -4,19 +4,21 @@ use std::{
     ops::ControlFlow,
     process,
     sync::{
-        LazyLock,
+        LazyLock, Mutex,
         atomic::{AtomicUsize, Ordering::Relaxed},
     },
 };
 
 use crate::{
-    memory_reader::MemoryReader,
-    python::{Code, Python},
+    memory_reader::{Memory, MemoryReader},
+    python::{Frame, LineCache, PageCache, Python},
     thread_id,
 };
 
 /// The state of the last thread that used CUDA from the user's own code.
 static LAST_USER_STATE: AtomicUsize = AtomicUsize::new(0);
+static OWN_PAGES: Mutex<Option<PageCache>> = Mutex::new(None);
+static WAITING: Mutex<Option<(PageCache, LineCache)>> = Mutex::new(None);
 static PID: LazyLock<u32> = LazyLock::new(process::id);
 
 /// Until another thread uses CUDA from the user's code, helper threads work for this one.
@@ -29,39 +31,60 @@ pub fn current(python: &Python) -> Option<String> {
     let state = python.this_thread_state()?;
     // SAFETY: this thread's frames keep their code objects alive, along with their names and tables.
     let direct = unsafe { MemoryReader::direct() };
+    let is_users = |frame| Some(python.code(frame, direct)?.is_users());
     // While Python finalises, its main thread unmaps the frames of the other threads.
-    let frames = if thread_id::current() == *PID { direct } else { MemoryReader::CHECKED };
-    let own = innermost(python, state, frames, direct);
+    let own = match state {
+        0 => [None; 2],
+        _ if thread_id::current() == *PID => innermost(python, state, &direct, is_users),
+        _ => with_cache(&OWN_PAGES, |pages| innermost(python, state, pages.refresh(), is_users)),
+    };
     if own[0].is_some() {
         LAST_USER_STATE.store(state, Relaxed);
     }
-    describe(python, own, direct).or_else(|| {
-        // Autograd and XLA work on threads of their own, usually while Python waits for them.
-        let (state, checked) = (LAST_USER_STATE.load(Relaxed), MemoryReader::CHECKED);
-        let waiting = describe(python, innermost(python, state, checked, checked), checked)?;
-        Some(format!("{waiting}, by a helper thread"))
-    })
+    joined(own, |frame| python.describe(&python.code(frame, direct)?, direct))
+        .or_else(|| with_cache(&WAITING, |(pages, lines)| of_waiting_thread(python, pages, lines)))
+}
+
+/// Autograd and XLA work on threads of their own, usually while Python waits for them.
+fn of_waiting_thread(
+    python: &Python,
+    pages: &mut PageCache,
+    lines: &mut LineCache,
+) -> Option<String> {
+    lines.expire();
+    let is_users = |frame| Some(lines.read(python, frame)?.is_users);
+    let frames = innermost(python, LAST_USER_STATE.load(Relaxed), pages.refresh(), is_users);
+    Some(joined(frames, |frame| Some(lines.get(frame)?.text.clone()))? + ", by a helper thread")
+}
+
+/// A thread that finds the cache in use works without it.
+fn with_cache<C: Default, T>(cache: &Mutex<Option<C>>, work: impl FnOnce(&mut C) -> T) -> T {
+    match cache.try_lock() {
+        Ok(mut cache) => work(cache.get_or_insert_default()),
+        Err(_) => work(&mut C::default()),
+    }
 }
 
 /// Returns the innermost frame of the user's own code, and the innermost of all if that is another.
 fn innermost(
     python: &Python,
     state: usize,
-    frames: MemoryReader,
-    objects: MemoryReader,
-) -> [Option<Code>; 2] {
-    let [mut users, mut library] = [None, None];
-    python.walk(state, &frames, |frame| {
-        match python.code(frame, objects) {
-            Some(code) if code.is_users() => users = Some(code),
-            code => library = library.take().or(code),
+    memory: &impl Memory,
+    mut is_users: impl FnMut(Frame) -> Option<bool>,
+) -> [Option<Frame>; 2] {
+    let [mut users, mut library] = [None; 2];
+    python.walk(state, memory, |frame| {
+        match is_users(frame) {
+            Some(true) => users = Some(frame),
+            Some(false) => library = library.or(Some(frame)),
+            None => {}
         }
         if users.is_some() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     });
     [users, library]
 }
 
-fn describe(python: &Python, frames: [Option<Code>; 2], reader: MemoryReader) -> Option<String> {
-    let lines = frames.iter().flatten().filter_map(|code| python.describe(code, reader));
+fn joined(frames: [Option<Frame>; 2], line: impl Fn(Frame) -> Option<String>) -> Option<String> {
+    let lines = frames.into_iter().flatten().filter_map(line);
     lines.reduce(|users, library| format!("{users} > {library}"))
 }

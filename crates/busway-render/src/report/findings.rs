@@ -151,7 +151,7 @@ fn explain(kind: &FindingKind, program: Program) -> Message {
         FindingKind::DataLoading { share, mostly } => data_loading(share, mostly),
         FindingKind::HostWork { share, task } => host_work(share, task),
         FindingKind::LaunchBound { share, mean_kernel, .. } => Message::new(
-            format!("Launch overhead: for {} of the time the GPU was idle between short kernels. The mean kernel takes {mean_kernel}.", percent(share)),
+            format!("Launch overhead: for {} of the time the GPU was idle between short kernels, of {mean_kernel} on average.", percent(share)),
             match program.has_graphs && program.framework != Some(Framework::Jax) {
                 true => "The GPU finishes each kernel before the next is ready. Fuse them, or use larger batches.",
                 false => "The GPU finishes each kernel before the next is ready. Launch many at once as a CUDA graph, fuse them, or use larger batches.",

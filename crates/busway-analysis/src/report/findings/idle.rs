@@ -52,7 +52,7 @@ fn finding<'a>(
         Cause::HostWork(task) => FindingKind::HostWork { share, task },
         Cause::Launches => FindingKind::LaunchBound {
             share,
-            mean_kernel: mean_kernel(context),
+            mean_kernel: mean_kernel(context, gaps.clone()),
             is_outside_model: outside_model > idle_ns / 2,
         },
         Cause::Queued => FindingKind::GpuShared { share },
@@ -120,8 +120,12 @@ fn copying<'a>(context: &Context<'_>, gaps: impl Iterator<Item = &'a Gap> + Clon
     gaps.clone().zip(gaps.skip(1)).filter_map(between).sum()
 }
 
-fn mean_kernel(context: &Context<'_>) -> Nanos {
-    let kernels = context.simulator.activities.iter().filter(|activity| activity.is_kernel());
+/// The mean duration of the kernels that the gaps follow.
+fn mean_kernel<'a>(context: &Context<'_>, gaps: impl Iterator<Item = &'a Gap> + Clone) -> Nanos {
+    let activities = context.simulator.activities;
+    let before =
+        |gap: &Gap| activities[..activities.partition_point(|it| it.start < gap.span[0])].last();
+    let kernels = gaps.filter_map(before).filter(|activity| activity.is_kernel());
     let time = kernels.clone().map(|kernel| kernel.duration()).fold(0, i64::saturating_add);
     Nanos::clamped(time / kernels.count().max(1) as i64)
 }

@@ -21,11 +21,12 @@ struct Pages {
 
 impl PageCache {
     /// Copies again the pages that have been read since the last call, and drops the others.
-    pub fn refresh(&mut self) {
+    pub fn refresh(&mut self) -> &Self {
         let Pages { addresses, bytes } = self.0.get_mut();
         addresses.retain_mut(|(_, was_read)| std::mem::take(was_read));
         let ranges = Vec::from_iter(addresses.iter().map(|page| range(page.0, PAGE)));
         addresses.truncate(gather(&ranges, bytes) / PAGE);
+        self
     }
 }
 
