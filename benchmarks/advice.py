@@ -10,7 +10,7 @@ import os
 import statistics
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
@@ -64,6 +64,15 @@ def workload(launcher: list[str], *arguments: str) -> Processes:
     return Processes([*launcher, sys.executable, "-m", "workloads", *arguments], 1)
 
 
+def answer_of(process: Processes) -> float:
+    """Zero if the process has failed, which must not end the others' turns."""
+    try:
+        return process.time("work")
+    except RuntimeError as error:
+        print(error, file=sys.stderr)
+        return 0
+
+
 def record(names: Iterable[str], folder: Path) -> list[Program]:
     files = {name: str(folder / f"{name}.busway") for name in names}
     launcher = [BUSWAY[0], "record", "--quiet", "--force", "--save"]
@@ -72,7 +81,8 @@ def record(names: Iterable[str], folder: Path) -> list[Program]:
         process.time("ready")
     programs = []
     for name, process in started.items():
-        seconds = process.time("work")
+        if not (seconds := answer_of(process)):
+            continue
         process.finish()
         report = json.loads(llama.output_of([BUSWAY[0], "report", "--format=json", files[name]]))
         programs.append(Program(name, report, seconds, trials_of(report)))
@@ -90,11 +100,11 @@ def measured(programs: list[Program]) -> Iterator[Program]:
         + [(start(program.name, trial.line), trial.seconds) for trial in program.trials]
         for program in programs
     ]
-    applied = [[side for side in group if side[0].time("ready")] for group in groups]
-    for program, group, sides in zip(programs, groups, applied, strict=True):
+    applied = [[side for side in group if answer_of(side[0])] for group in groups]
+    for program, sides in zip(programs, applied, strict=True):
         for process, seconds in sides * TURNS:
             seconds.append(process.time("work"))
-        for process, _ in group:
+        for process, _ in sides:
             process.finish()
         yield program
 
@@ -134,12 +144,14 @@ def rows(program: Program) -> Rows:
         yield f"recording it | adds {added:.0%}; {estimate:.0%} is taken out |", True
 
 
-def suite(folder: Path, names: Iterable[str], *others: Callable[[], Program]) -> Rows:
+def suite(folder: Path, names: Collection[str], *others: Callable[[], Program]) -> Rows:
     errors = []
     for program in chain(measured(record(names, folder)), (other() for other in others)):
         yield from rows(program)
         first = next((trial for trial in program.trials[:1] if trial.seconds), None)
         errors.append(abs(first.predicted / program.speed_up(first) - 1) if first else 1.0)
+    count = len(names) + len(others)
+    yield f"programs that ran | {len(errors)} | {count}", len(errors) == count
     median = statistics.median(errors)
     yield f"median error of the first advice's speed-up | {median:.0%} | 15%", median <= 0.15
 

@@ -25,6 +25,10 @@ pub struct FindingSummary {
 }
 
 impl WindowSummary {
+    pub fn has_work(&self) -> bool {
+        self.shares() != [0.0; 4]
+    }
+
     /// The shares of the span that compute, transfers, communication and idle time take.
     pub fn shares(&self) -> [f64; 4] {
         let parts = [self.compute_ns, self.transfer_ns, self.communication_ns, self.host_ns];

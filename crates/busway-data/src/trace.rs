@@ -43,6 +43,10 @@ pub struct Trace {
     pub has_graphs: bool,
     /// When the GPU was busy with work that a selection has removed.
     pub left_out: Intervals,
+    /// Whether it starts in the middle of a program, and so has no warm-up.
+    pub starts_late: bool,
+    /// When it ends, if that is in the middle of a program and no work is missing.
+    pub ends_at: Option<i64>,
     /// The profiler's own warnings and errors, if it recorded no GPU work.
     pub diagnostics: Vec<String>,
     /// Whether it was recorded with `--contents`.

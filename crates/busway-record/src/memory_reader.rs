@@ -72,7 +72,7 @@ pub fn range(address: usize, len: usize) -> libc::iovec {
 }
 
 /// Copies the ranges in one system call, up to the first page that is not mapped. Returns how many
-/// bytes that was. It is safe in a signal handler, but may change `errno`.
+/// bytes that was.
 pub fn gather(ranges: &[libc::iovec], into: &mut [u8]) -> usize {
     let (to, count) = (range(into.as_mut_ptr() as usize, into.len()), ranges.len() as _);
     // SAFETY: only `into` is written, and the kernel checks the sources.

@@ -131,20 +131,23 @@ impl Session {
     fn launch(settings: Settings) -> Result<(), String> {
         let loaded = maps::executable();
         let process = window::process_record(&loaded);
-        let first = settings.next_window().unwrap_or_else(|| settings.clone());
-        let mut window = Window::new(first, process.clone())?;
-        let cupti = find_cupti::load(&loaded).inspect_err(|reason| window.fail(reason))?;
+        let first =
+            Window::new(settings.next_window().unwrap_or(settings.clone()), process.clone());
+        // A later window may have a file where this one has none.
+        let mut window = if settings.every == 0 { Some(first?) } else { first.ok() };
         preload::find_symbols();
-        python::find(at_python_exit).into_iter().for_each(|warning| window.warn(warning));
+        if let Some((window, warning)) = window.as_mut().zip(python::find(at_python_exit)) {
+            window.warn(warning);
+        }
         python::get().into_iter().for_each(sites::note_first_thread);
         sampling::note_first_thread();
 
-        let tracing =
-            Tracing::start(cupti, settings.extras).inspect_err(|reason| window.fail(reason))?;
-        if now() >= window.settings.from {
-            window.open();
-        } else {
-            tracing.pause();
+        let tracing = find_cupti::load(&loaded)
+            .and_then(|cupti| Tracing::start(cupti, settings.extras))
+            .inspect_err(|reason| window.iter_mut().for_each(|window| window.fail(reason)))?;
+        match window.as_mut().filter(|window| now() >= window.settings.from) {
+            Some(window) => window.open(),
+            None => tracing.pause(),
         }
         let session = Self { settings, process, tracing };
         static AT_EXIT: Once = Once::new();
@@ -158,13 +161,14 @@ impl Session {
         thread.map(drop).map_err(|error| format!("cannot start a thread: {error}"))
     }
 
-    fn run(mut self, mut window: Window) {
-        loop {
+    fn run(mut self, mut first: Option<Window>) {
+        while let Some(mut window) = first.take().or_else(|| self.next_window()) {
             if !log::is_open() {
                 if wait_while(Phase::Running, time_until(window.settings.from)) != Phase::Running {
                     return window.skip();
                 }
                 window.open();
+                window.mark(&Record::Resumed);
                 if let Err(error) = self.tracing.resume() {
                     self.tracing.finish(true);
                     log::close();
@@ -173,6 +177,9 @@ impl Session {
                 }
             }
             let phase = self.flush_until_the_end_of(&mut window);
+            if phase == Phase::Running {
+                window.mark(&Record::Paused);
+            }
             // Another thread may be capturing a graph.
             let _relaxed = RelaxedCapture::enter();
             if phase != Phase::Running || self.settings.every == 0 {
@@ -183,10 +190,6 @@ impl Session {
             wait_while(Phase::Running, DRAIN_TIME.min(self.time_until_next_window() / 2));
             self.tracing.flush_all();
             window.close();
-            match self.next_window() {
-                Some(next) => window = next,
-                None => return,
-            }
         }
     }
 

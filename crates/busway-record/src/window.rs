@@ -9,6 +9,7 @@ use busway_data::{
 };
 
 use crate::{
+    clock::now,
     contents, counters,
     log::{self, Log},
     maps::Mapping,
@@ -53,6 +54,11 @@ impl Window {
         counters::start();
         // A report on counters leaves out all idle time.
         self.sampling = (extras.stacks && !extras.counters).then(sampling::start);
+    }
+
+    /// Notes the time at which tracing is resumed or paused.
+    pub fn mark(&self, edge: &Record) {
+        log::with(|log| log.push(now(), edge));
     }
 
     pub fn write(&mut self) {

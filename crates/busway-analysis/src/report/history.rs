@@ -9,7 +9,7 @@ pub const MAX_WINDOWS: usize = 200;
 const MAX_FINDINGS: usize = 3;
 const MAX_SITE_CHARACTERS: usize = 300;
 
-pub fn summary(report: &Report, start_ns: i64) -> WindowSummary {
+pub fn summary(report: &Report, start_ns: i64, duration_ns: i64) -> WindowSummary {
     let finding = |finding: &Finding| FindingSummary {
         id: finding.id().to_owned(),
         saving_ns: finding.saving_ns,
@@ -19,8 +19,11 @@ pub fn summary(report: &Report, start_ns: i64) -> WindowSummary {
             .first()
             .map(|site| site.0.chars().take(MAX_SITE_CHARACTERS).collect()),
     };
-    let rates =
-        report.devices.iter().map(|it| it.kernel_count as f64 * 1e9 / it.span_ns.max(1) as f64);
+    // A GPU may idle at a window's start unseen, but the first and last windows may be cut short.
+    let rates = report.devices.iter().map(|device| {
+        let span = if report.is_whole_window { duration_ns } else { device.span_ns };
+        device.kernel_count as f64 * 1e9 / span.max(1) as f64
+    });
     WindowSummary {
         start_ns,
         verdict: report.verdict.id().to_owned(),
@@ -33,15 +36,18 @@ pub fn summary(report: &Report, start_ns: i64) -> WindowSummary {
     }
 }
 
-/// Keeps the first window, the last, and those that differ most from the one before, so that every
-/// change shows when it began.
+/// Keeps the first window, the last, the last with work, and those that differ most from the one
+/// before, so that every change shows when it began.
 pub fn thinned(windows: &[WindowSummary], count: usize) -> Vec<WindowSummary> {
     let mut kept = Vec::<&WindowSummary>::new();
+    let saved = windows.iter().rfind(|window| window.has_work());
     for window in windows {
         kept.push(window);
-        if kept.len() > count.max(2) {
+        if kept.len() > count.max(3) {
             let change = |index: &usize| difference(kept[index - 1], kept[*index]);
-            let least = (1..kept.len() - 1).min_by(|a, b| change(a).total_cmp(&change(b)));
+            let least = (1..kept.len() - 1)
+                .filter(|&index| Some(kept[index]) != saved)
+                .min_by(|a, b| change(a).total_cmp(&change(b)));
             kept.remove(least.unwrap_or(1));
         }
     }
@@ -66,5 +72,9 @@ mod tests {
         };
         let kept = thinned(&Vec::from_iter((0..1000).map(window)), 4);
         assert_eq!(Vec::from_iter(kept.iter().map(|window| window.start_ns)), [0, 400, 450, 999]);
+
+        let idle = |start_ns| WindowSummary { start_ns, ..Default::default() };
+        let kept = thinned(&Vec::from_iter((0..9).map(window).chain((9..20).map(idle))), 4);
+        assert_eq!(Vec::from_iter(kept.iter().map(|window| window.start_ns)), [0, 8, 9, 19]);
     }
 }

@@ -40,3 +40,21 @@ pub fn within(trace: &Trace, idle: &Intervals) -> Intervals {
     };
     idle.0.iter().filter_map(part).collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_delay_since_the_last_wait_is_taken_from_a_gap() {
+        let call = |start, end, kind| Call { start, end, thread: 0, kind, site: None };
+        let launches = |from: i64| (from..from + 10).map(|at| call(at, at, CallKind::Launch));
+        let calls = launches(0).chain([call(20, 1_000_000, CallKind::Sync)]);
+        let calls = calls.chain(launches(1_000_100)).collect();
+        let mut trace = Trace { source: Source::Recording, calls, ..Trace::default() };
+        let idle = Intervals(vec![[1_000_000, 1_020_000], [1_100_000, 1_200_000]]);
+        assert_eq!(within(&trace, &idle).0, [[1_000_000, 1_020_000], [1_100_000, 1_110_000]]);
+        trace.source = Source::Nsight;
+        assert_eq!(within(&trace, &idle).total(), 0);
+    }
+}

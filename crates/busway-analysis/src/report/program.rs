@@ -13,6 +13,7 @@ pub struct Program {
     pub has_graphs: bool,
     pub is_compiled: bool,
     pub source: Source,
+    pub is_sampled: bool,
 }
 
 /// The library that runs the program's loop, and has settings of its own.
@@ -42,11 +43,13 @@ impl Program {
         // The first part matches both `backward` and `Backward`.
         let training = ["ackward", "wgrad", "_bwd", "Optimizer.step", "multi_tensor_apply"];
         let is_training = has(&training);
+        // Loading a model runs other functions of that file.
+        let generates = has(&[": generate", " in generate"]);
         // vLLM has ggml's kernels too, and a Trainer also evaluates with `generate`.
         let libraries = [
             (Library::Vllm, &["vllm/", "vllm::"][..], true),
             (Library::LlamaCpp, &["ggml", "mul_mat_q", "mul_mat_vec"], framework.is_none()),
-            (Library::Generate, &["transformers/generation/utils.py"], !is_training),
+            (Library::Generate, &["transformers/generation/utils.py"], !is_training && generates),
             (Library::Trainer, &["transformers/trainer.py"], true),
             (Library::Lightning, &["lightning/pytorch/", "pytorch_lightning/"], true),
         ];
@@ -60,6 +63,7 @@ impl Program {
             pins_batches: has(&["_utils/pin_memory.py", "aten::pin_memory"]),
             has_graphs: trace.has_graphs,
             source: trace.source,
+            is_sampled: !trace.stacks.samples.is_empty(),
             is_compiled: has(&[
                 "triton_poi_",
                 "triton_red_",

@@ -46,6 +46,7 @@ impl Selection {
             left_out.extend((!is_kept).then_some([activity.start, activity.end]));
             is_kept
         });
+        trace.ends_at = trace.ends_at.filter(|_| self.end.is_none() && self.range.is_none());
         trace.left_out = left_out.into_iter().collect();
         // With idle time cut out, every counted launch but the first starts as it is issued.
         if let Some(launches) = &mut trace.counted {

@@ -77,6 +77,8 @@ pub struct Report {
     pub overlap_is_worthless: bool,
     pub overlap_gains_both_ways: bool,
     pub hardware: Vec<Hardware>,
+    /// Whether the program was running at both ends of the trace.
+    pub is_whole_window: bool,
     /// The windows of a recording that was made with `--every`.
     pub history: Vec<WindowSummary>,
     pub warnings: Vec<String>,
@@ -87,7 +89,7 @@ pub struct Report {
 /// `pinned_rate` overrides the PCIe throughput. `links` are the links to predict for, and default
 /// to Gen3 to Gen6 at x16.
 pub fn report(file: &str, trace: &Trace, pinned_rate: Option<Rate>, links: &[Link]) -> Report {
-    let steady = &trace.activities[warm_up::len(&trace.activities)..];
+    let steady = &trace.activities[warm_up::len(trace)..];
     let warm_up = steady.first().map_or(0, |first| first.start - trace.origin());
     let copy_calls = copy_calls::of(trace, steady);
     let ceiling = Ceiling::of(trace, pinned_rate);
@@ -110,6 +112,10 @@ pub fn report(file: &str, trace: &Trace, pinned_rate: Option<Rate>, links: &[Lin
     let replay = replay::Replay::new(trace, steady, &copy_calls);
     let simulator = what_if::Simulator {
         unchanged: replay.span(|_, _| replay::Edit::Keep),
+        idle_at_end: trace
+            .ends_at
+            .zip(steady.iter().map(|it| it.end).max())
+            .map_or(0, |(end, last)| (end - last).max(0)),
         paced_by_loader: split.share_of(idle::paced_by_loader(trace, &gaps)),
         replay: &replay,
         activities: steady,
@@ -146,6 +152,7 @@ pub fn report(file: &str, trace: &Trace, pinned_rate: Option<Rate>, links: &[Lin
         copy_classes: copy_classes(trace),
         contents: Contents::of(trace),
         buffers: Buffers::of(trace, bandwidths),
+        is_whole_window: trace.starts_late && trace.ends_at.is_some(),
         history: history::thinned(&trace.history, history::MAX_WINDOWS),
         warnings: trace.warnings.iter().map(|warning| format!("{file}: {warning}")).collect(),
         incomplete_files: Vec::from_iter(

@@ -12,7 +12,7 @@ const MIN_STEPS: usize = 3;
 /// The step of median length. Steps are the profiler's, or else run from one start of a kernel to
 /// its next. That kernel is the rarest of those that recur over most of the trace.
 pub fn typical_step(trace: &Trace) -> Option<[i64; 2]> {
-    let steady = &trace.activities[warm_up::len(&trace.activities)..];
+    let steady = &trace.activities[warm_up::len(trace)..];
     let (first, last) = (steady.first()?.start, steady.last()?.start);
     let marked = trace.ranges.iter().filter(|range| {
         trace.name(range.name).starts_with(PROFILER_STEP) && range.start < last && range.end > first

@@ -224,7 +224,9 @@ fn split(
         .without(&busy.with(|activity| activity.kind == Work::Kernel))
         .without(&copying);
     let working = and_migrating(busy.with(|_| true));
-    let idle = Intervals::from_iter([busy.span()]).without(&working).without(&trace.left_out);
+    let [first, last] = busy.span();
+    let span = [first, last.max(trace.ends_at.unwrap_or(last))];
+    let idle = Intervals::from_iter([span]).without(&working).without(&trace.left_out);
     let overhead = overhead::within(trace, &idle);
     let idle = idle.without(&overhead);
     let waiting_for_host = idle.without(in_copy_calls);

@@ -78,6 +78,8 @@ pub struct Simulator<'a> {
     pub warm_up: i64,
     /// The replay's span with no change.
     pub unchanged: i64,
+    /// The idle time after the last activity, which no change affects either.
+    pub idle_at_end: i64,
     /// The share of the span in which a DataLoader's workers set the pace.
     pub paced_by_loader: f64,
 }
@@ -105,7 +107,8 @@ impl Simulator<'_> {
 
     fn prediction(&self, span: i64) -> Prediction {
         let saving = self.unchanged - span;
-        Prediction { span_ns: self.warm_up + self.unchanged - self.gain_from(saving).min(saving) }
+        let unchanged = self.warm_up + self.unchanged + self.idle_at_end;
+        Prediction { span_ns: unchanged - self.gain_from(saving).min(saving) }
     }
 
     /// While the workers set the pace, any other time that is saved goes to waiting for them.

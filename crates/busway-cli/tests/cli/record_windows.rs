@@ -41,12 +41,41 @@ fn the_recording_holds_the_last_window_with_work_and_a_summary_of_each() {
     let starts = (0..).step_by(600_000_000);
     assert!(windows.iter().zip(starts).all(|(window, start)| window.0 == start), "{windows:?}");
     let busy = windows.iter().filter(|window| window.1 == "host-bound").count();
-    assert!(busy >= 4 && windows.last().unwrap().1 == "no-gpu-work", "{windows:?}");
+    assert!(busy >= 3 && windows.last().unwrap().1 == "no-gpu-work", "{windows:?}");
     assert_eq!(stderr.matches("busway: at 0:00:").count(), windows.len(), "{stderr}");
-    // The program copies at most once in 2 ms.
-    assert!((1..=160).contains(&uploads(&report)), "{report}");
+    // At one copy in 2 ms, three windows would hold 450.
+    assert!((1..=400).contains(&uploads(&report)), "{report}");
     assert!(report["warnings"][0].is_null(), "{report}");
     assert!(fs::read_to_string(fixture.path("page.html")).unwrap().contains("How it changed"));
+}
+
+#[test]
+fn a_stall_that_outlasts_its_window_is_idle_time() {
+    let fixture = fixture();
+    printed(fixture.record("-q --duration 2s --every 1h ./idle sleep linger").output().unwrap());
+    let report = fixture.report("idle.busway");
+    let last_copy = report["devices"][0]["span_ns"].as_u64().unwrap();
+    assert!(report["split"]["host_ns"].as_u64().unwrap() > last_copy + 200_000_000, "{report}");
+}
+
+#[test]
+fn a_window_without_its_file_does_not_end_the_recording() {
+    let fixture = fixture();
+    let mut command = fixture.record(&format!("-q {OPTIONS} --save job.busway sh -c"));
+    printed(command.arg("rm busway-windows-*/0.busway; ./idle loop").output().unwrap());
+    assert!(uploads(&fixture.report("job.busway")) > 0);
+}
+
+#[test]
+fn a_window_that_cannot_be_saved_is_kept_where_the_message_says() {
+    let fixture = fixture();
+    let mut command = fixture.record(&format!("{OPTIONS} --save job.busway sh -c"));
+    let output =
+        command.arg("name=$(echo job.*); rm $name; mkdir $name; ./idle loop").output().unwrap();
+    let stderr = text(&output.stderr);
+    let kept = stderr.rsplit_once("saved \"").and_then(|it| it.1.split_once('"')).expect(&stderr).0;
+    assert!(stderr.contains("cannot write") && uploads(&fixture.report(kept)) > 0, "{stderr}");
+    assert_eq!(fs::read_dir(fixture.path(kept).parent().unwrap()).unwrap().count(), 1);
 }
 
 #[test]

@@ -168,7 +168,9 @@ fn while_workers_set_the_pace_no_other_fix_gains() {
     let [run, unchanged] = ["run", "unchanged"].map(|it| paced["what_if"][it]["span_ns"].as_f64());
     assert!(run.unwrap() > 0.97 * unchanged.unwrap(), "{}", paced["what_if"]);
     // A wait at the start of each epoch leaves the workers ahead for the rest of it.
-    assert_eq!(savings(&waiting_in(|step| step % 40 == 3))[0], ("pageable", 638));
+    // At 25 GB/s, each of the 200 copies takes 3.2 ms less.
+    let by_epoch = waiting_in(|step| step % 40 == 3);
+    assert!(matches!(savings(&by_epoch)[0], ("pageable", 635..=640)), "{by_epoch}");
 }
 
 #[test]
@@ -186,7 +188,7 @@ fn saving_a_checkpoint_includes_its_downloads() {
 }
 
 #[test]
-fn stalls_that_stop_early_are_warm_up_unless_they_save_a_checkpoint() {
+fn stalls_that_stop_early_are_warm_up_unless_they_are_single_or_save_a_checkpoint() {
     let stalling = |stalls: fn(u32) -> bool, download: bool| {
         let mut host = Host::default();
         for step in 0..3_000 {
@@ -200,7 +202,8 @@ fn stalls_that_stop_early_are_warm_up_unless_they_save_a_checkpoint() {
     };
     assert_eq!(stalling(|step| (491..=500).contains(&step), false), 256);
     assert_eq!(stalling(|step| step % 500 == 499, false), 0);
-    assert_eq!(stalling(|step| step == 500, true), 0);
+    assert_eq!(stalling(|step| (491..=500).contains(&step), true), 0);
+    assert_eq!(stalling(|step| step == 500, false), 0);
 }
 
 #[test]

@@ -110,6 +110,10 @@ pub enum Record {
         offset: u64,
         functions: Vec<(String, bool)>,
     },
+    /// The recording began at this time, in a process that had been using CUDA.
+    Resumed,
+    /// The recording ended at this time, and the process ran on.
+    Paused,
     /// A `WindowSummary`, as JSON.
     Window(String),
 }

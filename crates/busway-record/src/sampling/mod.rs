@@ -27,8 +27,7 @@ use crate::{
     log::{self, Log},
 };
 
-/// The mean nanoseconds between samples. A running native thread can be sampled only at the
-/// scheduler's tick, and sampling blocked ones more often would overweight them.
+/// The mean nanoseconds between samples. Each native one interrupts its thread.
 const PYTHON_PERIOD: i64 = 2_000_000;
 const NATIVE_PERIOD: i64 = 4_000_000;
 const MAX_PERIOD: i64 = 100_000_000;
@@ -50,15 +49,17 @@ pub fn start() -> Sampling {
 }
 
 enum Sampler {
-    Python(PythonSampler),
+    Python(Box<PythonSampler>),
     Native(Box<NativeSampler>),
 }
 
 fn run(stop: &mpsc::Receiver<()>) {
     let mut files = ProcFiles::new();
     let (mut sampler, period) = match crate::python::get() {
-        Some(python) => (Sampler::Python(PythonSampler::new(python)), PYTHON_PERIOD),
-        None => (Sampler::Native(Box::default()), NATIVE_PERIOD),
+        Some(python) => (Sampler::Python(PythonSampler::new(python).into()), PYTHON_PERIOD),
+        None if files.is_some() => (Sampler::Native(Box::default()), NATIVE_PERIOD),
+        // The program could close a perf event's descriptor, and use its number again.
+        None => return,
     };
     let (mut random, mut latest) = (fastrand::Rng::with_seed(now() as u64), [None; threads::MAX]);
     let (mut changed_at, mut cpu_time, mut round_cost) = (now(), thread_cpu_time(), 0);
@@ -70,7 +71,7 @@ fn run(stop: &mpsc::Receiver<()>) {
             }
             let frame = match &mut sampler {
                 Sampler::Python(sampler) => sampler.sample(thread, state),
-                Sampler::Native(sampler) => sampler.sample(thread, state, files.as_mut()),
+                Sampler::Native(sampler) => sampler.sample(thread, state),
             };
             if frame.is_some() && std::mem::replace(&mut latest[thread.slot], frame) != frame {
                 changed_at = now();

@@ -3,56 +3,80 @@
 use busway_data::recording::{Id, Location};
 
 use super::{
-    blocked::{ProcFiles, State},
-    running::{self, SIGNAL, Timer},
+    blocked::State,
+    running::PerfEvent,
     threads::{self, Thread},
-    unwinder::{Snapshot, Unwinder},
+    unwinder::{STACK_LEN, Snapshot, Unwinder},
 };
-use crate::{clock::now, maps};
+use crate::{
+    clock::now,
+    maps,
+    memory_reader::{gather, range},
+};
+
+/// A thread that runs for this many nanoseconds without a sample is in the kernel.
+const MAX_SAMPLE_AGE: i64 = 20_000_000;
+
+struct Sampled {
+    thread: u32,
+    event: Option<PerfEvent>,
+    last_time: i64,
+}
 
 #[derive(Default)]
 pub struct NativeSampler {
     unwinder: Unwinder,
-    timers: [Option<Timer>; threads::MAX],
-    blocked: Option<Box<Snapshot>>,
+    threads: [Option<Sampled>; threads::MAX],
+    stack: Vec<u8>,
 }
 
 impl NativeSampler {
-    pub fn sample(
-        &mut self,
-        thread: Thread,
-        state: Option<State>,
-        files: Option<&mut ProcFiles>,
-    ) -> Option<Id> {
-        let earlier = running::take(thread, |snapshot, time| {
-            record(&mut self.unwinder, thread, snapshot, time)
+    pub fn sample(&mut self, thread: Thread, state: Option<State>) -> Option<Id> {
+        let slot = &mut self.threads[thread.slot];
+        slot.take_if(|sampled| sampled.thread != thread.id);
+        let Sampled { event, last_time, .. } = slot.get_or_insert_with(|| Sampled {
+            thread: thread.id,
+            event: PerfEvent::open(thread.id),
+            last_time: now(),
         });
-        let timer = &mut self.timers[thread.slot];
-        timer.take_if(|timer| timer.thread != thread.id);
-        // A blocked signal would stay pending, where `sigwait` could find it.
-        let is_running = matches!(state, Some(State::Running))
-            && files.is_some_and(|files| files.accepts_signal(thread, SIGNAL));
-        if is_running && timer.is_none() {
-            *timer = Timer::new(thread);
+        let mut latest = None;
+        let mut record = |snapshot: &Snapshot<'_>, time, operation| {
+            latest = record(&mut self.unwinder, thread, snapshot, time, operation);
+            *last_time = time;
+        };
+        if let Some(event) = event {
+            event.drain(|snapshot, time| record(snapshot, time, None));
         }
-        if let Some(timer) = timer {
-            timer.set_armed(is_running && running::has_our_handler());
+        if let Some(state @ State::Blocked { stack_pointer, instruction, .. }) = state {
+            self.stack.resize(STACK_LEN, 0);
+            let len = gather(&[range(stack_pointer as usize, STACK_LEN)], &mut self.stack);
+            let stack = &self.stack[..len];
+            let snapshot = Snapshot { instruction, stack_pointer, frame_pointer: None, stack };
+            record(&snapshot, now(), state.is_waiting().then_some("wait"));
+        } else if event.is_none() || now() - *last_time > MAX_SAMPLE_AGE {
+            // Without this empty sample, the time would go to the place where it last blocked.
+            super::record(thread, now(), |_| Vec::new());
         }
-        let Some(State::Blocked { stack_pointer, instruction, .. }) = state else { return earlier };
-        let snapshot = self.blocked.get_or_insert_with(|| Box::new(Snapshot::EMPTY));
-        snapshot.fill(instruction, stack_pointer, None);
-        record(&mut self.unwinder, thread, snapshot, now())
+        latest
     }
 }
 
-fn record(unwinder: &mut Unwinder, thread: Thread, snapshot: &Snapshot, time: i64) -> Option<Id> {
-    let addresses = Some(unwinder.unwind(snapshot)).filter(|addresses| !addresses.is_empty())?;
+fn record(
+    unwinder: &mut Unwinder,
+    thread: Thread,
+    snapshot: &Snapshot<'_>,
+    time: i64,
+    operation: Option<&str>,
+) -> Option<Id> {
+    let addresses = unwinder.unwind(snapshot);
     super::record(thread, time, |log| {
         let location = |&address: &u64| {
             let mapping = maps::containing(&unwinder.mappings, address - 1)?;
             let file = mapping.is_file().then(|| log.name(mapping.path.as_bytes()))?;
             Some(Location::Address { file, offset: mapping.file_offset(address) })
         };
-        addresses.iter().rev().filter_map(location).collect()
+        let mut locations = Vec::from_iter(addresses.iter().rev().filter_map(location));
+        locations.extend(operation.map(|name| Location::Builtin(log.name(name.as_bytes()))));
+        locations
     })
 }

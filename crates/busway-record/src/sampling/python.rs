@@ -64,10 +64,9 @@ impl PythonSampler {
             return None;
         }
         let flag = python.collecting_flag.and_then(|address| pages.word(address));
-        let operation = match flag.map(|word| word as u32) {
-            Some(1) => Some("gc.collect"),
-            _ => state.and_then(State::operation),
-        };
+        // A collection holds up every thread but those that are blocked anyway.
+        let collection = flag.is_some_and(|word| word as u32 == 1).then_some("gc.collect");
+        let operation = state.and_then(State::operation).or(collection);
         self.lines.expire();
         // The lines are read before the log is locked.
         frames.iter().for_each(|&frame| _ = self.lines.read(python, frame));

@@ -12,48 +12,32 @@ use object::{Object, ObjectSection, ObjectSegment, ReadCache, read::elf::ElfFile
 use crate::{
     clock::now,
     maps::{self, Mapping},
-    memory_reader::{gather, range},
 };
 
-const STACK_LEN: usize = 64 << 10;
+/// The frames beyond this much of a stack are left out.
+pub const STACK_LEN: usize = 32 << 10;
 const MAX_FRAMES: usize = 128;
 /// How many guesses at a blocked thread's frame pointer are tried.
 const MAX_GUESSES: usize = 16;
 /// The nanoseconds between readings of the process's mappings.
 const MAPPINGS_LIFETIME: i64 = 1_000_000_000;
 
-pub struct Snapshot {
-    instruction: u64,
-    stack_pointer: u64,
-    frame_pointer: Option<u64>,
-    stack: [u8; STACK_LEN],
-    len: usize,
+pub struct Snapshot<'a> {
+    pub instruction: u64,
+    pub stack_pointer: u64,
+    pub frame_pointer: Option<u64>,
+    /// A copy of the stack, from the stack pointer up.
+    pub stack: &'a [u8],
 }
 
-impl Snapshot {
-    pub const EMPTY: Self = Self {
-        instruction: 0,
-        stack_pointer: 0,
-        frame_pointer: None,
-        stack: [0; STACK_LEN],
-        len: 0,
-    };
-
-    /// This is safe in a signal handler.
-    pub fn fill(&mut self, instruction: u64, stack_pointer: u64, frame_pointer: Option<u64>) {
-        (self.instruction, self.stack_pointer) = (instruction, stack_pointer);
-        self.frame_pointer = frame_pointer;
-        self.len = gather(&[range(stack_pointer as usize, STACK_LEN)], &mut self.stack);
-    }
-
+impl Snapshot<'_> {
     fn word(&self, address: u64) -> Option<u64> {
-        let bytes =
-            self.stack[..self.len].get(address.checked_sub(self.stack_pointer)? as usize..)?;
+        let bytes = self.stack.get(address.checked_sub(self.stack_pointer)? as usize..)?;
         bytes.first_chunk().copied().map(u64::from_ne_bytes)
     }
 
     fn addresses(&self) -> Range<u64> {
-        self.stack_pointer..self.stack_pointer + self.len as u64
+        self.stack_pointer..self.stack_pointer + self.stack.len() as u64
     }
 }
 
@@ -69,7 +53,7 @@ pub struct Unwinder {
 
 impl Unwinder {
     /// Returns an address just past each frame's current instruction, innermost first.
-    pub fn unwind(&mut self, snapshot: &Snapshot) -> Vec<u64> {
+    pub fn unwind(&mut self, snapshot: &Snapshot<'_>) -> Vec<u64> {
         if now() - self.mappings_read_at > MAPPINGS_LIFETIME {
             self.read_mappings();
         }
@@ -105,7 +89,7 @@ impl Unwinder {
     }
 
     /// Also returns whether it reached the thread's first function.
-    fn unwind_from(&mut self, snapshot: &Snapshot, frame_pointer: u64) -> (Vec<u64>, bool) {
+    fn unwind_from(&mut self, snapshot: &Snapshot<'_>, frame_pointer: u64) -> (Vec<u64>, bool) {
         let mut registers =
             UnwindRegsX86_64::new(snapshot.instruction, snapshot.stack_pointer, frame_pointer);
         let mut address = FrameAddress::from_instruction_pointer(snapshot.instruction);

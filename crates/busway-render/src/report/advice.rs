@@ -23,6 +23,10 @@ pub fn fix(kind: &FindingKind, program: Program) -> Option<Fix> {
             let line = match program.source {
                 Source::Kineto => "torch.profiler.profile(with_stack=True)",
                 Source::Xla | Source::Nsight | Source::Nvprof => "busway record -- COMMAND",
+                Source::Recording if program.is_sampled && program.framework.is_none() => {
+                    let command = "sudo sysctl kernel.perf_event_paranoid=2";
+                    return Some(Fix::new("To let busway sample native code", command));
+                }
                 Source::Rocprof | Source::Recording => return None,
             };
             return Some(Fix::new("To name the function, trace it with", line));
@@ -54,6 +58,9 @@ fn pytorch(kind: &FindingKind, program: Program) -> Option<&'static str> {
         }
         SyncReadback(_) if program.library == Some(Library::Trainer) => {
             "TrainingArguments(..., logging_nan_inf_filter=False)"
+        }
+        SyncReadback(_) if program.is_training => {
+            "total += loss.detach(), with one .item() after the loop"
         }
         LaunchBound { is_outside_model: true, .. } => {
             "torch.compile(function, mode=\"reduce-overhead\"), for the function at that line"

@@ -39,7 +39,7 @@ pub fn change(kind: &FindingKind, framework: Option<Framework>) -> Option<&'stat
             cuda: "one cudaMemcpyAsync of a packed buffer, or cudaMemcpyBatchAsync",
         },
         FindingKind::SyncReadback(_) => PerFramework {
-            pytorch: "total += loss.detach(), with one .item() after the loop",
+            pytorch: "keep the results as tensors, with one torch.stack(results).tolist() after the loop",
             jax: "jax.device_get(values) after the loop",
             cupy: "total += value, with one float(total) after the loop",
             cuda: "accumulate on the device, and copy once",

@@ -13,8 +13,9 @@ const MAX_SITE_CHARACTERS: usize = 100;
 
 /// The time since the command's start, as hours, minutes and seconds.
 fn start(window: &WindowSummary) -> String {
-    let seconds = window.start_ns.max(0) / 1_000_000_000;
-    format!("{}:{:02}:{:02}", seconds / 3600, seconds / 60 % 60, seconds % 60)
+    let tenths = window.start_ns.max(0) / 100_000_000;
+    let (seconds, fraction) = (tenths / 10, (tenths % 10 > 0).then(|| format!(".{}", tenths % 10)));
+    format!("{}:{:02}:{:02}{}", seconds / 3600, seconds / 60 % 60, seconds % 60, or_blank(fraction))
 }
 
 fn first_finding(window: &WindowSummary) -> Option<String> {
@@ -25,17 +26,13 @@ fn first_finding(window: &WindowSummary) -> Option<String> {
 
 /// The line that `busway record` prints as each window ends.
 pub fn window_line(window: &WindowSummary) -> String {
-    let compute = has_work(&window).then(|| format!(", compute {}", percent(window.shares()[0])));
+    let compute = window.has_work().then(|| format!(", compute {}", percent(window.shares()[0])));
     let finding = first_finding(window).map(|finding| format!(", {finding}"));
     format!("at {}: {}{}{}", start(window), window.verdict, or_blank(compute), or_blank(finding))
 }
 
-fn has_work(window: &&WindowSummary) -> bool {
-    window.shares() != [0.0; 4]
-}
-
 pub fn add(document: &mut Document, windows: &[WindowSummary], is_page: bool) {
-    let busy = || windows.iter().filter(has_work);
+    let busy = || windows.iter().filter(|window| window.has_work());
     let compute = |window: &WindowSummary| window.shares()[0];
     let lowest = busy().min_by(|a, b| compute(a).total_cmp(&compute(b)));
     let (Some(first), Some(last), Some(lowest), 2..) =
@@ -55,7 +52,7 @@ pub fn add(document: &mut Document, windows: &[WindowSummary], is_page: bool) {
     ));
     let row = |window: &WindowSummary| {
         let mut row = vec![start(window), window.verdict.clone()];
-        if has_work(&window) {
+        if window.has_work() {
             row.extend(window.shares().map(percent));
             row.push(Count(window.kernels_per_s as u64).to_string());
             row.extend(first_finding(window));

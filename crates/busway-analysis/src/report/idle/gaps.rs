@@ -97,7 +97,7 @@ pub fn explain(trace: &Trace, steady: &[Activity], device: u32, waiting: &Interv
         trace.calls.iter().filter(|call| call.kind == CallKind::Sync && !others.0.is_empty());
     let syncs: Intervals = syncs.map(|call| [call.start, call.end]).collect();
     let waiting = waiting.without(&churn);
-    let (host, skew) = (Host::of(trace, &own, &waiting), clock_skew(trace, &own));
+    let (host, skew) = (Host::of(trace, &own, &waiting, &others), clock_skew(trace, &own));
 
     let mut gaps = Vec::new();
     for [start, end] in waiting.0 {
@@ -110,7 +110,9 @@ pub fn explain(trace: &Trace, steady: &[Activity], device: u32, waiting: &Interv
         // An operator may upload a scalar before its kernel.
         let launched = own[index..].iter().take(MAX_SCALARS + 1).find(|it| !is_small_upload(it));
         let is_launch = launched.is_some_and(|launched| launched.transfer().is_none())
-            && next.zip(previous).is_some_and(|(a, b)| a.start - b.start <= MAX_LAUNCH_INTERVAL);
+            && next.zip(previous).is_some_and(|(next, previous)| {
+                next.start - previous.start - (end - queued) <= MAX_LAUNCH_INTERVAL
+            });
         host.stacks(call, [start, end], queued, |span, frame| {
             let middle = span[0].midpoint(span[1]);
             let waits = syncs.contains(middle) && others.contains(middle);

@@ -2,7 +2,7 @@
 
 use busway_data::{
     Intervals,
-    stacks::{Frame, FrameId, FrameKind, Site},
+    stacks::{Frame, FrameId, FrameKind, Sample, Site},
     trace::{Activity, Call, CallKind, Trace},
 };
 
@@ -25,7 +25,12 @@ pub struct Host<'a> {
 }
 
 impl<'a> Host<'a> {
-    pub fn of(trace: &'a Trace, activities: &'a [&Activity], gaps: &Intervals) -> Self {
+    pub fn of(
+        trace: &'a Trace,
+        activities: &'a [&Activity],
+        gaps: &Intervals,
+        other_gpus: &Intervals,
+    ) -> Self {
         let (threads, samples) = (&trace.stacks.threads, &trace.stacks.samples);
         let is_sampled = samples.iter().flatten().any(|sample| sample.frame.is_some());
         let mut launches = vec![false; threads.len()];
@@ -44,7 +49,8 @@ impl<'a> Host<'a> {
         let main_thread = main_thread.unwrap_or(0) as u32;
         Self {
             trace,
-            samples: is_sampled.then(|| GapSamples::new(samples, activities, gaps)),
+            samples: is_sampled
+                .then(|| GapSamples::new(outside_waits(trace, other_gpus), activities, gaps)),
             tasks: tasks::of_frames(trace),
             sites: trace.stacks.sites(),
             has_no_launches: !launches.contains(&true),
@@ -53,8 +59,8 @@ impl<'a> Host<'a> {
         }
     }
 
-    /// Visits the stacks of the thread that makes `call`, from the gap's start to `until`. Where it has none, as autograd's thread
-    /// between two backward passes, it is waiting for the main thread.
+    /// Visits the stacks of the thread that makes `call`, from the gap's start to `until`. Where it
+    /// has none, as autograd's thread between two backward passes, it is waiting for the main thread.
     pub fn stacks(
         &self,
         call: Option<&Call>,
@@ -68,6 +74,8 @@ impl<'a> Host<'a> {
         };
         let thread = call.map(|call| call.thread).filter(launches).unwrap_or(self.main_thread);
         self.visit_stacks_of(thread, gap, [gap[0], until], &mut |span, frame| match frame {
+            // A native program's thread has no stack only where it could not be sampled.
+            None if self.samples.is_some() && self.trace.framework.is_none() => visit(span, None),
             Some(_) => visit(span, frame),
             None => self.visit_stacks_of(self.main_thread, gap, span, &mut visit),
         });
@@ -110,4 +118,21 @@ impl<'a> Host<'a> {
             None => Cause::HostWork(HostTask::Other),
         }
     }
+}
+
+/// Each thread's samples, without those in which it was waiting for this GPU.
+fn outside_waits(trace: &Trace, other_gpus: &Intervals) -> Vec<Vec<Sample>> {
+    let mut waits = vec![Vec::new(); trace.stacks.samples.len()];
+    for call in trace.calls.iter().filter(|call| call.kind == CallKind::Sync) {
+        waits
+            .get_mut(call.thread as usize)
+            .into_iter()
+            .for_each(|it| it.push([call.start, call.end]));
+    }
+    let outside = |(samples, waits): (&Vec<Sample>, Vec<_>)| {
+        let waits = Intervals::from_iter(waits);
+        let is_kept = |it: &&Sample| !waits.contains(it.time) || other_gpus.contains(it.time);
+        samples.iter().filter(is_kept).copied().collect()
+    };
+    trace.stacks.samples.iter().zip(waits).map(outside).collect()
 }

@@ -10,4 +10,4 @@ mod tasks;
 pub use gaps::{Cause, Gap, IdleTime, churning_calls, explain};
 pub use loader::paced_by_loader;
 pub use stacks::{IdleFrame, flame_graph, sites};
-pub use tasks::{HostTask, Loading, frames_in_model};
+pub use tasks::{HostTask, Loading, frames_in_model, times_compiling};

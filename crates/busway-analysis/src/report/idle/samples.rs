@@ -18,16 +18,16 @@ const MAX_UNSAMPLED: i64 = 50_000_000;
 type Class = (u32, Option<[Name; 2]>);
 
 pub struct GapSamples<'a> {
-    threads: &'a [Vec<Sample>],
+    threads: Vec<Vec<Sample>>,
     activities: &'a [&'a Activity],
     /// Each thread's samples in each class of gap, sorted by time.
     by_class: BTreeMap<(u32, Class), Vec<Sample>>,
 }
 
 impl<'a> GapSamples<'a> {
-    pub fn new(threads: &'a [Vec<Sample>], activities: &'a [&Activity], gaps: &Intervals) -> Self {
-        let mut this = Self { threads, activities, by_class: BTreeMap::new() };
-        for (thread, samples) in (0..).zip(threads) {
+    pub fn new(threads: Vec<Vec<Sample>>, activities: &'a [&Activity], gaps: &Intervals) -> Self {
+        let mut this = Self { threads: Vec::new(), activities, by_class: BTreeMap::new() };
+        for (thread, samples) in (0..).zip(&threads) {
             for &sample in samples {
                 let gap = gaps.0.get(gaps.0.partition_point(|gap| gap[1] <= sample.time));
                 let classes = gap.filter(|gap| gap[0] <= sample.time).map(|&gap| this.classes(gap));
@@ -36,7 +36,7 @@ impl<'a> GapSamples<'a> {
                 }
             }
         }
-        this
+        Self { threads, ..this }
     }
 
     /// A gap's own class, and then that of all gaps of its length.

@@ -1,6 +1,7 @@
 //! Recognises what a host thread is doing by the frames on its stack.
 
 use busway_data::{
+    Intervals,
     stacks::{Frame, FrameKind},
     trace::Trace,
 };
@@ -120,4 +121,15 @@ pub fn frames_in_model(trace: &Trace) -> Vec<bool> {
     trace.stacks.inherited(|callers: bool, _, frame| {
         callers || parts.iter().any(|part| has_part(trace.name(frame.name), part))
     })
+}
+
+/// The moments at which a sampled thread was compiling.
+pub fn times_compiling(trace: &Trace) -> Intervals {
+    let tasks = if trace.stacks.samples.is_empty() { Vec::new() } else { of_frames(trace) };
+    let is_compiling = |frame| tasks[frame as usize] == Some(Cause::HostWork(HostTask::Compiling));
+    let samples = trace.stacks.samples.iter().flatten();
+    samples
+        .filter(|it| it.frame.is_some_and(is_compiling))
+        .map(|it| [it.time, it.time + 1])
+        .collect()
 }

@@ -34,8 +34,8 @@ use crate::{
 
 /// CUDA and NVTX each load the library that one of these names.
 const INJECTION_VARIABLES: [&str; 2] = ["CUDA_INJECTION64_PATH", "NVTX_INJECTION64_PATH"];
-/// How long to wait after the recording window for every process's last flush.
-const GRACE: Duration = Duration::from_secs(1);
+/// The nanoseconds to wait after the recording window for every process's last flush.
+const GRACE: i64 = 1_000_000_000;
 
 #[derive(Args)]
 #[command(override_usage = "busway record [OPTIONS] -- COMMAND...")]
@@ -138,8 +138,8 @@ impl Record {
 
         let (ended, ending) = mpsc::channel();
         let has_ended_by = move |time: i64| {
-            let wait = Duration::from_nanos(time.saturating_sub(now()).max(0) as u64);
-            ending.recv_timeout(wait.saturating_add(GRACE)) != Err(RecvTimeoutError::Timeout)
+            let wait = time.saturating_add(GRACE).saturating_sub(now()).max(0) as u64;
+            ending.recv_timeout(Duration::from_nanos(wait)) != Err(RecvTimeoutError::Timeout)
         };
         let this = &self;
         let status = thread::scope(|scope| {

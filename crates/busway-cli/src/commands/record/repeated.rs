@@ -5,7 +5,9 @@
 
 use std::{
     collections::VecDeque,
+    fs::Permissions,
     io,
+    os::unix::fs::PermissionsExt,
     path::{self, Path, PathBuf},
     process::Stdio,
     slice,
@@ -23,6 +25,7 @@ use busway_render::{
     trace_report::{ReportOptions, TraceReport},
 };
 use clap::Args;
+use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
 use super::{Record, path_option, reporter};
@@ -48,6 +51,18 @@ pub fn check(record: &Record, saved: Option<OutputPath<'_>>) -> anyhow::Result<(
     Ok(())
 }
 
+/// A failure, such as a full disk, costs one window.
+fn warn(error: anyhow::Error) {
+    notice(format_args!("{error:#}"));
+}
+
+#[derive(PartialEq, Serialize, Deserialize)]
+enum Outcome {
+    NoWork,
+    Saved,
+    NotSaved,
+}
+
 /// What the subprocess that saves a window needs to know.
 #[derive(Args)]
 pub struct WindowArgs {
@@ -66,22 +81,33 @@ impl WindowArgs {
         let (files, options) = ([path.to_owned()], ReportOptions::default());
         let report =
             TraceReport::new(&files, trace::read, &options).map_err(anyhow::Error::msg)?.report;
-        let summary = history::summary(&report, self.window_start);
-        if contents.has_gpu_work {
+        let duration = record.duration.map_or(0, |it| 0i64.saturating_add_unsigned(it.0));
+        let summary = history::summary(&report, self.window_start, duration);
+        let mut save = || -> anyhow::Result<()> {
             recording.add_history(slice::from_ref(&summary))?;
-            recording.save(&contents)?;
-            if record.output.result_path().is_some_and(|path| !path.is_stream()) {
-                write_report(&options, slice::from_ref(target), &record.output, io::stderr())
-                    .map_or_else(|error| notice(format_args!("{error:#}")), drop);
+            recording.save(&contents).map(drop)
+        };
+        let outcome = match contents.has_gpu_work.then(&mut save) {
+            None => Outcome::NoWork,
+            Some(Ok(())) => Outcome::Saved,
+            Some(Err(error)) => {
+                warn(error);
+                Outcome::NotSaved
             }
+        };
+        if outcome == Outcome::Saved
+            && record.output.result_path().is_some_and(|it| !it.is_stream())
+        {
+            write_report(&options, slice::from_ref(target), &record.output, io::stderr())
+                .map_or_else(warn, drop);
         }
-        let answer = serde_json::to_string(&(summary, contents.has_gpu_work))?;
+        let answer = serde_json::to_string(&(summary, outcome))?;
         write_to(io::stdout(), &answer).map(drop)
     }
 }
 
 pub struct Windows {
-    _folder: TempDir,
+    folder: TempDir,
     settings: Settings,
     command_start: i64,
     target: PathBuf,
@@ -90,8 +116,10 @@ pub struct Windows {
     pending: VecDeque<(Settings, Recording)>,
     next_number: i64,
     history: Vec<WindowSummary>,
-    /// The start of the last window that was saved.
-    saved_start: Option<i64>,
+    /// The start of the last window with work.
+    last_start: Option<i64>,
+    /// That window's file, if it could not take the recording's place.
+    unsaved: Option<Recording>,
 }
 
 impl Windows {
@@ -104,11 +132,12 @@ impl Windows {
     ) -> anyhow::Result<Self> {
         let folder = tempfile::Builder::new()
             .prefix("busway-windows-")
+            .permissions(Permissions::from_mode(0o700))
             .tempdir_in(folder_of(&recording.path))
             .with_context(|| cannot_write(&recording.path))?;
         settings.file = path::absolute(folder.path())?;
         let mut windows = Self {
-            _folder: folder,
+            folder,
             settings: settings.clone(),
             command_start,
             target: record.save.clone().unwrap_or_else(|| recording.path.clone()),
@@ -116,12 +145,14 @@ impl Windows {
             pending: VecDeque::new(),
             next_number: 0,
             history: Vec::new(),
-            saved_start: None,
+            last_start: None,
+            unsaved: None,
         };
         windows.create_files(command_start).map(|()| windows)
     }
 
-    /// The recorder opens a window's file as the one before ends. A window that has begun gets none.
+    /// The recorder opens a window's file as the one before ends. A window that has begun gets none,
+    /// and nor does any while the reports are far behind.
     fn create_files(&mut self, now: i64) -> anyhow::Result<()> {
         let two_intervals = self.settings.every.saturating_mul(2);
         let horizon = now.max(self.settings.from).saturating_add(two_intervals.max(LEAD_TIME));
@@ -131,7 +162,8 @@ impl Windows {
                 return Ok(());
             }
             self.next_number += 1;
-            if window.from >= now {
+            let is_behind = self.pending.front().is_some_and(|it| it.0.until < now - LEAD_TIME);
+            if window.from >= now && !is_behind {
                 let recording = Recording::of_window(&window)?;
                 self.pending.push_back((window, recording));
             }
@@ -144,8 +176,6 @@ impl Windows {
         empty: Recording,
         has_ended_by: impl Fn(i64) -> bool,
     ) -> anyhow::Result<Recording> {
-        // A failure, such as a full disk, costs one window.
-        let warn = |error: anyhow::Error| notice(format_args!("{error:#}"));
         let until = |windows: &Self| match windows.pending.front() {
             Some((window, _)) => window.until,
             None => windows.settings.window(windows.next_number).until,
@@ -157,14 +187,17 @@ impl Windows {
         // A window that the command's end cut short would say less than the one before.
         let end = now();
         while self.pending.front().is_some_and(|(window, _)| {
-            window.until <= end || (window.from <= end && self.saved_start.is_none())
+            window.until <= end || (window.from <= end && self.last_start.is_none())
         }) {
             self.save_first().unwrap_or_else(warn);
         }
-        let Some(saved_start) = self.saved_start else { return Ok(empty) };
+        let Some(last_start) = self.last_start else { return Ok(empty) };
         empty.remove_temporary();
-        let mut recording = Recording::reopen(&self.target, None)?;
-        self.history.retain(|window| window.start_ns > saved_start);
+        self.pending.iter().for_each(|(_, recording)| recording.discard());
+        self.folder.disable_cleanup(self.unsaved.is_some());
+        let mut recording =
+            self.unsaved.map_or_else(|| Recording::reopen(&self.target, None), Ok)?;
+        self.history.retain(|window| window.start_ns > last_start);
         recording.add_history(&self.history).map(|()| recording)
     }
 
@@ -175,17 +208,23 @@ impl Windows {
             format!("--window-start={start}").into(),
             path_option("--window-target=", &self.target),
         ];
-        let output = recording.add_history(&self.history).and_then(|()| {
-            Ok(reporter(&window.file, options).stderr(Stdio::inherit()).output()?)
+        let answer = recording.add_history(&self.history).and_then(|()| {
+            let output = reporter(&window.file, options).stderr(Stdio::inherit()).output()?;
+            ensure!(output.status.success(), "a window could not be read ({})", output.status);
+            Ok(serde_json::from_slice::<(WindowSummary, Outcome)>(&output.stdout)?)
         });
-        recording.discard();
-        let output = output?;
-        ensure!(output.status.success(), "a window could not be saved ({})", output.status);
-        let (summary, was_saved): (WindowSummary, bool) = serde_json::from_slice(&output.stdout)?;
+        let (summary, outcome) = answer.inspect_err(|_| recording.discard())?;
         if self.prints_lines {
             notice(window_line(&summary));
         }
-        self.saved_start = was_saved.then_some(start).or(self.saved_start);
+        if outcome != Outcome::NoWork {
+            self.last_start = Some(start);
+            self.unsaved.take().iter().for_each(Recording::discard);
+        }
+        match outcome {
+            Outcome::NotSaved => self.unsaved = Some(recording),
+            _ => recording.discard(),
+        }
         self.history.push(summary);
         self.history = history::thinned(&self.history, MAX_WINDOWS - 1);
         Ok(())

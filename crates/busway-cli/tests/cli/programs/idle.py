@@ -46,6 +46,16 @@ def collect():
     for_a_while(gc.collect)
 
 
+def sleep_beside_collector():
+    collector = threading.Thread(target=collect)
+    collector.start()
+    sleep(), sleep(), collector.join()
+
+
+def import_loader():
+    __import__("torch.utils.data._utils.slow")
+
+
 def thread():
     def work():
         cuda.cuCtxSetCurrent(context)

@@ -35,5 +35,6 @@ pub fn remove_overhead(trace: &mut Trace, ours: Intervals) {
         .flatten()
         .chain(launches)
         .chain(samples)
+        .chain(&mut trace.ends_at)
         .for_each(close_up);
 }

@@ -58,6 +58,8 @@ impl Process {
             Record::Process { pid, rank, framework } => {
                 (trace.pid, trace.rank, trace.framework) = (Some(pid), rank, framework);
             }
+            Record::Resumed => trace.starts_late = true,
+            Record::Paused => trace.ends_at = Some(time),
             Record::End => self.has_ended = true,
             Record::Dropped(count) => self.dropped = u64::from_le_bytes(count),
             Record::Warning(warning) => trace.warnings.push(warning),
@@ -168,6 +170,9 @@ impl Process {
         self.attach_counters();
         self.file_sources.attach(&mut self.builder);
         self.warn();
+        let ends_at = self.builder.trace.ends_at.filter(|&end| self.builder.check_time([end; 2]));
+        let trace = &mut self.builder.trace;
+        trace.ends_at = ends_at.filter(|_| !trace.is_incomplete && trace.counted.is_none());
         launches::infer(&mut self.builder);
         let hashing = contents::attach(&mut self.builder, &self.hashed);
         let sampled = self.samples.stacks(&mut self.builder, |id| text(&self.texts, id));

@@ -4,7 +4,7 @@ use busway_data::{
     recording::{Id, Location},
     stacks::{Frame, FrameId, FrameKind, Sample, Stacks},
 };
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
 use super::symbols::{file_and_offset, is_system};
 use crate::trace::{
@@ -15,6 +15,7 @@ use crate::trace::{
 
 /// Of the functions that are inlined at one address, the innermost beyond this many are left out.
 const MAX_INLINED: usize = 16;
+const IMPORT: &str = "<frozen importlib";
 
 #[derive(Default)]
 pub struct Samples {
@@ -30,12 +31,22 @@ impl Samples {
     pub fn stacks<'t>(&self, builder: &mut Builder, text: impl Fn(Id) -> &'t str) -> Stacks {
         let (mut stacks, mut named) = (Stacks::default(), HashMap::default());
         let (mut by_id, mut merged) = (HashMap::<Id, FrameId>::default(), HashMap::default());
+        let mut importing = HashSet::default();
         for &(id, caller, location) in &self.frames {
+            // Importing a library is not using it, so its frames are left out.
+            let is_imported = caller.is_some_and(|caller| importing.contains(&caller));
+            let mut caller = caller.and_then(|caller| by_id.get(&caller).copied());
+            if let Location::Library(name) = location {
+                importing.extend((is_imported || text(name).starts_with(IMPORT)).then_some(id));
+                if is_imported {
+                    by_id.extend(caller.map(|frame| (id, frame)));
+                    continue;
+                }
+            }
             let names = named.entry(location).or_insert_with(|| {
                 let names = self.names(location, &text).into_iter();
                 Vec::from_iter(names.map(|(text, kind)| (builder.name(cut(&text)), kind)))
             });
-            let mut caller = caller.and_then(|caller| by_id.get(&caller).copied());
             for &(name, kind) in &*names {
                 // A library without symbols gives all its frames one name.
                 let is_repeat = |caller: FrameId| stacks.frames[caller as usize].name == name;
