@@ -11,7 +11,7 @@ const PER_LAUNCH: i64 = 3_000;
 const PER_CALL: i64 = 5_000;
 /// The driver's queue holds about this many launches, so the host cannot be further behind.
 const MAX_DELAY: i64 = 1024 * PER_LAUNCH;
-/// A longer synchronisation or copy has waited for the GPU.
+/// A synchronisation or copy has waited for the GPU if it takes longer, or outlasts the GPU's work.
 const MAX_CALL_WITHOUT_WAIT: i64 = 50_000;
 
 pub fn of_call(trace: &Trace, call: &Call) -> i64 {
@@ -31,7 +31,8 @@ pub fn within(trace: &Trace, idle: &Intervals) -> Intervals {
         while let Some(call) = calls.next_if(|call| call.start < end) {
             let may_wait =
                 matches!(call.kind, CallKind::Sync | CallKind::AsyncCopy | CallKind::BlockingCopy);
-            let has_waited = may_wait && call.end.min(start) - call.start > MAX_CALL_WITHOUT_WAIT;
+            let is_long = call.end.min(start) - call.start > MAX_CALL_WITHOUT_WAIT;
+            let has_waited = may_wait && (is_long || (call.start..call.end).contains(&start));
             delay = if has_waited { 0 } else { MAX_DELAY.min(delay + of_call(trace, call)) };
         }
         let len = delay.min(end - start);
@@ -49,7 +50,7 @@ mod tests {
     fn only_the_delay_since_the_last_wait_is_taken_from_a_gap() {
         let call = |start, end, kind| Call { start, end, thread: 0, kind, site: None };
         let launches = |from: i64| (from..from + 10).map(|at| call(at, at, CallKind::Launch));
-        let calls = launches(0).chain([call(20, 1_000_000, CallKind::Sync)]);
+        let calls = launches(0).chain([call(990_000, 1_000_050, CallKind::Sync)]);
         let calls = calls.chain(launches(1_000_100)).collect();
         let mut trace = Trace { source: Source::Recording, calls, ..Trace::default() };
         let idle = Intervals(vec![[1_000_000, 1_020_000], [1_100_000, 1_200_000]]);

@@ -40,7 +40,7 @@ fn the_recording_holds_the_last_window_with_work_and_a_summary_of_each() {
     let windows = verdicts(&report);
     let starts = (0..).step_by(600_000_000);
     assert!(windows.iter().zip(starts).all(|(window, start)| window.0 == start), "{windows:?}");
-    let busy = windows.iter().filter(|window| window.1 == "host-bound").count();
+    let busy = windows.iter().filter(|window| window.1 != "no-gpu-work").count();
     assert!(busy >= 3 && windows.last().unwrap().1 == "no-gpu-work", "{windows:?}");
     assert_eq!(stderr.matches("busway: at 0:00:").count(), windows.len(), "{stderr}");
     // At one copy in 2 ms, three windows would hold 450.

@@ -206,7 +206,7 @@ fn host_work(share: f64, task: HostTask) -> Message {
     let (activity, detail) = match task {
         HostTask::Saving => (
             "saved a checkpoint",
-            "Save less often, or copy the state to the host and write it on another thread.",
+            "That includes its D2H copies. Save less often, or copy the state to the host and write it on another thread.",
         ),
         HostTask::Logging => ("wrote logs", "Log less often, or on another thread."),
         HostTask::Tokenising => ("ran a tokeniser", "Tokenise whole batches, ahead of the loop."),

@@ -37,11 +37,12 @@ pub enum HostTask {
 }
 
 /// A frame with all the parts of an entry in its name marks that cause.
-const MARKS: [(&[&str], Cause); 33] = {
+const MARKS: [(&[&str], Cause); 34] = {
     use {Cause::*, HostTask::*, Loading::*};
     [
         (&["_SingleProcessDataLoaderIter"], DataLoading(NoWorkers)),
         (&["torch/utils/data/_utils/fetch.py"], DataLoading(NoWorkers)),
+        (&["torch/utils/data/_utils/pin_memory.py"], DataLoading(NoWorkers)),
         (&["_MultiProcessingDataLoaderIter"], DataLoading(SlowWorkers)),
         (&["dataloader.py", ": _get_data"], DataLoading(SlowWorkers)),
         (&["dataloader.py", ": _get_iterator"], DataLoading(StartingWorkers)),

@@ -17,6 +17,7 @@
 int cuInit(unsigned);
 int cuDevicePrimaryCtxRetain(void **, int);
 int cuCtxSetCurrent(void *);
+int cuCtxSynchronize(void);
 int cuMemAlloc_v2(unsigned long long *, size_t);
 int cuMemcpyHtoD_v2(unsigned long long, const void *, size_t);
 
@@ -27,7 +28,7 @@ static void must(int result) {
     if (result) exit(99);
 }
 
-static void upload(void) { must(cuMemcpyHtoD_v2(device, &device, sizeof device)); }
+static void upload(void) { must(cuMemcpyHtoD_v2(device, &device, sizeof device) || cuCtxSynchronize()); }
 
 static double seconds(clockid_t clock) {
     struct timespec time;

@@ -18,6 +18,7 @@ cuda.cuMemAlloc_v2(ctypes.byref(device), ctypes.c_size_t(8))
 
 def upload():
     cuda.cuMemcpyHtoD_v2(device, bytes(8), ctypes.c_size_t(8))
+    cuda.cuCtxSynchronize()
 
 
 def for_a_while(work):
