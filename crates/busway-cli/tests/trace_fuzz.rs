@@ -3,7 +3,8 @@
 use busway_analysis::report::{replayed_span, report};
 use busway_data::{
     counters::{Allocated, Counter::*},
-    recording::{Call, Chunk, Counted, GpuWork, Hashed, RangeKey, Record, header},
+    history::WindowSummary,
+    recording::{Call, Chunk, Counted, GpuWork, Hashed, Location, RangeKey, Record, header},
 };
 use busway_import::trace::{Error, MAX_DEPTH, MAX_VALUE, read_stream};
 use busway_render::{
@@ -155,6 +156,35 @@ fn a_random_recording_never_panics() {
             _ => rng.u64(..1 << scale),
         };
         for _ in 0..40 {
+            let [time, kind, id, caller, text] = [(); 5].map(|()| wide());
+            let [id, caller, text] = [id, caller, text].map(|id| (id % 7) as u32);
+            let location = [
+                Location::User(text),
+                Location::Library(text),
+                Location::Builtin(text),
+                Location::Address { file: text, offset: 1 },
+            ][(kind / 32 % 4) as usize];
+            let sampling = match kind % 32 {
+                0..12 => Record::Frame { id, caller: Some(caller), location },
+                12 => Record::Functions {
+                    file: text,
+                    offset: 1,
+                    functions: vec![("f".into(), true); 2],
+                },
+                13 => [Record::Resumed, Record::Paused][id as usize % 2].clone(),
+                14 => Record::Window(
+                    serde_json::to_string(&WindowSummary {
+                        start_ns: wide() as i64,
+                        host_ns: wide() as i64,
+                        ..Default::default()
+                    })
+                    .unwrap(),
+                ),
+                _ => Record::Sample { thread: caller % 3, frame: Some(id) },
+            };
+            if seed % 2 == 0 {
+                chunk.push(time as i64, &sampling);
+            }
             let [time, duration, address, bytes] = [(); 4].map(|()| wide());
             let [kind, name, device, stream, correlation, thread] =
                 [8 + seed % 3, 7, 2, 3, 30, 2].map(|limit| (wide() % limit) as u32);
