@@ -1,4 +1,4 @@
-"""The programs that the predictions were not tuned on. One that is must move out of here."""
+"""The programs that no constant of the predictions is taken from."""
 
 import gc
 from pathlib import Path

@@ -29,7 +29,7 @@ def test_each_block_gets_its_own_work_and_lines():
             kept = [busway.to_device(SMALL) for _ in range(count)]
         busway.to_device(SMALL)
         assert uploads(recording.json()) == len(kept) and recording.json()["warnings"] == []
-        assert "-bound" in str(recording) and recording.html().startswith("<!DOCTYPE html>")
+        assert "HtoD pageable" in str(recording) and recording.html().startswith("<!DOCTYPE html>")
         assert recording._repr_html_().count("<") == 2
         if "site-packages" in busway.__file__:
             assert f"test_reports.py:{line} ".encode() in recording.path.read_bytes()

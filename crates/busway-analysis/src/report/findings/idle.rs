@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use busway_data::{
     Nanos,
     stacks::FrameKind,
-    trace::{Framework, Source},
+    trace::{Direction, Framework, Source},
 };
 
 use super::{
@@ -22,6 +22,10 @@ use crate::report::{
 /// logging this many times more rarely.
 const ADVISED_WORKERS: i64 = 8;
 const ADVISED_INTERVAL_FACTOR: i64 = 10;
+/// A worker's tensor comes through shared memory. These are the nanoseconds to map one, and to unmap
+/// each of its bytes.
+const RECEIVING_A_TENSOR: f64 = 600_000.0;
+const RECEIVING_A_BYTE: f64 = 0.17;
 
 pub fn find(context: &Context<'_>) -> Vec<Finding> {
     let mut times = BTreeMap::<_, i64>::new();
@@ -68,7 +72,7 @@ fn finding<'a>(
     let (span, library) = (context.split.span(), context.program.library);
     let saving_ns = match cause {
         Cause::DataLoading(Loading::NoWorkers | Loading::Reading) => {
-            idle_ns.min(span - idle_ns / ADVISED_WORKERS)
+            (idle_ns - receiving(context, idle_ns)).min(span - idle_ns / ADVISED_WORKERS)
         }
         Cause::DataLoading(Loading::SlowWorkers) => idle_ns.min(span / 2),
         _ => context.simulator.gain_from(match cause {
@@ -94,6 +98,20 @@ fn finding<'a>(
     };
     let occurrences = Occurrences { sites, spans: gaps.map(|gap| gap.span).collect() };
     Finding { kind, saving_ns, occurrences }
+}
+
+/// The idle time that receiving the batches from workers would add. Each upload stands for a tensor.
+fn receiving(context: &Context<'_>, loading_ns: i64) -> i64 {
+    let copies = context.simulator.activities.iter().filter_map(|activity| activity.transfer());
+    let uploads = copies.filter(|copy| copy.direction == Direction::HostToDevice);
+    let cost =
+        |bytes: Option<u64>| RECEIVING_A_TENSOR + RECEIVING_A_BYTE * bytes.unwrap_or(0) as f64;
+    let time: f64 = uploads.map(|copy| cost(copy.bytes)).sum();
+    // While the GPU is the limit, the host's time is hidden behind its work.
+    let rest = (context.split.span() - loading_ns).max(1) as f64;
+    let exposed = time * (1.0 - context.split.compute_ns as f64 / rest);
+    // A program may upload much that is no batch.
+    (exposed as i64).clamp(0, loading_ns / 4)
 }
 
 /// The idle time in PyTorch's Python code outside any forward or backward pass.
