@@ -8,10 +8,10 @@ from ._native import __version__
 if TYPE_CHECKING or not hasattr(_native, "unsupported_reason"):
     from ._load import load
     from ._native import CudaError, DeviceArray, OutOfMemoryError, Packed
-    from ._offload import offload
+    from ._offload import offload, placement
     from ._pack import pack
     from ._prefetch import prefetch
-    from ._reports import Recording, Stats, record, stats
+    from ._reports import Placement, Recording, Stats, record, stats
     from ._to_device import to_device
     from ._to_host import to_host
 else:
@@ -22,12 +22,14 @@ __all__ = [
     "DeviceArray",
     "OutOfMemoryError",
     "Packed",
+    "Placement",
     "Recording",
     "Stats",
     "__version__",
     "load",
     "offload",
     "pack",
+    "placement",
     "prefetch",
     "record",
     "stats",

@@ -1,4 +1,4 @@
-"""`record` and `stats`: profiling from within Python."""
+"""`record` and `stats`, which profile from within Python, and the class of each report."""
 
 import html
 import json
@@ -109,6 +109,15 @@ class Stats(_Result):
     """The result of `stats`."""
 
     _HEIGHT = 320
+
+    def __init__(self, rendered: tuple[str, str, str]) -> None:
+        self._rendered = rendered
+
+
+class Placement(_Result):
+    """The result of `placement`."""
+
+    _HEIGHT = 480
 
     def __init__(self, rendered: tuple[str, str, str]) -> None:
         self._rendered = rendered

@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 import weakref
+from types import SimpleNamespace
 
 import busway
 import pytest
@@ -54,12 +55,42 @@ def torch_gpu(monkeypatch):
 @pytest.fixture
 def small_weights_spill(monkeypatch, torch_gpu):
     """Lets `offload` spill a square of 64 floats."""
-    from busway._offload import placement, upload
+    from busway._offload import inventory, upload
 
-    monkeypatch.setattr(placement, "MIN_SPILL_BYTES", 4 * 64 * 64)
+    monkeypatch.setattr(inventory, "MIN_SPILL_BYTES", 4 * 64 * 64)
     monkeypatch.setattr(busway._native, "UNPACKING_BYTES", 0)
     if not ON_GPU:
         monkeypatch.setattr(upload, "_side_stream", busway._native.own_stream)
+
+
+@pytest.fixture
+def gpu(monkeypatch, small_weights_spill):
+    """Counts the bytes that busway allocates, and the weights that are fetched late."""
+    from busway._frameworks.for_torch import Adapter
+    from busway._offload import prefetch_window
+
+    seen = SimpleNamespace(now=0, peak=0, total=0, late=0)
+    empty, take = Adapter.empty, prefetch_window.PrefetchWindow.take
+
+    def change(size):
+        seen.now += size
+        seen.peak, seen.total = max(seen.peak, seen.now), seen.total + max(size, 0)
+
+    def counted(self, gpu, specs):
+        made = empty(self, gpu, specs)
+        # Rows of an embedding are activations.
+        for tensor in (tensor for tensor in made[0] if tensor.shape[:1] != (1,)):
+            change(tensor.nbytes)
+            weakref.finalize(tensor.untyped_storage(), change, -tensor.nbytes)
+        return made
+
+    def watched(self, weight):
+        seen.late += weight not in self._held
+        return take(self, weight)
+
+    monkeypatch.setattr(Adapter, "empty", counted)
+    monkeypatch.setattr(prefetch_window.PrefetchWindow, "take", watched)
+    return seen
 
 
 def _copy_on_cpu(tensor, gpu):

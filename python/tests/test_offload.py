@@ -1,80 +1,25 @@
 """`offload`: where weights go, and when they are uploaded."""
 
-import copy
 import gc
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from types import SimpleNamespace
 
 import busway
 import pytest
 from busway import _native
 from conftest import DEVICE, needs_test_driver
+from offload_models import (
+    SQUARE,
+    WIDTH,
+    Layers,
+    assert_same,
+    inputs,
+    nn,
+    offloaded_and_resident,
+    torch,
+)
 
-torch = pytest.importorskip("torch")
-nn = torch.nn
-WIDTH = 64
-SQUARE = 4 * WIDTH * WIDTH
-
-
-@pytest.fixture(autouse=True)
-def gpu(monkeypatch, small_weights_spill):
-    """Counts the bytes that busway allocates, and the weights that are fetched late."""
-    from busway._frameworks.for_torch import Adapter
-    from busway._offload import prefetch_window
-
-    seen = SimpleNamespace(now=0, peak=0, total=0, late=0)
-    empty, take = Adapter.empty, prefetch_window.PrefetchWindow.take
-
-    def change(size):
-        seen.now += size
-        seen.peak, seen.total = max(seen.peak, seen.now), seen.total + max(size, 0)
-
-    def counted(self, gpu, specs):
-        made = empty(self, gpu, specs)
-        # Rows of an embedding are activations.
-        for tensor in (tensor for tensor in made[0] if tensor.shape[:1] != (1,)):
-            change(tensor.nbytes)
-            weakref.finalize(tensor.untyped_storage(), change, -tensor.nbytes)
-        return made
-
-    def watched(self, weight):
-        seen.late += weight not in self._held
-        return take(self, weight)
-
-    monkeypatch.setattr(Adapter, "empty", counted)
-    monkeypatch.setattr(prefetch_window.PrefetchWindow, "take", watched)
-    torch.manual_seed(1)
-    return seen
-
-
-def squares(count):
-    return nn.ModuleList(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(count))
-
-
-class Layers(nn.Module):
-    def __init__(self, count=24):
-        super().__init__()
-        self.layers = squares(count)
-
-    def forward(self, x, order=None):
-        for place in range(len(self.layers)) if order is None else order:
-            x = x + self.layers[place](x).tanh()
-        return x
-
-
-def offloaded_and_resident(model, vram):
-    resident = copy.deepcopy(model).to(DEVICE).eval().requires_grad_(False)
-    return resident, busway.offload(model.eval(), vram=vram)
-
-
-def inputs():
-    return torch.randn(2, WIDTH, device=DEVICE)
-
-
-def assert_same(resident, offloaded, *given):
-    assert torch.equal(resident(*given), offloaded(*given))
+pytestmark = pytest.mark.usefixtures("gpu")
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
@@ -261,8 +206,6 @@ def test_a_refusal_or_a_failure_leaves_the_model_as_it_was(monkeypatch):
         patch.setattr(_native, "pack", lambda *_: 1 / 0)
         busway.offload(model, 8 * SQUARE)
     assert all(one is other for one, other in zip(before, model.parameters(), strict=True))
-    with pytest.raises(ValueError, match="offloaded already"):
-        busway.offload(busway.offload(model, 8 * SQUARE), "2MiB")
     with pytest.raises(ValueError, match=r"layers\.0\.weight has no data"):
         busway.offload(Layers().to("meta"), "1MiB")
     with pytest.raises(TypeError, match="Module"):

@@ -5,6 +5,7 @@ import copy
 import busway
 import pytest
 from conftest import DEVICE
+from offload_models import flux, flux_step, llama, lora
 
 torch = pytest.importorskip("torch")
 cases = pytest.importorskip("torch_cases")
@@ -20,18 +21,6 @@ def compare(model, run):
         with torch.no_grad():
             results.append(run(one))
     cases.assert_same(*results)
-
-
-def llama(**options):
-    transformers = pytest.importorskip("transformers")
-    sizes = {"hidden_size": 64, "intermediate_size": 128, "vocab_size": 200, "num_hidden_layers": 3}
-    config = transformers.LlamaConfig(num_attention_heads=4, **sizes, **options)
-    return transformers.AutoModelForCausalLM.from_config(config).eval()
-
-
-def lora(targets, **options):
-    peft = pytest.importorskip("peft")
-    return peft.LoraConfig(r=4, target_modules=targets, init_lora_weights=False, **options)
 
 
 @pytest.mark.parametrize("is_tied", [False, True])
@@ -64,22 +53,30 @@ def test_peft_merges_and_unmerges(is_safe, is_dora):
 
 @pytest.mark.parametrize("is_safe", [False, True])
 def test_diffusers_fuses_and_unfuses(is_safe):
-    diffusers = pytest.importorskip("diffusers")
-    sizes = {"attention_head_dim": 16, "num_attention_heads": 4, "axes_dims_rope": (4, 6, 6)}
-    sizes |= {"in_channels": 8, "joint_attention_dim": 8, "pooled_projection_dim": 8}
-
     def run(model):
-        def step():
-            return model(x, x, x[:, 0], x[:, 0, 0], x[0, :, :3], x[0, :, :3]).sample
-
-        x = torch.randn(1, 5, 8, device=DEVICE)
         model.add_adapter(lora(["x_embedder", "to_q", "to_v", "proj_mlp"]))
         model.fuse_lora(safe_fusing=is_safe)
-        fused = step()
+        fused = flux_step(model)
         model.unfuse_lora()
-        return fused, step(), model.state_dict()
+        return fused, flux_step(model), model.state_dict()
 
-    compare(diffusers.FluxTransformer2DModel(num_layers=1, num_single_layers=2, **sizes), run)
+    compare(flux(), run)
+
+
+def test_peft_loads_and_switches_adapters(tmp_path):
+    peft = pytest.importorskip("peft")
+    peft.get_peft_model(llama(), lora(["k_proj", "down_proj"])).save_pretrained(tmp_path)
+
+    def run(model):
+        adapted, logits = peft.get_peft_model(model, lora(["q_proj"])).eval(), []
+        adapted.load_adapter(tmp_path, "saved")
+        for name in ["saved", "default"] * 5:
+            adapted.set_adapter(name)
+            logits.append(adapted(cases.ids()).logits)
+        assert not torch.equal(*logits[:2])
+        return logits
+
+    compare(llama(), run)
 
 
 def test_safetensors_sees_ties_and_saves_the_latest_values(tmp_path):

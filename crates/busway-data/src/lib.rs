@@ -14,6 +14,7 @@ pub mod llm;
 pub mod machine;
 pub mod measurement;
 mod parse;
+pub mod placement;
 pub mod platforms;
 pub mod recording;
 pub mod round_trip;

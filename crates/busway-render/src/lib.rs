@@ -14,6 +14,7 @@ mod format;
 mod html;
 mod json;
 mod message;
+mod placement;
 pub mod report;
 mod round_trip;
 mod run_summary;

@@ -64,7 +64,7 @@ class Operator:
         raise weight.unsupported(schema.unsupported_reason(self._overload))
 
     def _set(self, args: Any, kwargs: _Keywords) -> Any:
-        if type(args[0]) is self._kind:
+        if isinstance(args[0], self._kind):
             return self._refuse(args, kwargs)
         return self._overload(args[0], shared(args[1]._reference))
 
@@ -193,7 +193,7 @@ class Operator:
         return result
 
     def _read_rows(self, args: Any, kwargs: _Keywords) -> Any:
-        send = type(args[0]) is self._kind and rows.sender(self._overload, args, kwargs)
+        send = isinstance(args[0], self._kind) and rows.sender(self._overload, args, kwargs)
         # A tracer must see the lookup, since the indices may be its inputs.
         if not send or _count_dispatch_modes():
             return self._read(args, kwargs)
@@ -209,11 +209,20 @@ class Operator:
         """Saving a model copies each weight to the host, which needs no room on the GPU."""
         streamer, weight, view, _, _ = args[0]._reference
         device, dtype = kwargs.get("device"), kwargs.get("dtype", view.dtype)
+        if _is_lazy_cast(weight, view, dtype) and device in (None, streamer.device):
+            if kwargs.get("memory_format") in (None, torch.preserve_format):
+                with streamer.lock:
+                    converted = weight.converted(dtype)
+                return self._kind.wrap(Reference(streamer, converted, view._replace(dtype=dtype)))
         is_to_host = device is not None and device.type == "cpu"
         if not is_to_host or dtype != view.dtype or kwargs.get("non_blocking"):
             return self._read(args, kwargs)
         with streamer.lock, without_dispatch():
-            flat = weight.host if isinstance(weight.host, torch.Tensor) else weight.snapshot()
+            flat = (
+                weight.host
+                if isinstance(weight.host, torch.Tensor)
+                else weight.snapshot(streamer.gpu)
+            )
             plain = view.on(flat)
         return self._overload(plain, **kwargs)
 
@@ -227,8 +236,24 @@ def dispatch(kind: Any, overload: Any, _types: Any, args: Any = (), kwargs: Any 
     """The `__torch_dispatch__` of `kind`, the class of the offloaded tensors."""
     operator = _operators.get(id(overload))
     if operator is None:
-        operator = _operators[id(overload)] = Operator(kind, overload)
+        operator = _operators[id(overload)] = Operator(kind.base_class(), overload)
     return operator.run(args, kwargs or {})
+
+
+def _is_lazy_cast(weight: Any, view: View, dtype: Any) -> bool:
+    """Whether a converted weight would otherwise stay on the GPU: saved for the backward pass, or
+    assigned to its parameter by layerwise casting."""
+    is_whole = view.dtype == weight.dtype and view.is_dense_in(weight.nbytes)
+    if not (weight.is_packed() and is_whole and dtype.is_floating_point) or dtype == view.dtype:
+        return False
+    sizes = [one.itemsize for one in (view.dtype, dtype) if one.is_floating_point]
+    is_layerwise = 1 in sizes and (view.dtype.itemsize == 1 or weight.source() is not weight)
+    # PyTorch hides that autocast is on while it converts, but not how deeply it is nested.
+    torch.autocast_increment_nesting()
+    may_be_saved = torch.autocast_decrement_nesting() > 0 or view.dtype.itemsize == 1
+    return not _count_dispatch_modes() and (
+        is_layerwise or may_be_saved and torch.is_grad_enabled()
+    )
 
 
 def decompose(overload: Any, *args: Any, **kwargs: Any) -> Any:
@@ -245,7 +270,7 @@ def shared(reference: Reference) -> Any:
 
 def _replaced(kind: Any, value: Any, replace: Callable[[Any], Any]) -> Any:
     container = type(value)
-    if container is kind:
+    if issubclass(container, kind):
         return replace(value)
     if container is tuple or container is list:
         return container([_replaced(kind, item, replace) for item in value])

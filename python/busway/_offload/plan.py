@@ -20,6 +20,10 @@ class WeightProfile:
     uses: int = 0
     # For a table: whether the window must have room for all of it now and then.
     is_read_whole: bool = False
+    # Whether it spilled under an earlier budget, so that spilling it costs nothing.
+    has_spilled: bool = False
+    # Whether the last plan found it to be used under a third as often as the most used weight.
+    is_idle: bool = False
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,9 @@ def plan(items: Sequence[WeightProfile], budget: int, fixed: int) -> Plan:
     """`items` are in the order of use, and `fixed` bytes must stay on the GPU."""
     streamed = [item for item in items if not item.is_table]
     tables = [item for item in items if item.is_table]
+    most_uses = max((item.uses for item in streamed), default=0)
+    for item in streamed:
+        item.is_idle = 3 * item.uses < most_uses
     sizes = sorted(item.size for item in streamed)
     reserve = max((table.size for table in tables if table.is_read_whole), default=0)
     excess = fixed + sum(item.size for item in items) - budget
@@ -54,8 +61,10 @@ def plan(items: Sequence[WeightProfile], budget: int, fixed: int) -> Plan:
     if excess > 0:
         room = budget - fixed - reserve - _native.UNPACKING_BYTES
         largest, window = _window(sizes, room)
+        largest_idle = _largest_idle(streamed, largest)
+        window = max(window, largest_idle)
         excess += window + _native.UNPACKING_BYTES
-        for tier in _tiers(streamed, largest):
+        for tier in _tiers(streamed, largest, largest_idle):
             chosen = list(_spread(tier, excess))
             spilled.update(chosen)
             excess -= sum(item.size for item in chosen)
@@ -78,13 +87,21 @@ def _window(sizes: list[int], room: int) -> tuple[int, int]:
     return largest, min(wanted, left[largest])
 
 
-def _tiers(items: Sequence[WeightProfile], largest: int) -> list[list[WeightProfile]]:
+def _largest_idle(items: Sequence[WeightProfile], largest: int) -> int:
+    """The largest size above `largest` at which rarely used weights repay a window for them."""
+    sizes = sorted(item.size for item in items if item.size > largest and item.is_idle)
+    sums = zip(sizes, accumulate(sizes), strict=True)
+    return max((size for size, total in sums if total >= 4 * size), default=0)
+
+
+def _tiers(
+    items: Sequence[WeightProfile], largest: int, largest_idle: int
+) -> list[list[WeightProfile]]:
     """Groups weights in the order of spilling: unused, then rarely used; large before small."""
-    most = max(item.uses for item in items)
-    tiers: dict[tuple[bool, bool, bool], list[WeightProfile]] = {}
+    tiers: dict[tuple[bool, ...], list[WeightProfile]] = {}
     for item in items:
-        if item.size <= largest:
-            rank = (item.uses > 0, 3 * item.uses >= most, 2 * item.size < largest)
+        if item.size <= max(largest, largest_idle * item.is_idle):
+            rank = (item.uses > 0, not item.is_idle, not item.has_spilled, 2 * item.size < largest)
             tiers.setdefault(rank, []).append(item)
     return [tiers[rank] for rank in sorted(tiers)]
 

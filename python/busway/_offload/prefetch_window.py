@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
-from .._native import PendingUpload
+from .._native import Packed, PendingUpload
 from . import upload
 from .weight import Weight
 
@@ -16,7 +16,7 @@ RECENT = 3
 class PrefetchWindow:
     def __init__(self, gpu: int) -> None:
         self._gpu = gpu
-        self._held: dict[Weight, PendingUpload] = {}
+        self._held: dict[Weight, tuple[Packed, PendingUpload]] = {}
         self.start([], 0)
 
     def start(self, order: Sequence[Weight], size: int) -> None:
@@ -32,22 +32,24 @@ class PrefetchWindow:
         """Drops the weight's GPU copy, which is out of date."""
         self._held.pop(weight, None)
 
-    def forget(self, weight: Weight) -> None:
-        """Removes a weight that the model no longer has."""
-        self.discard(weight)
-        self._reused.discard(weight)
-        self._recent = deque((one for one in self._recent if one is not weight), RECENT)
+    def forget(self, weights: set[Weight]) -> None:
+        """Removes weights that the model no longer has."""
+        self._held = {one: held for one, held in self._held.items() if one not in weights}
+        self._reused -= weights
+        self._recent = deque((one for one in self._recent if one not in weights), RECENT)
         self._followed, self._expected = (
-            {one: after for one, after in order.items() if weight not in (one, after)}
+            {one: after for one, after in order.items() if weights.isdisjoint((one, after))}
             for order in (self._followed, self._expected)
         )
 
     def take(self, weight: Weight) -> Any:
         self._learn(weight)
-        if weight not in self._held:
+        # A view from before the last `offload` may have changed it through another window.
+        if weight not in self._held or self._held[weight][0] is not weight.host:
+            self.discard(weight)
             self.make_room(weight.size)
             self._send(weight)
-        return upload.claim(self._held[weight], self._gpu)
+        return upload.claim(self._held[weight][1], self._gpu)
 
     def make_room(self, size: int) -> None:
         # Predicted weights are evicted first, and then the oldest.
@@ -70,7 +72,7 @@ class PrefetchWindow:
                 self._send(weight)
 
     def _send(self, weight: Weight) -> None:
-        self._held[weight] = upload.send(weight.host, self._gpu)
+        self._held[weight] = weight.host, upload.send(weight.host, self._gpu)
 
     def _free(self) -> int:
         return self.size - sum(weight.size for weight in self._held)

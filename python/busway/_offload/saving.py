@@ -14,7 +14,7 @@ def snapshot(reference: Reference) -> Any:
     """A weight's values, which are saved as if from its GPU and so are loaded there."""
     streamer, weight = reference[:2]
     with streamer.lock:
-        flat = weight.snapshot()
+        flat = weight.snapshot(streamer.gpu)
         if weight.resident is None:
             flat.untyped_storage()._busway_location = str(streamer.device)
     return flat

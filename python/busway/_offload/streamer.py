@@ -4,11 +4,10 @@ import threading
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from .. import _native
-from .._to_device import to_device
 from .plan import Plan, plan
 from .prefetch_window import RECENT, PrefetchWindow
 from .weight import Weight
@@ -24,7 +23,7 @@ class Streamer:
         self.gpu, self.device = gpu, device
         self.lock = threading.RLock()
         self._weights: list[Weight] = []
-        self._budget = self._fixed = self._uses_to_profile = 0
+        self.budget = self._fixed = self._uses_to_profile = 0
         self.is_profiling = False
         # It is called once the weights are in their final places.
         self.on_placed: Callable[[], None] = lambda: None
@@ -35,18 +34,45 @@ class Streamer:
         self._to_spill: weakref.WeakSet[Weight] = weakref.WeakSet()
         self._window = PrefetchWindow(gpu)
         self._window.start([], window_size)
+        # Another streamer has taken these over, and only older views of them still come here.
+        self._released: weakref.WeakSet[Weight] = weakref.WeakSet()
 
-    def start(self, weights: Sequence[Weight], budget: int, fixed: int) -> None:
-        """Makes the first placement, and starts profiling if any weight spills."""
-        self._weights, self._budget, self._fixed = list(weights), budget, fixed
+    def start(
+        self, weights: Sequence[Weight], budget: int, fixed: int, expected: Collection[Weight]
+    ) -> None:
+        """Makes the first placement, which favours the `expected` weights. If any weight spills, it
+        starts profiling."""
+        for weight in weights:
+            weight.uses, weight.has_spilled = int(weight in expected), weight.is_placed_on_host()
+        first = plan(weights, budget, fixed)
+        self._weights, self.budget, self._fixed = list(weights), budget, fixed
         self._uses_to_profile = PROFILED_PASSES * len(weights)
-        first = self._plan()
+        for weight in weights:
+            weight.uses = 0
+            weight.leave_source()
         self._place(first)
         self.is_profiling = bool(first.spilled)
+        self._weights = self._weights if self.is_profiling else []
+
+    def drop_prefetched(self) -> None:
+        self._window.make_room(self._window.size)
+
+    def release(self, weights: set[Weight]) -> None:
+        """Leaves these weights to another streamer."""
+        self._released |= weights
+        self._to_spill -= weights
+        self._window.forget(weights)
+        self._weights = [one for one in self._weights if one not in weights]
+        self._seen = {one: None for one in self._seen if one not in weights}
+
+    def window_size(self) -> int:
+        return self._window.size
 
     def for_copies(self) -> "Streamer":
         """A streamer for a deep copy, whose weights keep their places. It relearns their order."""
-        return Streamer(self.gpu, self.device, self._window.size)
+        new = Streamer(self.gpu, self.device, self._window.size)
+        new.budget = self.budget
+        return new
 
     def clone(self, weight: Weight, owner: "Streamer") -> Weight:
         """A copy of a weight of `owner`."""
@@ -57,10 +83,13 @@ class Streamer:
 
     def take(self, weight: Weight, is_for_rows: bool) -> Any:
         """The whole weight, read-only, and ready in the order of the current stream."""
-        self._record_use(weight, is_for_rows)
-        if weight.resident is not None:
-            return weight.resident
-        return self._window.take(weight) if weight.is_packed() else self._upload(weight)
+        source = weight.source()
+        self._record_use(source, is_for_rows)
+        if source.resident is not None:
+            return weight.convert(source.resident)
+        if source.is_packed() and not (source.is_converted or source in self._released):
+            return weight.convert(self._window.take(source))
+        return self._upload(weight)
 
     def take_table(self, weight: Weight) -> Any:
         """A table that is on the host, for reading rows, or `None` for any other weight."""
@@ -82,6 +111,7 @@ class Streamer:
 
     def share(self, weight: Weight) -> Any:
         """The weight's own GPU memory. It stays resident while another tensor shares that."""
+        weight.note_change()
         if weight.resident is None:
             self._window.discard(weight)
             weight.make_resident(self.gpu)
@@ -103,7 +133,7 @@ class Streamer:
         else:
             self._weights = [one for one in self._weights if one is not old]
             self._seen.pop(old, None)
-        self._window.forget(old)
+        self._window.forget({old})
         return new
 
     def is_final(self, weight: Weight) -> bool:
@@ -121,7 +151,7 @@ class Streamer:
 
     def _upload(self, weight: Weight) -> Any:
         self._window.make_room(weight.size)
-        return to_device(weight.host, self.gpu)
+        return weight.upload(self.gpu)
 
     def _spill_released(self) -> None:
         released = [weight for weight in self._to_spill if not weight.is_aliased()]
@@ -144,7 +174,7 @@ class Streamer:
             self._uses_to_profile -= 1
 
     def _plan(self) -> Plan:
-        return plan(list(self._seen | dict.fromkeys(self._weights)), self._budget, self._fixed)
+        return plan(list(self._seen | dict.fromkeys(self._weights)), self.budget, self._fixed)
 
     def _place_again(self) -> None:
         self.is_profiling = False

@@ -5,6 +5,7 @@ those that would bypass it.
 """
 
 import copy
+from functools import cache
 from typing import Any, NoReturn
 
 import torch
@@ -23,6 +24,8 @@ _OWN_ATTRIBUTES = ("_reference", "_is_param")
 
 class OffloadedTensor(Tensor):  # type: ignore[misc]
     _reference: Reference
+    # The class of the parameter that it stands for.
+    _plain_class: Any = nn.Parameter
     # With one of its own, PyTorch's fused layers would take another path than for a plain tensor.
     __torch_function__ = torch._C._disabled_torch_function_impl
     __torch_dispatch__: Any = classmethod(torch.compiler.disable(operators.dispatch))
@@ -61,6 +64,10 @@ class OffloadedTensor(Tensor):  # type: ignore[misc]
             view.with_bits(made)
         return made
 
+    @staticmethod
+    def base_class() -> type["OffloadedTensor"]:
+        return OffloadedTensor
+
     def attributes(self) -> dict[str, Any]:
         """The attributes that the program has set."""
         return {key: value for key, value in vars(self).items() if key not in _OWN_ATTRIBUTES}
@@ -75,7 +82,7 @@ class OffloadedTensor(Tensor):  # type: ignore[misc]
         with torch.inference_mode(False):
             plain = self._reference.view.on(flat).detach()
             if isinstance(self, nn.Parameter):
-                plain = nn.Parameter(plain, requires_grad=False)
+                plain = Tensor._make_subclass(self._plain_class, plain)
         vars(plain).update(self.attributes())
         return plain.requires_grad_(self.requires_grad)
 
@@ -137,18 +144,20 @@ class OffloadedTensor(Tensor):  # type: ignore[misc]
         if not is_parameter:
             memo[id(weight)] = clone
         reference = Reference(copies, clone, view, is_row, None if snapshots is None else [])
-        duplicate = self._copy_with(
-            reference, {} if is_parameter else copy.deepcopy(self.attributes(), memo)
-        )
+        memo[id(self)] = duplicate = self._copy_with(reference, {})
+        if not is_parameter or self._plain_class is not nn.Parameter:
+            vars(duplicate).update(copy.deepcopy(self.attributes(), memo))
         if self.grad is not None and not is_parameter:
             duplicate.grad = copy.deepcopy(self.grad, memo)
-        return duplicate.unwrapped(clone.resident) if duplicate.is_final() else duplicate
+        if duplicate.is_final():
+            memo[id(self)] = duplicate.unwrapped(clone.resident)
+        return memo[id(self)]
 
     def _copy_with(self, reference: Reference, attributes: dict[str, Any]) -> Any:
         duplicate = self.wrap(reference).requires_grad_(self.requires_grad)
         vars(duplicate).update(attributes)
         if isinstance(self, nn.Parameter):
-            duplicate._is_param = True
+            duplicate.__class__, duplicate._is_param = type(self), True
         return duplicate
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -211,6 +220,24 @@ class OffloadedTensor(Tensor):  # type: ignore[misc]
     const_data_ptr = data_ptr
     storage = _typed_storage = __dlpack__ = _refuse_memory
     __cuda_array_interface__ = property(_refuse_memory)
+
+
+@cache
+def offloaded_class(plain: Any) -> type[OffloadedTensor]:
+    """Libraries know a quantised parameter by its class, and by that class's name."""
+    if plain is nn.Parameter:
+        return OffloadedTensor
+
+    def to(self: Any, *args: Any, **kwargs: Any) -> Any:
+        device, dtype, _, _ = torch._C._nn._parse_to(*args, **kwargs)
+        target = torch.empty(0, dtype=dtype or self.dtype, device=device or self.device)
+        if (target.device, target.dtype) == (self.device, self.dtype):
+            return self
+        streamer, weight = self._reference[:2]
+        with streamer.lock:
+            return self.unwrapped(streamer.share(weight)).to(*args, **kwargs)
+
+    return type(plain.__name__, (OffloadedTensor, plain), {"_plain_class": plain, "to": to})
 
 
 def swap(tensor: Any, other: Any) -> bool:

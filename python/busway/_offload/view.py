@@ -45,6 +45,16 @@ class View(NamedTuple):
         count = 0 if 0 in self.shape else last + 1
         return self.offset * self.dtype.itemsize, (self.offset + count) * self.dtype.itemsize
 
+    def is_dense_in(self, nbytes: int) -> bool:
+        """Whether it shows each element of a storage of this size once, as it is."""
+        count = 1
+        for step, size in sorted(zip(self.strides, self.shape, strict=True)):
+            if size != 1 and step != count:
+                return False
+            count *= size
+        is_plain = not (self.offset or self.is_conj or self.is_neg)
+        return is_plain and bool(count * self.dtype.itemsize == nbytes)
+
     def moved(self, nbytes: int) -> "View":
         return self._replace(offset=self.offset + nbytes // self.dtype.itemsize)
 

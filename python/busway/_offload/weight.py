@@ -19,8 +19,12 @@ _OWN_REFERENCES = 2
 
 
 def allocated_size(tensor: Any) -> int:
+    return rounded_size(tensor.numel() * tensor.element_size())
+
+
+def rounded_size(nbytes: int) -> int:
     """The bytes that PyTorch's allocator takes for a tensor, including fragmentation."""
-    size = int(-(-tensor.numel() * tensor.element_size() // 512) * 512)
+    size = -(-nbytes // 512) * 512
     if size <= MIB:
         return size
     # Medium tensors share segments of 20 MiB, and larger ones get whole pages.
@@ -42,6 +46,54 @@ class Weight(WeightProfile):
         # Until it is first placed, `host` is the program's own memory.
         self._is_borrowed = True
         self._snapshot: Callable[[], Any] = lambda: None
+        # The types that `host` is converted to, in turn, once it is on the GPU.
+        self._casts: tuple[Any, ...] = ()
+        # The weight that this one was converted from, and that weight's version at the time.
+        self._source: tuple[Weight, int] | None = None
+        self._version = 0
+        # A converted weight is in no plan, and may not outlive its next use.
+        self.is_converted = False
+
+    @classmethod
+    def of_resident(cls, name: str, flat: Any, is_table: bool) -> "Weight":
+        weight = cls(name, flat, is_table)
+        weight._keep(None, flat)
+        return weight
+
+    def converted(self, dtype: Any) -> "Weight":
+        """A packed weight in another type. It takes no memory, and is converted at each use."""
+        new, source = copy.copy(self), self.source()
+        # A type of one byte converts exactly to any float, and so comes back unchanged.
+        is_way_back = len(self._casts) == 1 and dtype == self._host_dtype() and dtype.itemsize == 1
+        new._casts = () if is_way_back else (*self._casts, dtype)
+        new._source = (source, source._version) if not source._casts else None
+        new.is_converted = True
+        new.dtype, new.nbytes = dtype, self.nbytes // self.dtype.itemsize * dtype.itemsize
+        new.size, new._snapshot = rounded_size(new.nbytes), lambda: None
+        return new
+
+    def _host_dtype(self) -> Any:
+        return getattr(torch, self.host.dtype)
+
+    def source(self) -> "Weight":
+        """The weight to fetch for this one. Its values still have to be given to `convert`."""
+        is_current = self._source is not None and self._source[0]._version == self._source[1]
+        return self._source[0] if self._source and is_current else self
+
+    def convert(self, flat: Any) -> Any:
+        for dtype in self._casts:
+            flat = flat.to(dtype)
+        return flat
+
+    def upload(self, gpu: int) -> Any:
+        return self.convert(to_device(self.host, gpu))
+
+    def note_change(self) -> None:
+        """Call it when its values change, or may. What was converted from it keeps the old ones."""
+        self._version += 1
+
+    def leave_source(self) -> None:
+        self._source, self.is_converted = None, False
 
     def replacement(self, resident: Any) -> "Weight":
         """A weight with other contents, and this one's profile of use."""
@@ -54,10 +106,14 @@ class Weight(WeightProfile):
         new = copy.copy(self)
         with torch.inference_mode(False):
             new._keep(self.host, None if self.resident is None else self.resident.clone())
+        new._casts = self._casts
         return new
 
     def is_packed(self) -> bool:
         return isinstance(self.host, _native.Packed)
+
+    def is_placed_on_host(self) -> bool:
+        return self.resident is None and not self._is_borrowed
 
     def is_aliased(self) -> bool:
         """Whether an ordinary tensor shares its GPU memory, so that it cannot leave."""
@@ -72,13 +128,13 @@ class Weight(WeightProfile):
             self._keep(self.host_storage(self.resident, gpu), None)
         elif self._is_borrowed or is_packed == self.is_table:
             # The GPU unpacks many times as fast as the CPU.
-            flat = to_device(self.host, gpu) if is_packed else self.host
+            flat = self.upload(gpu) if is_packed else self.host
             self._keep(self.host_storage(flat, gpu), None)
 
     def make_resident(self, gpu: int) -> None:
         if self.resident is None:
             with torch.inference_mode(False):
-                self._keep(None, to_device(self.host, gpu).detach())
+                self._keep(None, self.upload(gpu).detach())
 
     def host_storage(self, flat: Any, gpu: int) -> Any:
         """A copy of `flat` as this weight keeps it on the host."""
@@ -89,17 +145,20 @@ class Weight(WeightProfile):
 
     def store(self, flat: Any, host_storage: Any) -> None:
         """Takes new values, with their `host_storage` if it has spilled."""
+        self.note_change()
         if self.resident is None:
             self._keep(host_storage, None)
         elif flat is not self.resident:
             self.resident.copy_(flat)
 
-    def snapshot(self) -> Any:
+    def snapshot(self, gpu: int) -> Any:
         """Its values, read-only. Live snapshots share memory, so savers can detect tied weights."""
         if self.resident is not None:
             return self.resident.detach()
         if (storage := self._snapshot()) is None:
-            flat = to_host(self.host) if self.is_packed() else self.host.clone()
+            # The GPU converts it, since the CPU may round differently.
+            packed = self.upload(gpu) if self._casts else self.host
+            flat = to_host(packed) if self.is_packed() else self.host.clone()
             storage = flat.untyped_storage()
             self._snapshot = weakref.ref(storage)
         return flat_view(storage, self.dtype)
@@ -107,6 +166,8 @@ class Weight(WeightProfile):
     def _keep(self, host: Any, resident: Any) -> None:
         self.host, self.resident = host, resident
         self._is_borrowed, self._snapshot = False, lambda: None
+        self._casts = ()
+        self.leave_source()
 
     def unsupported(self, reason: str) -> RuntimeError:
         return RuntimeError(f"{self.name} is offloaded, so {reason}")

@@ -13,6 +13,7 @@ cfg_if::cfg_if! {
         mod packed;
         mod pending_upload;
         mod pinned;
+        mod placement;
         mod recording;
         mod target;
         mod transfers;

@@ -12,6 +12,7 @@ mod _native {
         packed::Packed,
         pending_upload::PendingUpload,
         pinned::any_pinned,
+        placement::render_placement,
         recording::{Recorder, run_summary},
         transfers::{Checkpoint, download, is_packed, upload},
     };

@@ -10,7 +10,7 @@ use busway::cuda::{Device, PrimaryContext};
 use busway_probe::{Recording, Saved};
 use busway_record::{Extras, Settings};
 use busway_render::{
-    Render, to_html, to_text,
+    Render, ToJson, to_html, to_text,
     trace_report::{ReportOptions, TraceReport},
     versioned,
 };
@@ -22,7 +22,7 @@ use pyo3::{
 use crate::{errors::exception, gpu};
 
 /// A result as text, HTML and JSON.
-type Rendered = (String, String, String);
+pub type Rendered = (String, String, String);
 
 /// NVTX calls this, once `NVTX_INJECTION64_PATH` names this module.
 #[unsafe(export_name = "InitializeInjectionNvtx2")]
@@ -111,9 +111,11 @@ fn explain(path: &Path) -> anyhow::Result<Rendered> {
 #[pyfunction]
 pub fn run_summary() -> PyResult<Option<Rendered>> {
     let Some(stats) = busway_inject::stats::of_preloaded() else { return Ok(None) };
-    let summary = stats.summary();
-    let json =
-        serde_json::to_string(&versioned(&summary)).map_err(|error| os_error(error.into()))?;
-    let document = summary.document();
-    Ok(Some((to_text(&document), to_html("busway run", &document), json)))
+    rendered("busway run", &stats.summary()).map(Some)
+}
+
+pub fn rendered(title: &str, result: &(impl Render + ToJson)) -> PyResult<Rendered> {
+    let json = serde_json::to_string(&versioned(result)).map_err(|error| os_error(error.into()))?;
+    let document = result.document();
+    Ok((to_text(&document), to_html(title, &document), json))
 }

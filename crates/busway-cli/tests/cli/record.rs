@@ -20,7 +20,10 @@ fn the_report_goes_to_stderr_and_the_status_is_the_programs() {
     let output = fixture.record("./steps up up down fail").output().unwrap();
     assert_eq!((output.status.code(), text(&output.stdout)), (Some(5), String::new()));
     let stderr = text(&output.stderr);
-    assert!(stderr.contains("HtoD pageable") && stderr.contains("saved \"steps.busway\""), "{stderr}");
+    assert!(
+        stderr.contains("HtoD pageable") && stderr.contains("saved \"steps.busway\""),
+        "{stderr}"
+    );
 
     let report = fixture.report("steps.busway");
     let copies = &report["devices"][0]["copies"];

@@ -1,0 +1,118 @@
+"""Lists a model's tensors, and says which of them must stay on the GPU and why."""
+
+import weakref
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import quantised
+from .plan import MIB
+from .tensor import OffloadedTensor
+from .weight import allocated_size
+
+# For a smaller weight, the host's overhead exceeds the time of the copy.
+MIN_SPILL_BYTES = MIB
+
+# The storages that the program itself put on the GPU, in a model that was otherwise on the host.
+_KEPT: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+@dataclass
+class Entry:
+    """A parameter or a buffer, with each module that holds it and that module's name for it."""
+
+    root: str
+    name: str
+    tensor: Any
+    owners: list[tuple[Any, str]] = field(default_factory=list)
+    is_trainable: bool = False
+
+    def modules(self) -> list[Any]:
+        return [module for module, _ in self.owners]
+
+    def is_table(self) -> bool:
+        return all(isinstance(module, nn.Embedding) for module in self.modules())
+
+    def assign(self, tensor: Any) -> None:
+        self.tensor = tensor
+        for module, key in self.owners:
+            (module._parameters if key in module._parameters else module._buffers)[key] = tensor
+
+    def wrappers(self) -> list[Any]:
+        return [one for one in quantised.leaves(self.tensor) if isinstance(one, OffloadedTensor)]
+
+    def scales(self) -> list[Any]:
+        is_theirs = quantised.is_bitsandbytes(self.tensor)
+        return quantised.scales(self.tensor, self.modules()) if is_theirs else []
+
+    def reason_to_stay(self, leaf: Any) -> str | None:
+        """The id of the reason why one of its dense tensors cannot spill, if there is one."""
+        if isinstance(leaf, OffloadedTensor):
+            return None
+        if any(key in module._buffers for module, key in self.owners):
+            return "buffer"
+        if self.is_trainable:
+            return "trainable"
+        is_known = type(leaf) in (Tensor, nn.Parameter) or quantised.is_bitsandbytes(leaf)
+        is_dense = leaf.layout is torch.strided and not leaf.is_quantized
+        if not (is_known and is_dense) or any(getattr(leaf, "names", ())):
+            return "unknown-type"
+        if allocated_size(leaf) < MIN_SPILL_BYTES:
+            return "small"
+        # Recurrent layers and embeddings with a `max_norm` write to their weights in every pass.
+        if any(
+            isinstance(it, nn.RNNBase) or getattr(it, "max_norm", None) for it in self.modules()
+        ):
+            return "written"
+        return "kept" if leaf.untyped_storage() in _KEPT else None
+
+
+def entries(roots: dict[str, Any]) -> list[Entry]:
+    """Each tensor once, in the order of the modules."""
+    found: dict[int, Entry] = {}
+    for root, model in roots.items():
+        for path, module in model.named_modules(prefix=root):
+            for key, tensor in [*module._parameters.items(), *module._buffers.items()]:
+                if tensor is not None:
+                    entry = Entry(root, f"{path}.{key}".lstrip("."), tensor)
+                    found.setdefault(id(tensor), entry).owners.append((module, key))
+    for entry in found.values():
+        if entry.tensor.is_meta or nn.parameter.is_lazy(entry.tensor):
+            raise ValueError(
+                f"{entry.name} has no data. Load the whole model into host memory first"
+            )
+    _mark_trainable(list(found.values()))
+    return list(found.values())
+
+
+def _mark_trainable(found: list[Entry]) -> None:
+    """A model that was only loaded requires gradients too, so most of it must be frozen."""
+    parameters = [entry for entry in found if isinstance(entry.tensor, nn.Parameter)]
+    ordinary = [entry for entry in parameters if not quantised.is_quantised(entry.tensor)]
+    # Quantised weights are frozen whatever the program intends.
+    freezing = {entry.root for entry in ordinary if not entry.tensor.requires_grad}
+    sizes, trainable = Counter[str](), Counter[str]()
+    for entry in parameters:
+        sizes[entry.root] += entry.tensor.numel()
+    for entry in ordinary:
+        trainable[entry.root] += entry.tensor.numel() * entry.tensor.requires_grad
+    for entry in ordinary:
+        is_few = entry.root in freezing and 2 * trainable[entry.root] < sizes[entry.root]
+        entry.is_trainable = is_few and entry.tensor.requires_grad
+
+
+def keep_on_gpu(found: list[Entry], roots: set[str]) -> None:
+    """In those roots that are partly on the host, what is on the GPU will never spill."""
+    movable = [
+        (entry.root, leaf)
+        for entry in found
+        for leaf in quantised.leaves(entry.tensor)
+        if entry.root in roots and entry.reason_to_stay(leaf) is None
+    ]
+    on_host = {root for root, leaf in movable if leaf.is_cpu}
+    _KEPT.update(
+        one.untyped_storage() for root, one in movable if root in on_host and not one.is_cpu
+    )
