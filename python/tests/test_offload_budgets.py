@@ -4,7 +4,7 @@ import copy
 
 import busway
 import pytest
-from conftest import DEVICE
+from conftest import DEVICE, needs_gpu, run_python
 from offload_models import (
     SQUARE,
     WIDTH,
@@ -172,3 +172,30 @@ def test_the_report_says_what_is_where_and_why():
     assert "&lt;b&gt;" in report.html() and "learnt" not in str(report)
     assert reasons(copy.deepcopy(model)) == reasons(model)
     assert str(busway.placement(busway.offload(model, "1GiB"))).startswith("All 574 kB")
+
+
+@needs_gpu
+def test_what_is_on_the_gpu_stays_there_unless_all_of_it_is():
+    partly, wholly = Layers(), Layers().cuda()
+    partly.layers[:3].cuda()
+    with pytest.raises(ValueError, match="too little"):
+        busway.offload(wholly, 100)
+    assert all(type(one) is nn.Parameter and one.requires_grad for one in wholly.parameters())
+    for room in (8, 5):
+        assert reasons(busway.offload(partly, room * SQUARE))["kept"] == 3 * SQUARE
+        assert "kept" not in reasons(busway.offload(wholly, room * SQUARE))
+
+
+@needs_gpu
+def test_an_automatic_budget_yields_to_a_real_allocation():
+    code = """
+import torch
+torch.cuda.set_per_process_memory_fraction(2**31 / torch.cuda.mem_get_info()[1])
+model = torch.nn.Sequential(*(torch.nn.Linear(4096, 4096) for _ in range(40)))
+busway.offload(model)
+for rows in (8, 30_000, 8):
+    model(torch.ones(rows, 4096, device="cuda"))
+    print(busway.placement(model).json()["modules"][0]["resident_bytes"] >> 20)
+"""
+    first, second, third = map(int, run_python(code).split())
+    assert first > 1400 and 300 < second == third < 1100

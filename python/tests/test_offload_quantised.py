@@ -4,7 +4,7 @@ import copy
 
 import busway
 import pytest
-from conftest import DEVICE
+from conftest import DEVICE, needs_gpu
 from offload_models import SQUARE, WIDTH, flux, flux_step, lora, nn, reasons, torch
 
 cases = pytest.importorskip("torch_cases")
@@ -127,3 +127,13 @@ def test_layerwise_casting_streams_float8_and_packs_nothing_again(gpu, monkeypat
     assert all(
         one.dtype == other.dtype and torch.equal(one.float(), other.float()) for one, other in pairs
     )
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", MODELS)
+def test_moving_to_the_host_ends_the_offloading(gpu, name):
+    ours, theirs = offloaded_and_resident(name)
+    ours(inputs())
+    kinds = [list(map(type, model.to("cpu").parameters())) for model in (ours, theirs)]
+    assert kinds[0] == kinds[1] and gpu.now == 0
+    assert torch.equal(*(model.cuda()(inputs()) for model in (ours, theirs)))

@@ -13,7 +13,7 @@ _Model = TypeVar("_Model")
 _DENOISERS = ("transformer", "unet", "controlnet", "prior")
 
 
-def offload(model: _Model, vram: str | int, device: Any = None) -> _Model:
+def offload(model: _Model, vram: str | int = "auto", device: Any = None) -> _Model:
     """Puts a PyTorch model on the GPU, within a budget. A second call changes the budget.
 
     Weights that do not fit stay on the host, compressed, and are prefetched. The model is
@@ -21,19 +21,23 @@ def offload(model: _Model, vram: str | int, device: Any = None) -> _Model:
 
     Args:
         model: A module, a diffusers pipeline, or a list or dict of modules that share the budget.
-        vram: For weights and busway's buffers, such as `"14GiB"`. Leave room beside it for
-            activations and the KV cache.
+        vram: For weights and busway's buffers, such as `"14GiB"`. `"auto"` takes what is free, and
+            gives room back as activations and the KV cache need it.
         device: Such as `1` or `"cuda:1"`. The default is PyTorch's current GPU.
     """
     roots = _roots_of(model)
-    budget = _native.parse_vram(vram) if isinstance(vram, str) else int(vram)
+    if isinstance(vram, str):
+        budget = None if vram.strip().lower() == "auto" else _native.parse_vram(vram)
+    else:
+        budget = int(vram)
     is_pipeline = hasattr(model, "remove_all_hooks")
     if is_pipeline and any(hasattr(root, "_hf_hook") for root in roots.values()):
         raise ValueError("the pipeline's own offloading is on. Call its remove_all_hooks() first")
-    from .sharing import share_budget
+    from .group import Group
+    from .hooks import attach
 
     busy = [name for name in roots if is_pipeline and name.startswith(_DENOISERS)]
-    share_budget(roots, budget, _options.gpu_number(device), busy)
+    attach(Group(roots, budget, _options.gpu_number(device), busy))
     return model
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _frameworks, _native
+from .. import _native
 from .._to_device import to_device
 from .._to_host import to_host
 from . import inventory, quantised, wrapping
@@ -35,9 +35,8 @@ BUDGETS: "weakref.WeakKeyDictionary[Any, Budget]" = weakref.WeakKeyDictionary()
 _Candidates = dict[int, tuple[Weight, View]]
 
 
-def place(roots: dict[str, Any], budget: int, gpu: int | None, busy: Collection[str]) -> Budget:
+def place(roots: dict[str, Any], budget: int, gpu: int, busy: Collection[str]) -> Budget:
     """Until their use has been profiled, the `busy` roots get the room first."""
-    gpu = _frameworks.named("torch").current_gpu() if gpu is None else gpu
     found = inventory.entries(roots)
     modules = list(dict.fromkeys(one for root in roots.values() for one in root.modules()))
     with torch.inference_mode(False), torch.no_grad(), ExitStack() as locks:

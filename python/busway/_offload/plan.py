@@ -34,6 +34,18 @@ class Plan:
     window: int
 
 
+class TooLittleError(ValueError):
+    def __init__(self, budget: int, minimum: int) -> None:
+        super().__init__(budget, minimum)
+        self.budget, self.minimum = budget, minimum
+
+    def __str__(self) -> str:
+        return (
+            f"vram={self.budget / MIB:,.1f} MiB is too little for this model. "
+            f'The smallest that works is vram="{-(-self.minimum // MIB)}MiB"'
+        )
+
+
 def plan(items: Sequence[WeightProfile], budget: int, fixed: int) -> Plan:
     """`items` are in the order of use, and `fixed` bytes must stay on the GPU."""
     streamed = [item for item in items if not item.is_table]
@@ -49,10 +61,7 @@ def plan(items: Sequence[WeightProfile], budget: int, fixed: int) -> Plan:
     minimum = fixed + reserve + min(sum(sizes), _native.UNPACKING_BYTES + max(sizes, default=0))
     minimum = min(minimum, budget + excess)
     if budget < minimum:
-        raise ValueError(
-            f"vram={budget / MIB:,.1f} MiB is too little for this model. "
-            f'The smallest that works is vram="{-(-minimum // MIB)}MiB"'
-        )
+        raise TooLittleError(budget, minimum)
     excess, spilled, window = excess + reserve, set(), 0
     for table in sorted(tables, key=lambda item: (item.is_read_whole, -item.size)):
         if excess > 0:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from .. import _native
+from .gpu_memory import OUT_OF_MEMORY
 from .plan import Plan, plan
 from .prefetch_window import RECENT, PrefetchWindow
 from .weight import Weight
@@ -143,11 +144,15 @@ class Streamer:
 
     def advance(self) -> None:
         """Starts the next uploads. Call it once the work on the weights taken has been queued."""
-        if self.is_profiling and self._uses_to_profile <= 0:
-            self._place_again()
-        if self._to_spill:
-            self._spill_released()
-        self._window.advance()
+        # The operator has run, so it must not seem to have failed.
+        try:
+            if self.is_profiling and self._uses_to_profile <= 0:
+                self._place_again()
+            if self._to_spill:
+                self._spill_released()
+            self._window.advance()
+        except OUT_OF_MEMORY:
+            return
 
     def _upload(self, weight: Weight) -> Any:
         self._window.make_room(weight.size)
