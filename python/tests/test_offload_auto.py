@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import busway
 import pytest
 from conftest import DEVICE
-from offload_models import SQUARE, Layers, assert_same, inputs, nn, reasons, torch
+from offload_models import SQUARE, Layers, assert_same, inputs, llama, lora, nn, reasons, torch
 
 
 @pytest.fixture(autouse=True)
@@ -106,9 +106,9 @@ def test_a_known_pass_runs_under_no_mode_and_a_failed_one_leaves_none():
     for error in (KeyboardInterrupt, ValueError):
         with pytest.raises(error):
             model(inputs(), error)
-    for rows in (2, 2, 1, 3):
+    for rows in (2, 2, 3, 4, 6):
         model(torch.randn(rows, 64, device=DEVICE))
-    assert depths == [1, 1, 1, 0, 0, 1] and torch._C._len_torch_function_stack() == 0
+    assert depths == [1, 1, 1, 0, 0, 0, 1] and torch._C._len_torch_function_stack() == 0
 
 
 def test_a_method_that_calls_a_child_is_covered(card):
@@ -117,12 +117,52 @@ def test_a_method_that_calls_a_child_is_covered(card):
     assert_same(resident, model.decoder, torch.randn(20, 64, device=DEVICE))
 
 
-def test_it_leaves_room_for_the_backward_pass(gpu, card):
-    _, model = with_activations(card, 60)
+@pytest.mark.parametrize(("count", "passes"), [(60, 0), (60, 12), (34, 0)])
+def test_it_leaves_room_for_the_backward_pass(gpu, card, count, passes):
+    _, model = with_activations(card, count)
     model.requires_grad_(False).layers[0].requires_grad_()
-    busway.offload(model)(inputs())
+    busway.offload(model)
+    with torch.no_grad():
+        for _ in range(passes):
+            model(inputs())
+    result = model(inputs())
     # That is four activations of two squares, and three values for the trainable square.
     assert 40 * SQUARE - gpu.now >= 11 * SQUARE
+    result.sum().backward()
+    assert model.layers[0].weight.grad.any()
+
+
+def test_training_a_model_that_fits_soon_has_ordinary_weights_again():
+    model = Layers(8).requires_grad_(False)
+    model.layers[0].requires_grad_()
+    busway.offload(model)
+    for _ in range(2):
+        model(inputs()).sum().backward()
+    assert {type(one) for one in model.parameters()} == {nn.Parameter}
+
+
+def test_shrinking_freezes_nothing(card):
+    _, model = with_activations(card, 20)
+    busway.offload(model).layers[:15].requires_grad_()
+    model(torch.randn(22, 64, device=DEVICE)).sum().backward()
+    assert all(one.grad is not None for one in model.layers[:15].parameters())
+
+
+def test_generate_through_peft_is_watched_but_not_at_every_token(card, monkeypatch):
+    from busway._offload import headroom
+
+    card.size, watches, start = 400 * SQUARE, [], headroom.Watch.__enter__
+    monkeypatch.setattr(headroom.Watch, "__enter__", lambda self: watches.append(start(self)))
+    model = busway.offload(pytest.importorskip("peft").get_peft_model(llama(), lora(["q_proj"])))
+    model.generate(torch.arange(8, device=DEVICE)[None], min_new_tokens=90, max_new_tokens=90)
+    assert len(watches) == 1
+
+
+def test_sparse_buffers_and_scripted_layers_are_taken_as_they_are():
+    model = nn.ModuleDict({"layers": Layers(4), "scripted": torch.jit.script(nn.Linear(4, 4))})
+    model.register_buffer("edges", torch.eye(3).to_sparse())
+    assert busway.offload(model).edges.device.type == DEVICE
+    assert model.scripted(torch.ones(4, device=DEVICE)).shape == (4,)
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

@@ -61,6 +61,19 @@ def test_a_refused_budget_leaves_the_last_one(gpu):
     assert gpu.peak == 12 * SQUARE
 
 
+def test_a_larger_budget_that_runs_out_of_memory_leaves_the_last_one(gpu, monkeypatch):
+    from busway._offload.weight import Weight
+
+    resident, offloaded = offloaded_and_resident(Layers(), 6 * SQUARE)
+    upload = Weight.upload
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Weight, "upload", lambda *it: upload(*it) if gpu.now < 12 * SQUARE else 1 / 0)
+        busway.offload(offloaded, 20 * SQUARE)
+    gpu.peak = 0
+    assert_same(resident, offloaded, inputs())
+    assert gpu.peak <= 6 * SQUARE
+
+
 def test_a_view_from_before_the_second_call_still_reads_and_writes_the_weight():
     models = offloaded_and_resident(Layers(), 2 * SQUARE)
     states = [model.state_dict() for model in models]

@@ -61,6 +61,14 @@ def test_trainable_parameters_keep_their_optimizer_and_gradients_and_never_spill
         assert reasons(model)["trainable"] == SQUARE
 
 
+def test_a_small_module_beside_a_frozen_one_stays_trainable():
+    base, head = Layers().requires_grad_(False), Layers(1)
+    busway.offload([base, head], 6 * SQUARE)
+    for _ in range(40):
+        base(torch.ones(WIDTH, device=DEVICE))
+    assert head.layers[0].weight.requires_grad
+
+
 def test_a_few_frozen_weights_do_not_make_a_loaded_model_one_to_train():
     model = Layers()
     model.layers[0].requires_grad_(False)

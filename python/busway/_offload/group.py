@@ -2,15 +2,18 @@
 
 import weakref
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Any
 
+import torch
+
 from .. import _frameworks, _native
-from . import gpu_memory, inventory, quantised
+from . import gpu_memory, inventory, quantised, wrapping
 from .place import BUDGETS, Budget, place
 from .plan import TooLittleError
+from .streamer import Streamer
 from .tensor import OffloadedTensor
 from .weight import allocated_size
-from .wrapping import is_on_gpu
 
 # By then, streaming a module has cost about as much as placing the weights again would.
 CALLS_TO_TAKE_OVER = 32
@@ -26,7 +29,11 @@ class Group:
         self._roots, self.is_automatic = weakref.WeakValueDictionary(roots), size is None
         self._busy, self._last, self._calls = busy, "", 0
         gpu = _frameworks.named("torch").current_gpu() if gpu is None else gpu
-        self.budget = _fill(roots, gpu, busy) if size is None else place(roots, size, gpu, busy)
+        self.budget = (
+            _fill(roots, gpu, busy)
+            if size is None
+            else place(roots, size, gpu, busy, may_freeze=True)
+        )
 
     def roots(self) -> dict[str, Any]:
         """A module that has gone back to the host, or to another budget, has left the group."""
@@ -43,7 +50,21 @@ class Group:
             others = {key: root for key, root in roots.items() if key != name}
             if _has_spilled(roots[name]) and _movable_bytes(others):
                 self._busy = [name]
-                self.budget = place(roots, self.budget.size, self.budget.gpu, self._busy)
+                # New parameters may have outgrown the budget.
+                with suppress(TooLittleError):
+                    self.budget = place(roots, self.budget.size, self.budget.gpu, self._busy)
+
+    def wrap(self) -> None:
+        """An ordinary tensor that is saved for a backward pass cannot spill, and a wrapper can."""
+        found = inventory.entries(self.roots())
+        streamers = (one._reference.streamer for entry in found for one in entry.wrappers())
+        streamer = next(streamers, None) or Streamer(self.budget.gpu, self.budget.device)
+        with torch.inference_mode(False), torch.no_grad():
+            wrapping.wrap_resident(found, streamer)
+
+    def unwrap(self) -> None:
+        with torch.inference_mode(False), torch.no_grad():
+            wrapping.unwrap(inventory.entries(self.roots()))
 
     def shrink(self, nbytes: int) -> bool:
         """Frees about this much, and returns false if the budget was already the smallest."""
@@ -64,10 +85,10 @@ def _fill(roots: dict[str, Any], gpu: int, busy: Collection[str]) -> Budget:
     memory = gpu_memory.read(gpu)
     room = memory.available + _bytes_on_gpu(roots)
     try:
-        return place(roots, room - int(FIRST_RESERVE * memory.total), gpu, busy)
+        return place(roots, room - int(FIRST_RESERVE * memory.total), gpu, busy, may_freeze=True)
     except TooLittleError as error:
         if error.minimum <= room:
-            return place(roots, error.minimum, gpu, busy)
+            return place(roots, error.minimum, gpu, busy, may_freeze=True)
         needed, free = (f"{size / 2**20:,.0f} MiB" for size in (error.minimum, room))
         message = f"this model needs {needed} even offloaded, and GPU {gpu} has {free} free"
         raise _native.OutOfMemoryError(message) from None
@@ -76,7 +97,7 @@ def _fill(roots: dict[str, Any], gpu: int, busy: Collection[str]) -> Budget:
 def _is_resident(leaf: Any) -> bool:
     if isinstance(leaf, OffloadedTensor):
         return leaf._reference.weight.source().resident is not None
-    return is_on_gpu(leaf)
+    return wrapping.is_on_gpu(leaf)
 
 
 def _bytes_on_gpu(roots: dict[str, Any]) -> int:

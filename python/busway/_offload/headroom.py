@@ -15,6 +15,8 @@ from .group import Group
 
 # This share of the GPU is kept free, for what grows between two passes or runs outside them.
 MARGIN = 0.02
+# Inputs may also grow by this many elements a pass without being watched.
+SLOW_GROWTH = 64
 # A backward pass holds a few gradients of the largest activation, and Adam two values beside each
 # parameter's gradient.
 BACKWARD_ACTIVATIONS = 4
@@ -25,15 +27,27 @@ _NOT_REPEATABLE = (torch.Tensor.backward, torch.autograd.backward)
 
 class Headroom:
     def __init__(self, group: Group) -> None:
-        self._group = group
+        self._group, self._is_wrapped = group, False
         # The most input elements of any pass, by module and by whether it needs gradients.
         self._largest: dict[tuple[int, bool], int] = {}
 
     def before_pass(self, module: Any, inputs: Any) -> "Watch | None":
         tensors = [one for one in _pytree.tree_leaves(inputs) if isinstance(one, torch.Tensor)]
         key, size = (id(module), torch.is_grad_enabled()), sum(one.numel() for one in tensors)
-        if size <= self._largest.get(key, -1) and self._shortfall(0, is_cache_free=False) <= 0:
+        largest = self._largest.get(key)
+        # An attention mask grows by a token at a time, which the margin covers.
+        is_familiar = largest is not None and size <= largest * (1 + MARGIN) + SLOW_GROWTH
+        if largest is not None and is_familiar and self._shortfall(0, is_cache_free=False) <= 0:
+            self._largest[key] = max(size, largest)
+            if self._is_wrapped:
+                self._is_wrapped = False
+                self._group.unwrap()
             return None
+        if torch.is_grad_enabled() and (
+            any(one.requires_grad for one in tensors) or self._trainable_bytes()
+        ):
+            self._is_wrapped = True
+            self._group.wrap()
         # What is cached after the pass is then what it needed at its peak.
         gpu_memory.release_cache()
         return Watch(self._group, key, size)
@@ -41,9 +55,8 @@ class Headroom:
     def after_pass(self, watch: "Watch") -> None:
         shortfall = self._shortfall(0, is_cache_free=False)
         if watch.largest_activation:
-            parameters = (one for root in self._group.roots().values() for one in root.parameters())
-            new = sum(one.nbytes for one in parameters if one.requires_grad)
-            needed = BACKWARD_ACTIVATIONS * watch.largest_activation + VALUES_PER_PARAMETER * new
+            needed = BACKWARD_ACTIVATIONS * watch.largest_activation
+            needed += VALUES_PER_PARAMETER * self._trainable_bytes()
             shortfall = max(shortfall, self._shortfall(needed, is_cache_free=True))
         if shortfall > 0:
             self._group.shrink(shortfall + _margin(self._group))
@@ -52,6 +65,10 @@ class Headroom:
             self._largest[watch.key] = max(watch.size, self._largest.get(watch.key, 0))
         else:
             self._largest.pop(watch.key, None)
+
+    def _trainable_bytes(self) -> int:
+        parameters = (one for root in self._group.roots().values() for one in root.parameters())
+        return sum(one.nbytes for one in parameters if one.requires_grad)
 
     def _shortfall(self, needed: int, is_cache_free: bool) -> int:
         memory = gpu_memory.read(self._group.budget.gpu)

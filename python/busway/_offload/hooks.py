@@ -52,13 +52,25 @@ def attach(group: Group) -> None:
                 module.register_forward_hook(_after, always_call=True)
 
 
-def _entry_points(root: Any) -> Iterator[Any]:
-    """A method such as `decode` calls the root's children, and not the root."""
-    # A hook would take this layer off its fused path too.
-    if not isinstance(root, nn.TransformerEncoderLayer):
-        yield root
-        children = () if isinstance(root, nn.Sequential) else root.children()
-        yield from (one for one in children if not isinstance(one, nn.TransformerEncoderLayer))
+def _entry_points(root: Any) -> list[Any]:
+    """`generate` and `decode` call a module inside the root, and not the root."""
+    half, main, found = _size(root) / 2, [root], {root: None}
+    for module in main:
+        # A hook on each layer would slow every pass.
+        is_stack = isinstance(module, nn.Sequential) or (
+            isinstance(module, nn.ModuleList) and module is not root
+        )
+        children = [] if is_stack else list(module.children())
+        found.update(dict.fromkeys(children))
+        main += [child for child in children if _size(child) > half]
+    # A hook would take the first off its fused path too, and the second takes none.
+    refusing = nn.TransformerEncoderLayer | torch.jit.ScriptModule
+    inner = {one for module in found if isinstance(module, refusing) for one in module.modules()}
+    return [module for module in found if module not in inner]
+
+
+def _size(module: Any) -> int:
+    return sum(one.numel() for one in module.parameters())
 
 
 def _before(module: Any, args: Any, kwargs: Any) -> None:

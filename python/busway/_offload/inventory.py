@@ -84,24 +84,26 @@ def entries(roots: dict[str, Any]) -> list[Entry]:
             raise ValueError(
                 f"{entry.name} has no data. Load the whole model into host memory first"
             )
-    _mark_trainable(list(found.values()))
+        is_parameter = isinstance(entry.tensor, nn.Parameter)
+        is_ordinary = is_parameter and not quantised.is_quantised(entry.tensor)
+        entry.is_trainable = is_ordinary and entry.tensor.requires_grad
     return list(found.values())
 
 
-def _mark_trainable(found: list[Entry]) -> None:
-    """A model that was only loaded requires gradients too, so most of it must be frozen."""
-    parameters = [entry for entry in found if isinstance(entry.tensor, nn.Parameter)]
-    ordinary = [entry for entry in parameters if not quantised.is_quantised(entry.tensor)]
-    # Quantised weights are frozen whatever the program intends.
-    freezing = {entry.root for entry in ordinary if not entry.tensor.requires_grad}
-    sizes, trainable = Counter[str](), Counter[str]()
-    for entry in parameters:
-        sizes[entry.root] += entry.tensor.numel()
-    for entry in ordinary:
-        trainable[entry.root] += entry.tensor.numel() * entry.tensor.requires_grad
-    for entry in ordinary:
-        is_few = entry.root in freezing and 2 * trainable[entry.root] < sizes[entry.root]
-        entry.is_trainable = is_few and entry.tensor.requires_grad
+def freeze_if_for_inference(found: list[Entry]) -> None:
+    """Any loaded model requires gradients, so one that is to be trained must be mostly frozen."""
+    sizes, trainable, freezing = Counter[str](), Counter[str](), set()
+    for entry in found:
+        if isinstance(entry.tensor, nn.Parameter):
+            sizes[entry.root] += entry.tensor.numel()
+            trainable[entry.root] += entry.tensor.numel() * entry.is_trainable
+            # Quantised weights are frozen whatever the program intends.
+            if not (entry.is_trainable or quantised.is_quantised(entry.tensor)):
+                freezing.add(entry.root)
+    for entry in found:
+        is_adapter = entry.root in freezing and 2 * trainable[entry.root] < sizes[entry.root]
+        is_head = bool(freezing) and 10 * trainable[entry.root] < sizes.total()
+        entry.is_trainable &= is_adapter or is_head
 
 
 def keep_on_gpu(found: list[Entry], roots: set[str]) -> None:

@@ -35,6 +35,7 @@ class Operator:
 
     def __init__(self, kind: Any, overload: Any) -> None:
         self._kind, self._overload = kind, overload
+        self._is_custom = overload.namespace != "aten"
         self._written = schema.written_arguments(overload)
         self._may_send_rows = not schema.may_read_storage(overload)
         self._view_without_options = lru_cache(maxsize=256)(self._infer_views)
@@ -131,7 +132,11 @@ class Operator:
     def _call_unwrapped(self, args: Any, kwargs: _Keywords, unwrap: Callable[[Any], Any]) -> Any:
         if kwargs:
             kwargs = {key: _replaced(self._kind, one, unwrap) for key, one in kwargs.items()}
-        return self._overload._op(*_replaced(self._kind, args, unwrap), **kwargs)
+        args = _replaced(self._kind, args, unwrap)
+        if self._is_custom:
+            with _callers_autocast():
+                return self._overload._op(*args, **kwargs)
+        return self._overload._op(*args, **kwargs)
 
     def _sparse_or_nested(
         self, result: Any, args: Any, kwargs: _Keywords, operands: list[_Operand]
@@ -238,6 +243,17 @@ def dispatch(kind: Any, overload: Any, _types: Any, args: Any = (), kwargs: Any 
     if operator is None:
         operator = _operators[id(overload)] = Operator(kind.base_class(), overload)
     return operator.run(args, kwargs or {})
+
+
+def _callers_autocast() -> ExitStack:
+    """Autocast is off in `__torch_dispatch__`, and a custom operator may depend on it."""
+    keys = torch._C.DispatchKey.AutocastCUDA, torch._C.DispatchKey.AutocastCPU
+    with torch.overrides.enable_reentrant_dispatch():
+        enabled = [key for key in keys if not torch._C._dispatch_tls_is_dispatch_key_excluded(key)]
+    guards = ExitStack()
+    for key in enabled:
+        guards.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+    return guards
 
 
 def _is_lazy_cast(weight: Any, view: View, dtype: Any) -> bool:

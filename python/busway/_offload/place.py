@@ -35,9 +35,16 @@ BUDGETS: "weakref.WeakKeyDictionary[Any, Budget]" = weakref.WeakKeyDictionary()
 _Candidates = dict[int, tuple[Weight, View]]
 
 
-def place(roots: dict[str, Any], budget: int, gpu: int, busy: Collection[str]) -> Budget:
+def place(
+    roots: dict[str, Any], budget: int, gpu: int, busy: Collection[str], may_freeze: bool = False
+) -> Budget:
     """Until their use has been profiled, the `busy` roots get the room first."""
     found = inventory.entries(roots)
+    gradients = [(entry, entry.tensor.grad) for entry in found if entry.is_trainable]
+    if may_freeze:
+        inventory.freeze_if_for_inference(found)
+    weights = [leaf._reference.weight for entry in found for leaf in entry.wrappers()]
+    on_host = [weight for weight in weights if weight.resident is None]
     modules = list(dict.fromkeys(one for root in roots.values() for one in root.modules()))
     with torch.inference_mode(False), torch.no_grad(), ExitStack() as locks:
         streamer = Streamer(gpu, to_device(torch.empty(0, device="cpu"), gpu).device)
@@ -46,11 +53,12 @@ def place(roots: dict[str, Any], budget: int, gpu: int, busy: Collection[str]) -
         for one in sorted({streamer, *earlier}, key=id):
             locks.enter_context(one.lock)
             one.drop_prefetched()
-        gradients = [(entry, entry.tensor.grad) for entry in found if _needs_gradient(entry)]
         try:
             _prepare(found, streamer)
             _place(found, streamer, budget, busy)
         except BaseException:
+            for weight in on_host:
+                weight.spill(gpu)
             wrapping.unwrap(found)
             for entry, gradient in gradients:
                 entry.tensor.requires_grad_().grad = gradient
@@ -59,13 +67,6 @@ def place(roots: dict[str, Any], budget: int, gpu: int, busy: Collection[str]) -
     wrapping.allow_saving(roots.values() if streamer.is_profiling else [])
     BUDGETS.update(dict.fromkeys(modules, placed := Budget(budget, gpu, streamer.device)))
     return placed
-
-
-def _needs_gradient(entry: Entry) -> bool:
-    is_quantised = quantised.is_quantised(entry.tensor)
-    return (
-        isinstance(entry.tensor, nn.Parameter) and entry.tensor.requires_grad and not is_quantised
-    )
 
 
 def _prepare(found: list[Entry], streamer: Streamer) -> None:
@@ -142,12 +143,16 @@ def _from_host(entry: Entry, leaf: Any) -> tuple[Weight, View]:
 
 
 def _moved(fixed: list[Any], streamer: Streamer) -> list[Any]:
+    def is_there(tensor: Any) -> bool:
+        return bool(tensor.device == streamer.device) and wrapping.is_on_gpu(tensor)
+
     def plain(tensor: Any) -> Any:
         is_plain = type(tensor) in (Tensor, nn.Parameter) or quantised.is_bitsandbytes(tensor)
         return tensor.data if is_plain else None
 
-    moved = list(map(plain, fixed))
+    moved = [None if is_there(one) else plain(one) for one in fixed]
     moved = to_device(moved, streamer.gpu) if any(one is not None for one in moved) else moved
+    moved = [plain(old) if new is None else new for old, new in zip(fixed, moved, strict=True)]
     # A subclass may have its own implementation of `to`.
     return [
         old.to(streamer.device) if new is None else new

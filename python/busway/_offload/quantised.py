@@ -8,7 +8,27 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass as has_inner_tensors
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+# Whether each subclass's device is that of the tensors inside it.
+_FOLLOWS_INNER_TENSORS: dict[type, bool] = {}
+
+
+def has_inner_tensors(tensor: Any) -> bool:
+    """Whether it can be rebuilt around other tensors, on another device."""
+    if not is_traceable_wrapper_subclass(tensor):
+        return False
+    if type(tensor) not in _FOLLOWS_INNER_TENSORS:
+        try:
+            _FOLLOWS_INNER_TENSORS[type(tensor)] = _rebuilt(tensor, _on_meta).is_meta
+        except (AssertionError, RuntimeError):
+            # Its constructor reads the values, or insists on a device.
+            _FOLLOWS_INNER_TENSORS[type(tensor)] = False
+    return _FOLLOWS_INNER_TENSORS[type(tensor)]
+
+
+def _on_meta(leaf: Any) -> Any:
+    return torch.empty_strided(leaf.shape, leaf.stride(), dtype=leaf.dtype, device="meta")
 
 
 def leaves(tensor: Any) -> list[Any]:
@@ -19,8 +39,10 @@ def leaves(tensor: Any) -> list[Any]:
 
 
 def with_leaves(tensor: Any, replace: Callable[[Any], Any]) -> Any:
-    if not has_inner_tensors(tensor):
-        return replace(tensor)
+    return _rebuilt(tensor, replace) if has_inner_tensors(tensor) else replace(tensor)
+
+
+def _rebuilt(tensor: Any, replace: Callable[[Any], Any]) -> Any:
     names, context = tensor.__tensor_flatten__()
     inner = {name: with_leaves(getattr(tensor, name), replace) for name in names}
     return type(tensor).__tensor_unflatten__(inner, context, tensor.size(), tensor.stride())
@@ -38,7 +60,7 @@ def is_bitsandbytes(tensor: Any) -> bool:
 
 
 def is_quantised(tensor: Any) -> bool:
-    return bool(has_inner_tensors(tensor)) or is_bitsandbytes(tensor)
+    return bool(is_traceable_wrapper_subclass(tensor)) or is_bitsandbytes(tensor)
 
 
 def quantise(parameter: Any, device: Any) -> None:

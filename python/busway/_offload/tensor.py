@@ -235,7 +235,9 @@ def offloaded_class(plain: Any) -> type[OffloadedTensor]:
             return self
         streamer, weight = self._reference[:2]
         with streamer.lock:
-            return self.unwrapped(streamer.share(weight)).to(*args, **kwargs)
+            is_leaving = target.is_cpu and weight.resident is None
+            flat = weight.snapshot(streamer.gpu).clone() if is_leaving else streamer.share(weight)
+        return self.unwrapped(flat).to(*args, **kwargs)
 
     return type(plain.__name__, (OffloadedTensor, plain), {"_plain_class": plain, "to": to})
 

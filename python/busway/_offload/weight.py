@@ -63,8 +63,13 @@ class Weight(WeightProfile):
     def converted(self, dtype: Any) -> "Weight":
         """A packed weight in another type. It takes no memory, and is converted at each use."""
         new, source = copy.copy(self), self.source()
-        # A type of one byte converts exactly to any float, and so comes back unchanged.
+        # A float of one byte comes back unchanged from a wider one with its range.
         is_way_back = len(self._casts) == 1 and dtype == self._host_dtype() and dtype.itemsize == 1
+        is_way_back = (
+            is_way_back
+            and self.dtype.itemsize > 1
+            and torch.finfo(self.dtype).max >= torch.finfo(dtype).max
+        )
         new._casts = () if is_way_back else (*self._casts, dtype)
         new._source = (source, source._version) if not source._casts else None
         new.is_converted = True

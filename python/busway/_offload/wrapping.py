@@ -35,7 +35,8 @@ def substitute(entry: Entry, replace: Callable[[Any], Any], device: Any) -> None
         old.requires_grad, old.grad, old.data = entry.is_trainable, None, new
         old.grad, new = grad, old
     elif is_parameter:
-        new = new if isinstance(new, nn.Parameter) else nn.Parameter(new, entry.is_trainable)
+        # `nn.Parameter` does the same for a subclass, but also dispatches, which may be off here.
+        new._is_param = True
         new.requires_grad_(entry.is_trainable)
         new = old if new is not old and type(new) is type(old) and swap(old, new) else new
     entry.assign(new)
@@ -63,7 +64,7 @@ def handed_over(weight: Weight) -> Any:
 
 
 def is_on_gpu(leaf: Any) -> bool:
-    return not leaf.is_cpu or leaf.untyped_storage() in _PLACED
+    return not leaf.is_cpu or (leaf.layout is torch.strided and leaf.untyped_storage() in _PLACED)
 
 
 def wrap_resident(found: list[Entry], streamer: Streamer) -> None:
@@ -145,7 +146,7 @@ def _unwrap(entry: Entry, may_swap: bool) -> None:
             entry.assign(new)
             if is_held() is not None:
                 entry.assign(is_held())
-        if quantised.is_bitsandbytes(entry.tensor):
+        if quantised.is_bitsandbytes(entry.tensor) and not is_final(entry.tensor):
             quantised.move_scales(entry.tensor, entry.modules(), entry.tensor.device)
     elif any(map(is_final, quantised.leaves(entry.tensor))):
         with torch.inference_mode(False):
