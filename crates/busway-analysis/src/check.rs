@@ -73,6 +73,7 @@ pub enum Unchecked {
 #[derive(Debug, Clone, PartialEq)]
 pub enum UncheckedReason {
     OffTheBus,
+    DidNotStart,
     /// Pinned copies failed with this error.
     NotMeasured(String),
     NoLink,
@@ -151,6 +152,7 @@ fn why_unchecked(context: &Context<'_>) -> Option<UncheckedReason> {
         _ if gpu.fell_off_the_bus || own_port.is_some_and(|port| port.is_silent) => {
             Some(UncheckedReason::OffTheBus)
         }
+        _ if gpu.did_not_start => Some(UncheckedReason::DidNotStart),
         Some(failure) => Some(UncheckedReason::NotMeasured(failure.reason.clone())),
         None => (needs_link && !shows_link).then_some(UncheckedReason::NoLink),
     }

@@ -78,6 +78,9 @@ impl Path {
         let view = gpu.driver_view.unwrap_or_default();
         let mut hops: Vec<_> =
             ports.rchunks_exact(2).map(|ends| Hop::between(&ends[0], &ends[1])).collect();
+        let lacks_switch = ports.len() < 3 && ports.last().is_some_and(has_nominal_link);
+        // Without its card's switch, such a GPU shows no real link at all.
+        hops.truncate(if lacks_switch { 0 } else { hops.len() });
         let slot = usize::from(has_own_switch(ports));
         for (index, hop) in hops.iter_mut().enumerate() {
             let is_nominal = hop.best.is_some_and(|best| best.generation() == 1);
@@ -96,6 +99,7 @@ impl Path {
         }
 
         let card_port = ports.len().checked_sub(1 + 2 * slot).map(|index| &ports[index]);
+        let card_port = card_port.filter(|port| !has_nominal_link(port));
         let by_name = || hardware::card(gpu.name.as_deref()?).map(|card| card.1);
         let card = card_port.and_then(|port| port.capability).or_else(by_name).or(view.best);
         let card = card.and_then(|card| {
@@ -130,6 +134,13 @@ impl Path {
     pub fn effective_link(&self, gpu: &Gpu) -> Option<Link> {
         self.state.filter(|_| gpu.load.is_loaded()).or(self.best_seen)
     }
+}
+
+/// An Intel Arc GPU always reports Gen1 x1, whatever its card's link is.
+fn has_nominal_link(port: &Port) -> bool {
+    port.vendor == Some(Port::INTEL)
+        && port.capability.is_some()
+        && port.capability == Link::new(1, 1)
 }
 
 /// AMD and Intel cards contain their own PCIe switch, whose upstream port has the physical link.

@@ -38,9 +38,9 @@ fn a_slow_link_has_its_cause_and_the_links_that_match_it() {
     let slow = RateFinding::SlowLink {
         rate: figure.rate,
         link: link("gen3x16"),
-        cause: SlowLinkCause::Unexplained,
+        cause: SlowLinkCause::Undetermined,
         matching_links: vec![link("gen2x16"), link("gen3x8")],
     };
     assert_eq!(gpu.findings, [Finding::Figure(FigureFinding::Mismatch(slow))]);
-    assert_eq!(gpu.verdict, Verdict::Faulty);
+    assert_eq!(gpu.verdict, Verdict::Limited);
 }

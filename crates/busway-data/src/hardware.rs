@@ -54,6 +54,8 @@ const CARDS: &[(u8, u8, &[&str])] = &[
         16,
         &["A10", "A30", "A40", "A100", "L4", "L40", "L40S", "RX 6800", "RX 7900 XT", "RX 7900 XTX"],
     ),
+    (4, 8, &["Arc A310", "Arc A380", "Arc B570", "Arc B580"]),
+    (4, 16, &["Arc A580", "Arc A750", "Arc A770"]),
     (5, 8, &["RTX 5050", "RTX 5060", "RTX 5060 Ti"]),
     (
         5,
@@ -72,11 +74,29 @@ const CARDS: &[(u8, u8, &[&str])] = &[
 ];
 
 /// Words that do not change which link a card has.
-const IGNORED_WORDS: [&str; 10] =
-    ["nvidia", "geforce", "tesla", "amd", "radeon", "rtx", "gtx", "super", "pcie", "generation"];
+const IGNORED_WORDS: [&str; 12] = [
+    "intel",
+    "graphics",
+    "nvidia",
+    "geforce",
+    "tesla",
+    "amd",
+    "radeon",
+    "rtx",
+    "gtx",
+    "super",
+    "pcie",
+    "generation",
+];
 
 /// A desktop or server card's proper name and link. Laptop parts vary, and are not known.
 pub fn card(name: &str) -> Option<(&'static str, Link)> {
+    // lspci gives the chip, and then the card in brackets.
+    let brackets = name.split('[').skip(1).filter_map(|rest| Some(rest.split_once(']')?.0));
+    [name].into_iter().chain(brackets).find_map(card_of_model)
+}
+
+fn card_of_model(name: &str) -> Option<(&'static str, Link)> {
     let wanted = normalised(name);
     CARDS.iter().find_map(|&(generation, width, names)| {
         Some((
@@ -94,11 +114,12 @@ pub fn card_named_like(name: &str) -> Option<(&'static str, Link)> {
 
 fn normalised(name: &str) -> String {
     let name = name.to_lowercase();
-    let is_memory = |word: &&str| {
+    let is_board_detail = |word: &&str| {
         word.starts_with("hbm")
+            || word.starts_with("sxm")
             || word.strip_suffix("gb").is_some_and(|size| size.parse::<u8>().is_ok())
     };
-    let words = name.split(|c: char| !c.is_alphanumeric()).filter(|word| !is_memory(word));
+    let words = name.split(|c: char| !c.is_alphanumeric()).filter(|word| !is_board_detail(word));
     IGNORED_WORDS.iter().fold(words.collect::<String>(), |name, word| name.replace(word, ""))
 }
 
@@ -112,6 +133,9 @@ mod tests {
             assert_eq!(card(name), Some(("RTX 5060 Ti", Link::new(5, 8).unwrap())), "{name}");
         }
         assert_eq!(card("NVIDIA H100 80GB HBM3").map(|card| card.0), Some("H100"));
+        assert_eq!(card("NVIDIA A100-SXM4-80GB").map(|card| card.0), Some("A100"));
+        assert_eq!(card("Intel Corporation DG2 [Arc A750]").map(|card| card.0), Some("Arc A750"));
+        assert_eq!(card("AD106M [GeForce RTX 4070 Max-Q / Mobile]"), None);
         assert_eq!([card("RTX 4070 Laptop GPU"), card("RTX"), card("A1000")], [None; 3]);
     }
 }

@@ -71,6 +71,9 @@ pub struct Gpu {
     pub shares_host_memory: bool,
     /// The kernel's log says that the GPU fell off the bus.
     pub fell_off_the_bus: bool,
+    /// The kernel's log says that the driver could not start the GPU, and nvidia-smi does not show it.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub did_not_start: bool,
     pub replays: Option<Counter>,
     /// The time over which the counters' `rise` was watched.
     #[serde(rename = "watched_ns")]

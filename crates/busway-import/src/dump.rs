@@ -4,17 +4,23 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use busway_data::machine::{Gpu, Machine, Port};
 
-use crate::{kernel_log, lspci, nvidia_smi};
+use crate::{
+    kernel_log::{self, Failure},
+    lspci, nvidia_smi,
+};
 
 const REPORT_START: &str = "Start of NVIDIA bug report log file";
 const REPORT_END: &str = "End of NVIDIA bug report log file";
+
+/// The failures in the kernel's log, each with its GPU's address.
+type Failures = BTreeSet<(String, Failure)>;
 
 /// A bug report, or the text between two.
 #[derive(Default)]
 struct Section {
     pci: lspci::Dump,
     smi: nvidia_smi::Dump,
-    fallen: BTreeSet<String>,
+    failures: Failures,
     has_start: bool,
     has_end: bool,
 }
@@ -37,7 +43,7 @@ pub fn read(text: &str) -> Vec<Machine> {
         }
         section.pci.read_line(&line);
         section.smi.read_line(&line);
-        section.fallen.extend(kernel_log::fallen_gpu(&line));
+        section.failures.extend(kernel_log::failure(&line));
         if line.contains(REPORT_END) {
             section.has_end = true;
             sections.push(std::mem::take(&mut section));
@@ -47,16 +53,16 @@ pub fn read(text: &str) -> Vec<Machine> {
 
     let (mut machines, mut unclaimed) = (Vec::new(), BTreeSet::new());
     for mut section in sections {
-        let fallen = std::mem::take(&mut section.fallen);
+        let failures = std::mem::take(&mut section.failures);
         let mut found = section.into_machines();
-        found.iter_mut().for_each(|machine| mark_fallen(machine, &fallen));
+        found.iter_mut().for_each(|machine| mark_failures(machine, &failures));
         if found.is_empty() {
-            unclaimed.extend(fallen);
+            unclaimed.extend(failures);
         }
         machines.extend(found);
     }
     // A kernel's log may be pasted before or after a bug report.
-    machines.iter_mut().for_each(|machine| mark_fallen(machine, &unclaimed));
+    machines.iter_mut().for_each(|machine| mark_failures(machine, &unclaimed));
     machines
 }
 
@@ -158,15 +164,24 @@ fn merge(machine: &mut Machine, by_driver: Machine) {
     }
 }
 
-fn mark_fallen(machine: &mut Machine, fallen: &BTreeSet<String>) {
-    let mut unlisted = fallen.clone();
-    for gpu in &mut machine.gpus {
-        gpu.fell_off_the_bus |=
-            gpu.address.as_ref().is_some_and(|address| unlisted.remove(address));
-    }
-    for address in unlisted {
-        machine.add_omission(format!(
-            "The log says that a GPU at {address} fell off the bus, and it is not listed."
-        ));
+fn mark_failures(machine: &mut Machine, failures: &Failures) {
+    let places = machine.gpus.iter().enumerate();
+    let places =
+        BTreeMap::from_iter(places.filter_map(|(at, gpu)| Some((gpu.address.clone()?, at))));
+    for (address, failure) in failures {
+        match (places.get(address).map(|&at| &mut machine.gpus[at]), failure) {
+            (Some(gpu), Failure::FellOffTheBus) => gpu.fell_off_the_bus = true,
+            // The log may be old, and nvidia-smi reads only a GPU that has started.
+            (Some(gpu), Failure::DidNotStart) => gpu.did_not_start = gpu.driver_view.is_none(),
+            (None, failure) => {
+                let what = match failure {
+                    Failure::FellOffTheBus => "fell off the bus",
+                    Failure::DidNotStart => "could not be started",
+                };
+                machine.add_omission(format!(
+                    "The log says that a GPU at {address} {what}, and it is not listed."
+                ));
+            }
+        }
     }
 }

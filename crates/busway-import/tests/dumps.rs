@@ -82,6 +82,26 @@ fn the_kernels_log_names_a_gpu_that_fell_off_the_bus() {
 }
 
 #[test]
+fn a_failure_to_start_counts_unless_nvidia_smi_has_read_the_gpu() {
+    for message in ["RmInitAdapter failed! (0x62:0x40:1000)", "rm_init_adapter failed, device 0"] {
+        let line = format!("[ 9.1] NVRM: GPU 0000:01:00.0: {message}\n");
+        let machine = read(&format!("{line}{LSPCI}"));
+        assert_eq!(Vec::from_iter(machine.gpus.iter().map(|it| it.did_not_start)), [true, false]);
+
+        let address = read(SMI).gpus[0].address.clone().unwrap();
+        let recovered = read(&(line.replace("0000:01:00.0", &address) + SMI));
+        assert!(!recovered.gpus[0].did_not_start);
+    }
+}
+
+#[test]
+fn a_remark_after_the_drivers_version_is_left_out() {
+    let version = read(SMI).host.driver.unwrap();
+    let remarked = SMI.replace(&version, &format!("{version} [Deprecated; use KMD Version]"));
+    assert_eq!(read(&remarked).host.driver, Some(version));
+}
+
+#[test]
 fn pasting_changes_nothing() {
     for dump in [LSPCI, SMI] {
         let each_line =

@@ -352,6 +352,34 @@ fn a_slow_link_with_no_visible_cause_is_faulty() {
     );
 }
 
+#[test]
+fn a_narrow_hop_is_not_suggested_for_a_rate_that_no_link_gives() {
+    let card = described(None, link("gen5x16"), None, None);
+    let ids = ["slow-link", "hidden-path"];
+    expect(&card, figure("34GB/s", Some(Memory::Pinned)), Limited, &ids, &["a busy host"]);
+    expect(&card, figure("26GB/s", Some(Memory::Pinned)), Limited, &ids, &["may be in a part"]);
+}
+
+#[test]
+fn a_gpu_that_its_driver_could_not_start_is_not_healthy() {
+    let dead = machine(&["gen4x16", "gen4x16"]).with(|it| it.gpus[0].did_not_start = true);
+    expect(&dead, None, CannotTell, &["did-not-start"], &["could not start"]);
+}
+
+#[test]
+fn an_arcs_own_link_is_not_its_cards() {
+    for ports in [&["gen1x1"][..], &["gen1x1", "gen1x1"]] {
+        for (name, card) in [("DG2 [Arc A750]", link("gen4x16")), ("Device 56ff", None)] {
+            let arc = machine(ports).with(|machine| {
+                machine.gpus[0].name = Some(format!("Intel Corporation {name}"));
+                machine.gpus[0].path.iter_mut().for_each(|port| port.vendor = Some(Port::INTEL));
+            });
+            let gpu = check(&arc, None).gpus.remove(0);
+            assert_eq!((gpu.verdict, gpu.path.card, gpu.path.state), (CannotTell, card, None));
+        }
+    }
+}
+
 fn gen3() -> Machine {
     described(None, link("gen3x16"), link("gen3x16"), None)
 }
@@ -413,7 +441,7 @@ fn a_low_figure_depends_on_the_memory_that_was_timed() {
         &["pageable"],
         &["busway run"],
     );
-    expect(&gen3(), figure("6.2GB/s", Some(Memory::Pinned)), Faulty, &["slow-link"], &[]);
+    expect(&gen3(), figure("6.2GB/s", Some(Memory::Pinned)), Limited, &["slow-link"], &["NUMA"]);
     let short = figure("0.5GB/s", Some(Memory::Pinned))
         .map(|figure| Figure { bytes: Some(Bytes(4096)), ..figure });
     expect(&gen3(), short, CannotTell, &["short-copy"], &[]);

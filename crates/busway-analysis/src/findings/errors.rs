@@ -29,6 +29,8 @@ pub enum ErrorFinding {
         is_logged: bool,
         is_unresponsive: bool,
     },
+    /// The kernel logged that the driver could not start the GPU.
+    DidNotStart,
     /// Peer-to-peer copies were corrupt. `acs_port` is the first port with ACS redirection on.
     PeerFailure {
         peers: Vec<usize>,
@@ -67,6 +69,7 @@ impl ErrorFinding {
             Self::OffTheBus { is_logged, is_unresponsive } => {
                 ("off-the-bus", faulty_if(is_logged && is_unresponsive))
             }
+            Self::DidNotStart => ("did-not-start", CannotTell),
             Self::PeerFailure { .. } => ("peer-failure", Faulty),
             Self::LinkErrors { under_load, .. } => ("link-errors", faulty_if(under_load)),
             Self::Replays { under_load, .. } => ("replays", faulty_if(under_load)),
@@ -108,7 +111,8 @@ fn failed_copies(context: &Context<'_>) -> Vec<ErrorFinding> {
         let redirecting = gpu.path.iter().find(|port| port.redirects_peers == Some(true));
         ErrorFinding::PeerFailure { peers, acs_port: redirecting.map(|port| port.address.clone()) }
     });
-    [corrupt, refused, lost, peer_failure].into_iter().flatten().collect()
+    let not_started = gpu.did_not_start.then_some(ErrorFinding::DidNotStart);
+    [corrupt, refused, lost, not_started, peer_failure].into_iter().flatten().collect()
 }
 
 fn counters(port: &Port) -> [Counter; 2] {

@@ -40,7 +40,10 @@ pub enum RateFinding {
 pub enum SlowLinkCause {
     SharedGpu,
     Tunnel,
+    /// Part of the path is hidden, and some slower link would give this throughput.
     HiddenHop,
+    /// The figure was typed in, or part of the path is hidden and no slower link fits.
+    Undetermined,
     Chipset,
     HostMemory,
     Iommu,
@@ -99,11 +102,12 @@ fn slow_link_cause(context: &Context<'_>, link: Link, rate: Rate) -> SlowLinkCau
     let is_host_memory_slow = context.machine.rate(cases::HOST_COPY, None).is_some_and(|copy| {
         2.0 * copy.0 < Link::HEALTHY.start() * link.rate().0 && rate.0 > copy.0
     });
+    let is_hidden = context.machine.host.is_virtual || context.path.ceiling.is_none();
     if gpu.load == Load::ProbedShared {
         SlowLinkCause::SharedGpu
     } else if context.path.has_tunnel() {
         SlowLinkCause::Tunnel
-    } else if context.machine.host.is_virtual || context.path.ceiling.is_none() {
+    } else if is_hidden && !link.slower_matching(rate).is_empty() {
         SlowLinkCause::HiddenHop
     } else if gpu.path.first().is_some_and(is_intel_chipset) {
         SlowLinkCause::Chipset
@@ -111,6 +115,8 @@ fn slow_link_cause(context: &Context<'_>, link: Link, rate: Rate) -> SlowLinkCau
         SlowLinkCause::HostMemory
     } else if gpu.iommu == Some(Iommu::Translating) {
         SlowLinkCause::Iommu
+    } else if is_hidden || context.pinned_rate() != Some(rate) {
+        SlowLinkCause::Undetermined
     } else {
         SlowLinkCause::Unexplained
     }

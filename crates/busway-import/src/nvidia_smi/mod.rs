@@ -88,8 +88,9 @@ impl Dump {
                     |last: &Listing| last.attached.is_some() || !last.entries.is_empty();
                 self.listing(has_begun).attached = value.parse().ok();
             }
-            "Driver Version" if value.starts_with(|c: char| c.is_ascii_digit()) => {
-                self.driver = Some(value.to_owned());
+            "Driver Version" | "KMD Version" if value.starts_with(|c: char| c.is_ascii_digit()) => {
+                // From 610 on, a remark follows the version.
+                self.driver = value.split(' ').next().map(str::to_owned);
             }
             "HIC Info" => self.listing(|_| false).is_of_units = true,
             _ => {

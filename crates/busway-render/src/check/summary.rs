@@ -56,6 +56,7 @@ impl Describe for Unchecked {
             Self::Omission(omission) => omission.clone(),
             Self::Gpu { label, reason } => match reason {
                 UncheckedReason::OffTheBus => format!("{label} may have fallen off the bus."),
+                UncheckedReason::DidNotStart => format!("{label} was not started by its driver."),
                 UncheckedReason::NotMeasured(error) => {
                     format!("{label} could not be measured: {error}.")
                 }

@@ -33,6 +33,11 @@ pub fn message(finding: &ErrorFinding) -> Message {
             },
             "The usual causes are power, heat and poor seating: check the power supply and its cables, the cooling, and any riser.",
         ),
+        ErrorFinding::DidNotStart => Message::new(
+            "The log says that the driver could not start this GPU, and nvidia-smi does not show it.",
+            "No copy can run until it starts, whatever its link. The usual causes are its power cables, Above 4G Decoding turned off in the firmware, and a driver that does not suit it.",
+        )
+        .fix("See the driver's reason", "sudo dmesg | grep NVRM"),
         ErrorFinding::PeerFailure { peers, acs_port } => {
             let peers = joined(peers, ", ");
             let acs = or_blank(acs_port.as_ref().map(|port| format!(" ACS is on at {port}.")));

@@ -55,7 +55,10 @@ fn explanation(cause: SlowLinkCause) -> &'static str {
         SlowLinkCause::SharedGpu => "Another program was using the GPU.",
         SlowLinkCause::Tunnel => "The tunnel's cable has less bandwidth than the enclosure's slot.",
         SlowLinkCause::HiddenHop => {
-            "The bottleneck is in a part of the PCIe path that is not visible from here."
+            "The bottleneck may be in a part of the PCIe path that is not visible from here."
+        }
+        SlowLinkCause::Undetermined => {
+            "One figure does not show the cause. It may be how the copies were made or timed, a remote NUMA node, a busy host or another GPU on the same uplink, as well as the link."
         }
         SlowLinkCause::Chipset => {
             "The slot is behind the chipset, whose link to the CPU is shared and is not shown."
