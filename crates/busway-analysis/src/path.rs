@@ -78,9 +78,10 @@ impl Path {
         let view = gpu.driver_view.unwrap_or_default();
         let mut hops: Vec<_> =
             ports.rchunks_exact(2).map(|ends| Hop::between(&ends[0], &ends[1])).collect();
-        let lacks_switch = ports.len() < 3 && ports.last().is_some_and(has_nominal_link);
-        // Without its card's switch, such a GPU shows no real link at all.
-        hops.truncate(if lacks_switch { 0 } else { hops.len() });
+        // Without its card's switch, an Intel Arc shows no real link at all.
+        if ports.len() < 3 && ports.last().is_some_and(has_nominal_link) {
+            hops.clear();
+        }
         let slot = usize::from(has_own_switch(ports));
         for (index, hop) in hops.iter_mut().enumerate() {
             let is_nominal = hop.best.is_some_and(|best| best.generation() == 1);

@@ -48,10 +48,14 @@ impl Intervals {
         self.overlaps([time, time.saturating_add(1)])
     }
 
-    pub fn overlaps(&self, [start, end]: [i64; 2]) -> bool {
-        self.0
-            .get(self.0.partition_point(|interval| interval[1] <= start))
-            .is_some_and(|interval| interval[0] < end)
+    pub fn overlaps(&self, times: [i64; 2]) -> bool {
+        self.first_overlapping(times).is_some()
+    }
+
+    /// The first interval that overlaps these times.
+    pub fn first_overlapping(&self, [start, end]: [i64; 2]) -> Option<[i64; 2]> {
+        let first = self.0.get(self.0.partition_point(|interval| interval[1] <= start));
+        first.copied().filter(|interval| interval[0] < end)
     }
 }
 

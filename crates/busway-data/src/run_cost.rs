@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 pub use busway_tensors::thresholds::{MAX_BUFFERED_LEN, MIN_SHORT_COPY_LEN};
 use busway_tensors::{
     runs::Runs,
-    thresholds::{FILE_CHUNK, MIN_COPY_LEN, MIN_PINNED_ALLOCATION, MIN_RUN_DOWNLOAD_LEN},
+    thresholds::{FILE_CHUNK, MIN_PINNED_ALLOCATION, min_staged_len},
     upload_history::UploadHistory,
 };
 
@@ -76,13 +76,16 @@ impl RunCosts {
         let bytes = copy.bytes?;
         let len = usize::try_from(bytes).ok().filter(|&len| len >= MIN_SHORT_COPY_LEN)?;
         let is_in_run = self.runs_by_thread.entry(thread).or_default().add(len, gap_ns);
-        let file =
-            copy.file.filter(|_| copy.direction == Direction::HostToDevice && len <= MAX_FILE_COPY);
+        let is_upload = copy.direction == Direction::HostToDevice;
+        let file = copy.file.filter(|_| is_upload && len <= MAX_FILE_COPY);
         if let Some(newly_pinned) = file.and_then(|position| self.in_place(position, len)) {
             let lead = IN_PLACE_LATENCY + (newly_pinned as f64 / PINNING_RATE.0) as i64;
             return Some(Cost { lead, duration: dma_time(bytes, pinned) });
         }
-        if is_in_run && (copy.direction == Direction::HostToDevice || len >= MIN_RUN_DOWNLOAD_LEN) {
+        if len < min_staged_len(is_upload, is_in_run) {
+            return None;
+        }
+        if is_in_run {
             let (duration, staging) = (dma_time(bytes, pinned), (len as f64 / RUN_RATE.0) as i64);
             return Some(Cost { lead: RUN_LATENCY + staging, duration });
         }
@@ -90,7 +93,7 @@ impl RunCosts {
             && (bytes as f64) < DRIVER_FRESH_RATE.0 * driver_ns as f64;
         let share = if is_fresh { STAGED_FRESH_SHARE } else { STAGED_SHARE };
         let duration = STAGING_LATENCY + dma_time(bytes, Rate(share * pinned.0));
-        (len >= MIN_COPY_LEN).then_some(Cost { lead: 0, duration })
+        Some(Cost { lead: 0, duration })
     }
 
     /// The bytes that an upload pins, if it is made in place.
@@ -120,6 +123,8 @@ pub fn allocation_time(driver_ns: i64) -> i64 {
 
 #[cfg(test)]
 mod tests {
+    use busway_tensors::thresholds::MIN_COPY_LEN;
+
     use super::*;
     use crate::trace::HostMemory;
 

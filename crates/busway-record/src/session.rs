@@ -165,7 +165,7 @@ impl Session {
         while let Some(mut window) = first.take().or_else(|| self.next_window()) {
             if !log::is_open() {
                 if wait_while(Phase::Running, time_until(window.settings.from)) != Phase::Running {
-                    return window.skip();
+                    return window.write_end();
                 }
                 window.open();
                 window.mark(&Record::Resumed);

@@ -88,17 +88,17 @@ impl Window {
         self.sampling = None;
         self.write();
         if log::close() {
-            self.skip();
+            self.write_end();
         }
     }
 
     /// Ends a window with no more records.
-    pub fn skip(&mut self) {
+    pub fn write_end(&mut self) {
         self.writer.write(&[Chunk::of([Record::End])], 0);
     }
 
     pub fn fail(&mut self, reason: &str) {
         self.warn(format!("Nothing was recorded: {reason}."));
-        self.skip();
+        self.write_end();
     }
 }

@@ -66,7 +66,6 @@ pub struct Timeline {
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Shares {
-    pub parts: [&'static str; 4],
     /// Each whole's name, and the time of each of its parts.
     pub rows: Vec<(String, [i64; 4])>,
 }
@@ -89,6 +88,8 @@ pub struct Span {
 }
 
 impl Shares {
+    pub const PARTS: [&str; 4] = ["compute", "transfers", "GPU to GPU", "idle"];
+
     /// A row's total, and then each part's share of it.
     pub fn figures(times: [i64; 4]) -> impl Iterator<Item = String> {
         let total: i64 = times.iter().sum();

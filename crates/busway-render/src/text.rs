@@ -109,7 +109,7 @@ fn shares(shares: &Shares) -> String {
         }
         [name.clone(), String::from_iter(bar)].into_iter().chain(Shares::figures(*times)).collect()
     };
-    let parts = shares.parts.iter().zip(SHARE_MARKS).map(|(name, mark)| format!("{mark} {name}"));
+    let parts = Shares::PARTS.iter().zip(SHARE_MARKS).map(|(name, mark)| format!("{mark} {name}"));
     let header = Vec::from_iter(["", "", "span"].map(str::to_owned).into_iter().chain(parts));
     table(&header, &Vec::from_iter(shares.rows.iter().map(row)))
 }

@@ -9,7 +9,16 @@ pub const MIN_SHORT_COPY_LEN: usize = 256 << 10;
 
 /// No shorter D2H copy is staged as part of a run. The driver's DMA and busway's both end before the
 /// bytes are copied out, which leaves too little to gain.
-pub const MIN_RUN_DOWNLOAD_LEN: usize = 512 << 10;
+const MIN_RUN_DOWNLOAD_LEN: usize = 512 << 10;
+
+/// The shortest copy that is ever staged.
+pub fn min_staged_len(is_upload: bool, is_in_run: bool) -> usize {
+    match (is_in_run, is_upload) {
+        (false, _) => MIN_COPY_LEN,
+        (true, true) => MIN_SHORT_COPY_LEN,
+        (true, false) => MIN_RUN_DOWNLOAD_LEN,
+    }
+}
 
 /// A longer copy leaves sleeping workers time to wake, and so gains nothing from being in a run.
 pub const MAX_RUN_COPY_LEN: usize = 4 << 20;

@@ -3,9 +3,7 @@
 use std::time::Duration;
 
 use busway_host::{KIB, MIB, stores::Stores};
-use busway_tensors::thresholds::{
-    MAX_RUN_GAP_NS, MIN_COPY_LEN, MIN_RUN_DOWNLOAD_LEN, MIN_SHORT_COPY_LEN,
-};
+use busway_tensors::thresholds::{MAX_RUN_GAP_NS, min_staged_len};
 
 use crate::{Bypass, Direction};
 
@@ -72,11 +70,7 @@ pub fn workers_for(len: usize) -> usize {
 
 /// The shortest copy that is ever staged.
 pub fn min_len(direction: Direction, is_in_run: bool) -> usize {
-    match direction {
-        _ if !is_in_run => MIN_COPY_LEN,
-        Direction::Upload => MIN_SHORT_COPY_LEN,
-        Direction::Download => MIN_RUN_DOWNLOAD_LEN,
-    }
+    min_staged_len(direction == Direction::Upload, is_in_run)
 }
 
 /// Whether staging a copy of at least [`min_len`] beats the driver. Fresh pages always gain, by being faulted in bulk.

@@ -15,7 +15,8 @@ from .streamer import Streamer
 from .tensor import OffloadedTensor
 from .weight import allocated_size
 
-# By then, streaming a module has cost about as much as placing the weights again would.
+# A module that is called this many times in a row takes the others' room. By then, streaming it
+# has cost about as much as placing the weights again would.
 CALLS_TO_TAKE_OVER = 32
 # An automatic budget first leaves this share of the GPU to the program.
 FIRST_RESERVE = 0.1
@@ -30,7 +31,7 @@ class Group:
         self._busy, self._last, self._calls = busy, "", 0
         gpu = _frameworks.named("torch").current_gpu() if gpu is None else gpu
         self.budget = (
-            _fill(roots, gpu, busy)
+            _place_in_free_memory(roots, gpu, busy)
             if size is None
             else place(roots, size, gpu, busy, may_freeze=True)
         )
@@ -57,8 +58,8 @@ class Group:
     def wrap(self) -> None:
         """An ordinary tensor that is saved for a backward pass cannot spill, and a wrapper can."""
         found = inventory.entries(self.roots())
-        streamers = (one._reference.streamer for entry in found for one in entry.wrappers())
-        streamer = next(streamers, None) or Streamer(self.budget.gpu, self.budget.device)
+        streamers = inventory.streamers(found)
+        streamer = streamers[0] if streamers else Streamer(self.budget.gpu, self.budget.device)
         with torch.inference_mode(False), torch.no_grad():
             wrapping.wrap_resident(found, streamer)
 
@@ -81,7 +82,7 @@ class Group:
         return True
 
 
-def _fill(roots: dict[str, Any], gpu: int, busy: Collection[str]) -> Budget:
+def _place_in_free_memory(roots: dict[str, Any], gpu: int, busy: Collection[str]) -> Budget:
     memory = gpu_memory.read(gpu)
     room = memory.available + _bytes_on_gpu(roots)
     try:
@@ -105,8 +106,9 @@ def _bytes_on_gpu(roots: dict[str, Any]) -> int:
     leaves = (
         leaf for entry in found for leaf in [*quantised.leaves(entry.tensor), *entry.scales()]
     )
-    windows = {one._reference.streamer for entry in found for one in entry.wrappers()}
-    buffers = sum(one.window_size() for one in windows) + _native.UNPACKING_BYTES * bool(windows)
+    streamers = inventory.streamers(found)
+    windows = sum(one.window_size() for one in streamers)
+    buffers = windows + _native.UNPACKING_BYTES * bool(streamers)
     return buffers + sum(allocated_size(leaf) for leaf in leaves if _is_resident(leaf))
 
 

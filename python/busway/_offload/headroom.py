@@ -81,6 +81,8 @@ def _margin(group: Group) -> int:
 
 
 class Watch(TorchFunctionMode):  # type: ignore[misc]
+    """Retries what runs out of memory in one pass, and notes its largest activation."""
+
     def __init__(self, group: Group, key: tuple[int, bool], size: int) -> None:
         self._group, self.key, self.size = group, key, size
         self.budget, self.largest_activation = group.budget, 0

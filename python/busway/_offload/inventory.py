@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from . import quantised
 from .plan import MIB
+from .streamer import Streamer
 from .tensor import OffloadedTensor
 from .weight import allocated_size
 
@@ -88,6 +89,12 @@ def entries(roots: dict[str, Any]) -> list[Entry]:
         is_ordinary = is_parameter and not quantised.is_quantised(entry.tensor)
         entry.is_trainable = is_ordinary and entry.tensor.requires_grad
     return list(found.values())
+
+
+def streamers(found: list[Entry]) -> list[Streamer]:
+    """The streamer of each offloaded tensor, once."""
+    wrappers = (one for entry in found for one in entry.wrappers())
+    return list(dict.fromkeys(one._reference.streamer for one in wrappers))
 
 
 def freeze_if_for_inference(found: list[Entry]) -> None:

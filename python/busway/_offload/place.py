@@ -49,8 +49,7 @@ def place(
     with torch.inference_mode(False), torch.no_grad(), ExitStack() as locks:
         streamer = Streamer(gpu, to_device(torch.empty(0, device="cpu"), gpu).device)
         streamer.on_placed = wrapping.unwrapper(modules)
-        earlier = {leaf._reference.streamer for entry in found for leaf in entry.wrappers()}
-        for one in sorted({streamer, *earlier}, key=id):
+        for one in sorted({streamer, *inventory.streamers(found)}, key=id):
             locks.enter_context(one.lock)
             one.drop_prefetched()
         try:
@@ -100,7 +99,7 @@ def _place(found: list[Entry], streamer: Streamer, budget: int, busy: Collection
         return wrapping.wrapped(streamer, weight, view)
 
     # Nothing below can fail, so the model changes wholly or not at all.
-    for earlier in {leaf._reference.streamer for entry in found for leaf in entry.wrappers()}:
+    for earlier in inventory.streamers(found):
         if earlier is not streamer:
             earlier.release(set(weights))
     # The old tensors live until the end, so that no id is used again.

@@ -13,7 +13,7 @@ from .tensor import OffloadedTensor
 
 def summarise(roots: dict[str, Any]) -> tuple[str, str, str]:
     found = inventory.entries(roots)
-    streamers = {one._reference.streamer for entry in found for one in entry.wrappers()}
+    streamers = inventory.streamers(found)
     # A model that fits has no streamer, and a deep copy has nothing else.
     modules = (module for entry in found for module in entry.modules() if module in BUDGETS)
     budgets = {BUDGETS[module] for module in modules} or {

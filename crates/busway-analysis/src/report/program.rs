@@ -27,6 +27,12 @@ pub enum Library {
 }
 
 impl Program {
+    /// Whether the program has chosen to use CUDA graphs. XLA launches graphs by itself, but only
+    /// within each jitted function.
+    pub fn has_own_graphs(self) -> bool {
+        self.has_graphs && self.framework != Some(Framework::Jax)
+    }
+
     pub fn of(trace: &Trace) -> Self {
         let has = |parts: &[&str]| {
             trace.names.iter().any(|name| parts.iter().any(|part| name.contains(part)))

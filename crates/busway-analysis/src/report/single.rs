@@ -116,7 +116,7 @@ pub fn report(file: &str, trace: &Trace, pinned_rate: Option<Rate>, links: &[Lin
             .ends_at
             .zip(steady.iter().map(|it| it.end).max())
             .map_or(0, |(end, last)| (end - last).max(0)),
-        paced_by_loader: split.share_of(idle::paced_by_loader(trace, &gaps)),
+        paced_by_loader: split.share_of(idle::paced_by_loader(trace, steady, &gaps)),
         replay: &replay,
         activities: steady,
         copy_calls: &copy_calls,

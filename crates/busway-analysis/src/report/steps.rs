@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use busway_data::trace::{PROFILER_STEP, Trace};
+use busway_data::trace::{Activity, PROFILER_STEP, Trace};
 
 use super::warm_up;
 
@@ -12,7 +12,11 @@ const MIN_STEPS: usize = 3;
 /// The step of median length. Steps are the profiler's, or else run from one start of a kernel to
 /// its next. That kernel is the rarest of those that recur over most of the trace.
 pub fn typical_step(trace: &Trace) -> Option<[i64; 2]> {
-    let steady = &trace.activities[warm_up::len(trace)..];
+    typical_step_in(trace, &trace.activities[warm_up::len(trace)..])
+}
+
+/// The same, where the activities after the warm-up are already known.
+pub fn typical_step_in(trace: &Trace, steady: &[Activity]) -> Option<[i64; 2]> {
     let (first, last) = (steady.first()?.start, steady.last()?.start);
     let marked = trace.ranges.iter().filter(|range| {
         trace.name(range.name).starts_with(PROFILER_STEP) && range.start < last && range.end > first

@@ -12,7 +12,7 @@ use super::{
 
 /// The frame pointer, the stack pointer and the instruction pointer, in the kernel's numbering.
 const REGISTERS: u64 = 0b111 << 6;
-/// It holds three samples, and counts against the user's limit of locked memory.
+/// The ring buffer holds three samples, and counts against the user's limit of locked memory.
 const BUFFER_LEN: usize = 4 * STACK_LEN;
 
 pub struct PerfEvent(Sampler);

@@ -18,7 +18,7 @@ use crate::{
 /// The state of the last thread that used CUDA from the user's own code.
 static LAST_USER_STATE: AtomicUsize = AtomicUsize::new(0);
 static OWN_PAGES: Mutex<Option<PageCache>> = Mutex::new(None);
-static WAITING: Mutex<Option<(PageCache, LineCache)>> = Mutex::new(None);
+static WAITING_THREAD_CACHES: Mutex<Option<(PageCache, LineCache)>> = Mutex::new(None);
 static PID: LazyLock<u32> = LazyLock::new(process::id);
 
 /// Until another thread uses CUDA from the user's code, helper threads work for this one.
@@ -41,8 +41,9 @@ pub fn current(python: &Python) -> Option<String> {
     if own[0].is_some() {
         LAST_USER_STATE.store(state, Relaxed);
     }
-    joined(own, |frame| python.describe(&python.code(frame, direct)?, direct))
-        .or_else(|| with_cache(&WAITING, |(pages, lines)| of_waiting_thread(python, pages, lines)))
+    joined(own, |frame| python.describe(&python.code(frame, direct)?, direct)).or_else(|| {
+        with_cache(&WAITING_THREAD_CACHES, |(pages, lines)| of_waiting_thread(python, pages, lines))
+    })
 }
 
 /// Autograd and XLA work on threads of their own, usually while Python waits for them.

@@ -71,7 +71,7 @@ fn shares(shares: &Shares) -> Markup {
     html! { .scroll { table.shares {
         thead { tr {
             th {} th {} th.figure { "span" }
-            @for (index, part) in shares.parts.iter().enumerate() {
+            @for (index, part) in Shares::PARTS.iter().enumerate() {
                 th.figure { span class={ "key part" (index) } {} (part) }
             }
         } }

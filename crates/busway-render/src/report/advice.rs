@@ -31,12 +31,7 @@ pub fn fix(kind: &FindingKind, program: Program) -> Option<Fix> {
             };
             return Some(Fix::new("To name the function, trace it with", line));
         }
-        // XLA launches graphs by itself, within each jitted function.
-        FindingKind::LaunchBound { .. }
-            if program.has_graphs && program.framework != Some(Framework::Jax) =>
-        {
-            None
-        }
+        FindingKind::LaunchBound { .. } if program.has_own_graphs() => None,
         FindingKind::DataLoading { mostly, .. } => Some(data_loading(mostly, program)),
         FindingKind::HostWork { task, .. } => host_work(task, program),
         _ => {

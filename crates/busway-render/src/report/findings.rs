@@ -7,7 +7,7 @@ use busway_analysis::{
         Report, Rereads, ZeroCopy,
     },
 };
-use busway_data::{Bytes, Count, trace::Framework};
+use busway_data::{Bytes, Count};
 
 use super::advice;
 use crate::{
@@ -152,7 +152,7 @@ fn explain(kind: &FindingKind, program: Program) -> Message {
         FindingKind::HostWork { share, task } => host_work(share, task),
         FindingKind::LaunchBound { share, mean_kernel, .. } => Message::new(
             format!("Launch overhead: for {} of the time the GPU was idle between short kernels, of {mean_kernel} on average.", percent(share)),
-            match program.has_graphs && program.framework != Some(Framework::Jax) {
+            match program.has_own_graphs() {
                 true => "The GPU finishes each kernel before the next is ready. Fuse them, or use larger batches.",
                 false => "The GPU finishes each kernel before the next is ready. Launch many at once as a CUDA graph, fuse them, or use larger batches.",
             },

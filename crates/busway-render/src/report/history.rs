@@ -4,7 +4,7 @@ use busway_analysis::report::history::thinned;
 use busway_data::{Count, history::WindowSummary};
 
 use crate::{
-    document::Document,
+    document::{Document, Shares},
     format::{or_blank, percent, truncated},
 };
 
@@ -60,19 +60,8 @@ pub fn add(document: &mut Document, windows: &[WindowSummary], is_page: bool) {
         row
     };
     let shown = thinned(windows, if is_page { windows.len() } else { MAX_TEXT_ROWS });
-    document.table(
-        &[
-            "at",
-            "verdict",
-            "compute",
-            "transfers",
-            "GPU to GPU",
-            "idle",
-            "kernels/s",
-            "first finding",
-        ],
-        shown.iter().map(row),
-    );
+    let header = [&["at", "verdict"][..], &Shares::PARTS, &["kernels/s", "first finding"]];
+    document.table(&header.concat(), shown.iter().map(row));
     if shown.len() < windows.len() {
         document.sentence(
             "Windows that are like the one before are left out. The page and the JSON have more.",

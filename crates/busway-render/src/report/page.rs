@@ -14,7 +14,6 @@ use crate::{
     format::{counted, or_blank, percent, range, time, truncated},
 };
 
-const PARTS: [&str; 4] = ["compute", "transfers", "GPU to GPU", "idle"];
 const MAX_SITE_ROWS: usize = 30;
 const MAX_SITE_CHARACTERS: usize = 200;
 
@@ -101,7 +100,7 @@ pub fn document(report: &Report, timeline: Option<Timeline>) -> Document {
     }
     let is_page = timeline.is_some();
     let rows = report.devices.iter().map(device_row).collect();
-    document.0.push(Block::Shares(Shares { parts: PARTS, rows }));
+    document.0.push(Block::Shares(Shares { rows }));
     if report.files > 1 {
         document.sentence(format!(
             "Of {}, the straggler is {}. The verdict and all below are about it.",

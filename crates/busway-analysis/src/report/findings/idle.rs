@@ -51,13 +51,14 @@ fn finding<'a>(
     let share = context.split.share_of(idle_ns);
     let outside_model =
         if cause == Cause::Launches { outside_model(context, gaps.clone()) } else { 0 };
+    let is_outside_model = outside_model > idle_ns / 2;
     let kind = match cause {
         Cause::DataLoading(mostly) => FindingKind::DataLoading { share, mostly },
         Cause::HostWork(task) => FindingKind::HostWork { share, task },
         Cause::Launches => FindingKind::LaunchBound {
             share,
             mean_kernel: mean_kernel(context, gaps.clone()),
-            is_outside_model: outside_model > idle_ns / 2,
+            is_outside_model,
         },
         Cause::Queued => FindingKind::GpuShared { share },
         Cause::Unknown => FindingKind::HostBound { share },
@@ -69,32 +70,28 @@ fn finding<'a>(
         let long = gaps.clone().filter(|gap| gap.duration() > MAX_DISPATCH_GAP);
         sites.splice(..0, context.costliest(long.map(|gap| (gap.next_site, gap.duration()))));
     }
-    let (span, library) = (context.split.span(), context.program.library);
+    let (span, gain_from) = (context.split.span(), |saving| context.simulator.gain_from(saving));
     let saving_ns = match cause {
         Cause::DataLoading(Loading::NoWorkers | Loading::Reading) => {
             (idle_ns - receiving(context, idle_ns)).min(span - idle_ns / ADVISED_WORKERS)
         }
         Cause::DataLoading(Loading::SlowWorkers) => idle_ns.min(span / 2),
-        _ => context.simulator.gain_from(match cause {
+        Cause::Launches => {
             // A graph of the model leaves the launches around it.
-            Cause::Launches if outside_model <= idle_ns / 2 => {
-                let in_model = idle_ns - outside_model;
-                in_model - profilers_part(context, in_model)
-            }
-            Cause::Launches => idle_ns - profilers_part(context, idle_ns),
-            Cause::HostWork(task) => {
-                let copies =
-                    if task == HostTask::Saving { copying(context, gaps.clone()) } else { 0 };
-                let is_made_rarer = matches!(
-                    (task, library),
-                    (HostTask::Saving | HostTask::Logging, Some(Library::Trainer))
-                        | (HostTask::Logging, Some(Library::Lightning))
-                );
-                let time = idle_ns + copies;
-                if is_made_rarer { time - time / ADVISED_INTERVAL_FACTOR } else { time }
-            }
-            _ => idle_ns,
-        }),
+            let removed = if is_outside_model { idle_ns } else { idle_ns - outside_model };
+            gain_from(removed - profilers_part(context, removed))
+        }
+        Cause::HostWork(task) => {
+            let copies = if task == HostTask::Saving { copying(context, gaps.clone()) } else { 0 };
+            let time = idle_ns + copies;
+            let is_made_rarer = matches!(
+                (task, context.program.library),
+                (HostTask::Saving | HostTask::Logging, Some(Library::Trainer))
+                    | (HostTask::Logging, Some(Library::Lightning))
+            );
+            gain_from(if is_made_rarer { time - time / ADVISED_INTERVAL_FACTOR } else { time })
+        }
+        _ => gain_from(idle_ns),
     };
     let occurrences = Occurrences { sites, spans: gaps.map(|gap| gap.span).collect() };
     Finding { kind, saving_ns, occurrences }

@@ -1,12 +1,12 @@
 //! Finds the time in which a DataLoader's workers set the program's pace.
 
-use busway_data::trace::Trace;
+use busway_data::trace::{Activity, Trace};
 
 use super::{
     gaps::{Cause, Gap},
     tasks::Loading,
 };
-use crate::report::steps::typical_step;
+use crate::report::steps::typical_step_in;
 
 /// Taking a batch that is ready is quicker than this.
 const MIN_WAIT: i64 = 3_000_000;
@@ -15,7 +15,7 @@ const MIN_WAIT: i64 = 3_000_000;
 const MAX_STEPS_BETWEEN_WAITS: i64 = 20;
 
 /// The time between waits that follow each other closely, in which the workers were never ahead.
-pub fn paced_by_loader(trace: &Trace, gaps: &[Gap]) -> i64 {
+pub fn paced_by_loader(trace: &Trace, steady: &[Activity], gaps: &[Gap]) -> i64 {
     let waits = gaps.chunk_by(|a, b| a.cause == b.cause && a.span[1] == b.span[0]);
     let ends = waits.filter_map(|parts| {
         let (start, end) = (parts[0].span[0], parts[parts.len() - 1].span[1]);
@@ -26,7 +26,8 @@ pub fn paced_by_loader(trace: &Trace, gaps: &[Gap]) -> i64 {
         }
     });
     let ends = Vec::from_iter(ends);
-    let Some([start, end]) = (ends.len() > 2).then(|| typical_step(trace)).flatten() else {
+    let Some([start, end]) = (ends.len() > 2).then(|| typical_step_in(trace, steady)).flatten()
+    else {
         return 0;
     };
     let intervals = ends.windows(2).filter_map(|pair| Some(pair[1]? - pair[0]?));

@@ -29,8 +29,8 @@ impl<'a> GapSamples<'a> {
         let mut this = Self { threads: Vec::new(), activities, by_class: BTreeMap::new() };
         for (thread, samples) in (0..).zip(&threads) {
             for &sample in samples {
-                let gap = gaps.0.get(gaps.0.partition_point(|gap| gap[1] <= sample.time));
-                let classes = gap.filter(|gap| gap[0] <= sample.time).map(|&gap| this.classes(gap));
+                let gap = gaps.first_overlapping([sample.time, sample.time.saturating_add(1)]);
+                let classes = gap.map(|gap| this.classes(gap));
                 for class in classes.into_iter().flatten() {
                     this.by_class.entry((thread, class)).or_default().push(sample);
                 }
