@@ -129,8 +129,8 @@ pub(crate) fn open_plain(path: &Path) -> Result<(File, u64)> {
 
 /// The folder's index, or else its safetensors files.
 fn files_in(folder: &Path) -> Result<Vec<PathBuf>> {
-    if let Some(saved) = saved_in(folder) {
-        return Ok(vec![saved]);
+    if let Some(main) = main_file(folder)? {
+        return Ok(vec![main]);
     }
     let names = folder.read_dir().and_then(|all| all.map(|entry| Ok(entry?.file_name())).collect());
     let names: BTreeSet<_> = names.map_err(unreadable(folder))?;
@@ -158,21 +158,28 @@ fn files_in(folder: &Path) -> Result<Vec<PathBuf>> {
     }
 }
 
-/// The folder's index or its one file, if `busway.save` wrote that or it has replaced the other.
+/// The folder's index or its one file, if `busway.save` wrote that or the other is left over.
 /// The folder's other files are not part of the state.
-fn saved_in(folder: &Path) -> Option<PathBuf> {
+fn main_file(folder: &Path) -> Result<Option<PathBuf>> {
     let (index, single) = (folder.join(shards::INDEX), folder.join(shards::SINGLE));
-    if index.exists() {
-        let (listed, structure) = read_index(&index).ok()?;
-        // Other tools leave the index when they write one file in place of shards.
-        let written = |path: &Path| fs::metadata(path).and_then(|it| it.modified()).ok();
-        if written(&single) > written(&index) && !listed.values().any(|file| *file == single) {
-            return Some(single);
-        }
-        return structure.map(|_| index);
+    if !index.exists() {
+        let header = open_plain(&single).ok().and_then(|(file, _)| Header::read(file).ok());
+        return Ok(header.filter(|it| it.metadata.contains_key(STRUCTURE_KEY)).map(|_| single));
     }
-    let header = Header::read(open_plain(&single).ok()?.0).ok()?;
-    header.metadata.contains_key(STRUCTURE_KEY).then_some(single)
+    let Ok((listed, structure)) = read_index(&index) else { return Ok(None) };
+    if single.exists() && !listed.values().any(|file| *file == single) {
+        // transformers removes the shards that one file replaces, and leaves their index.
+        if !listed.values().any(|file| file.exists()) {
+            return Ok(Some(single));
+        }
+        // Until a save has ended, either will do. Copying a folder loses the files' times.
+        if !folder.join(shards::LOCK).exists() {
+            let (index, single) = (shards::INDEX, shards::SINGLE);
+            let reason = format!("it has two checkpoints. Name {single:?} or {index:?} in it");
+            return Err(corrupt(folder, reason));
+        }
+    }
+    Ok(structure.map(|_| index))
 }
 
 /// A neighbour of `model-00002-of-00003.safetensors` that is not there.
