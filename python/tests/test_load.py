@@ -1,5 +1,6 @@
 """`load`, against the safetensors package."""
 
+import itertools
 import json
 import os
 
@@ -43,12 +44,46 @@ def test_one_file_or_an_index_may_be_named(folder):
     assert len(busway.load(folder / "model.safetensors.index.json", framework="busway")) == 25
 
 
-def test_one_file_beside_an_index_is_read_if_it_is_newer(folder):
+@pytest.mark.parametrize("written", [1, 3])
+def test_one_file_beside_an_index_is_read_only_if_the_shards_are_gone(folder, written):
     save_file({"new": TENSORS["odd"]}, folder / "model.safetensors")
     os.utime(folder / "model.safetensors.index.json", (2, 2))
-    for written, expected in [(3, 1), (1, 25)]:
-        os.utime(folder / "model.safetensors", (written, written))
-        assert len(busway.load(folder, framework="busway")) == expected
+    os.utime(folder / "model.safetensors", (written, written))
+    for shard in sorted(folder.glob("part *")):
+        with pytest.raises(ValueError, match='two checkpoints. Name "model.safetensors" or'):
+            busway.load(folder, framework="busway")
+        shard.unlink()
+    assert list(busway.load(folder, framework="busway")) == ["new"]
+
+
+def many_tensors(path):
+    """Enough for the first to be read while the rest are allocated, and not in the file's order."""
+    state = {f"{at * 7919 % 1009}": numpy.full(at % 64 + 1, at, "int32") for at in range(1000)}
+    busway.save(state, path)
+    return state
+
+
+def test_many_tensors_keep_their_names(tmp_path, framework):
+    state = many_tensors(tmp_path)
+    loaded = busway.load(tmp_path, framework=framework)
+    assert list(loaded) == list(state)
+    assert all(numpy.array_equal(fetched(loaded[name]), state[name]) for name in state)
+
+
+@pytest.mark.parametrize("failing", [0, 1])
+def test_a_full_gpu_in_either_part_of_many_tensors_is_raised(tmp_path, monkeypatch, failing):
+    state, adapter = many_tensors(tmp_path), type(busway._frameworks.named("busway"))
+    empty, calls = adapter.empty, itertools.count()
+
+    def limited(*given):
+        if next(calls) == failing:
+            raise MemoryError("full")
+        return empty(*given)
+
+    monkeypatch.setattr(adapter, "empty", limited)
+    with pytest.raises(MemoryError, match="full"):
+        busway.load(tmp_path, framework="busway")
+    numpy.testing.assert_array_equal(fetched(busway.load(tmp_path, framework="busway")["0"]), state["0"])
 
 
 def test_a_missing_or_damaged_shard_is_named_in_the_error(folder):

@@ -81,15 +81,20 @@ impl Gpu {
         stream: Option<usize>,
         work: impl FnOnce(StreamRef<'_>) -> busway::Result<T> + Send,
     ) -> PyResult<T> {
-        let run = || {
-            // Another thread may be capturing a graph.
-            let _relaxed = RelaxedCapture::enter()?;
-            // SAFETY: passed on from the caller.
-            work(
-                stream.map_or(self.stream.handle(), |raw| unsafe { StreamRef::from_raw(raw as _) }),
-            )
-        };
-        py.detach(run).map_err(exception)
+        // SAFETY: passed on from the caller.
+        py.detach(|| unsafe { self.on_stream(stream, work) }).map_err(exception)
+    }
+
+    /// As [`run`](Self::run), for a thread that does not hold the GIL.
+    pub unsafe fn on_stream<T>(
+        &self,
+        stream: Option<usize>,
+        work: impl FnOnce(StreamRef<'_>) -> busway::Result<T>,
+    ) -> busway::Result<T> {
+        // Another thread may be capturing a graph.
+        let _relaxed = RelaxedCapture::enter()?;
+        // SAFETY: passed on from the caller.
+        work(stream.map_or(self.stream.handle(), |raw| unsafe { StreamRef::from_raw(raw as _) }))
     }
 }
 

@@ -1,10 +1,12 @@
 //! Tensors in files, and reading them into a framework's arrays.
 
-use std::path::PathBuf;
+use std::{ops::Range, panic, path::PathBuf, sync::Arc, thread};
 
 use busway::{
     Layout,
-    load::{self, Read},
+    cuda::StreamRef,
+    host::{BlockedSignals, MIB},
+    load::{self, Progress, Read},
 };
 use busway_tensors::{checkpoint::Checkpoint, file_tensor::FileTensor};
 use pyo3::{prelude::*, types::PyTuple};
@@ -12,6 +14,12 @@ use pyo3::{prelude::*, types::PyTuple};
 use crate::{
     dtypes::Narrowing, errors::exception, gpu::Gpu, progress::Callbacks, target::Target, view,
 };
+
+/// Fewer tensors than this are allocated in less time than a read in parts would lose.
+const MIN_TO_OVERLAP: usize = 512;
+
+/// What another thread reads shows no progress and ignores Ctrl-C, so it must be short.
+const MAX_EARLY_BYTES: usize = 1024 * MIB;
 
 type Tensors<'py> = Vec<Bound<'py, StoredTensor>>;
 
@@ -63,15 +71,77 @@ pub fn read<'py>(
     narrowing: &Narrowing,
     progress: &Bound<'py, PyAny>,
 ) -> PyResult<Vec<Bound<'py, PyAny>>> {
-    let (target, tensors) = (Target::new(target)?, tensors.iter().map(|tensor| &tensor.get().0));
+    let target = Target::new(target)?;
+    let mut sorted = Vec::from_iter(tensors.iter().map(|tensor| &tensor.get().0).enumerate());
+    sorted.sort_by_key(|(_, tensor)| (Arc::as_ptr(tensor.file()), tensor.offset()));
+    let (positions, tensors): (Vec<_>, Vec<_>) = sorted.into_iter().unzip();
     let packed = |from: &Layout| target.layout_for(from, narrowing.0.of(from.dtype()));
-    let layouts: Vec<_> = tensors.clone().map(|tensor| packed(tensor.layout())).collect();
-    let (arrays, addresses) = target.allocate(gpu.unwrap_or(0), &layouts)?;
-    let reads = tensors.zip(addresses).zip(&layouts);
-    let reads = reads.map(|((tensor, address), layout)| Read { tensor, address, layout });
+    let layouts: Vec<_> = tensors.iter().map(|tensor| packed(tensor.layout())).collect();
+    let allocate = |part: Range<usize>| {
+        let (arrays, addresses) = target.allocate(gpu.unwrap_or(0), &layouts[part.clone()])?;
+        let read = |(at, address)| Read { tensor: tensors[at], address, layout: &layouts[at] };
+        Ok((arrays, Vec::from_iter(part.zip(addresses).map(read))))
+    };
+    // On another thread, the per-thread stream would be another stream.
+    let is_per_thread = stream == Some(StreamRef::PER_THREAD.as_raw() as usize);
     // SAFETY: the arrays have these layouts. They live until we return, and a framework that showed
     // us its stream reuses their memory only in that stream's order.
-    unsafe { run(&reads.collect::<Vec<_>>(), gpu, stream, progress) }.map(|()| arrays)
+    let arrays = unsafe {
+        let (arrays, reads) = match (gpu, early_count(&tensors)) {
+            (Some(gpu), early @ 1..) if !is_per_thread => {
+                let (mut arrays, mut reads) = allocate(0..early)?;
+                let rest = || allocate(early..tensors.len());
+                let (more_arrays, more_reads) =
+                    read_during(&mut reads, gpu, stream, progress, rest)?;
+                arrays.extend(more_arrays);
+                reads.extend(more_reads);
+                (arrays, reads)
+            }
+            _ => allocate(0..tensors.len())?,
+        };
+        run(&reads, gpu, stream, progress).map(|()| arrays)?
+    };
+    let mut placed = Vec::from_iter(positions.into_iter().zip(arrays));
+    placed.sort_by_key(|(position, _)| *position);
+    Ok(placed.into_iter().map(|(_, array)| array).collect())
+}
+
+/// How many tensors are read while the rest are allocated, which is about eight times as quick.
+fn early_count(tensors: &[&FileTensor]) -> usize {
+    let count = if tensors.len() < MIN_TO_OVERLAP { 0 } else { tensors.len() / 8 };
+    let sums = tensors[..count].iter().scan(0, |sum: &mut usize, tensor| {
+        *sum = sum.saturating_add(tensor.layout().size());
+        Some(*sum)
+    });
+    sums.take_while(|&sum| sum <= MAX_EARLY_BYTES).count()
+}
+
+/// Does the reads on another thread during the work, and removes them. If none starts, they stay.
+unsafe fn read_during<T>(
+    reads: &mut Vec<Read<'_>>,
+    gpu: usize,
+    stream: Option<usize>,
+    progress: &Bound<'_, PyAny>,
+    work: impl FnOnce() -> PyResult<T>,
+) -> PyResult<T> {
+    let (py, gpu) = (progress.py(), Gpu::get(progress.py(), gpu)?);
+    let mut bytes = 0;
+    let read = || {
+        let mut advance = |more| {
+            bytes += more;
+            Ok(())
+        };
+        // SAFETY: passed on from the caller.
+        unsafe { read_to_gpu(reads, gpu, stream, &mut advance) }.map(|()| reads.clear())
+    };
+    let (made, was_read) = thread::scope(|scope| {
+        let blocked = BlockedSignals::on_this_thread();
+        let reader = thread::Builder::new().name("busway-load".into()).spawn_scoped(scope, read);
+        drop(blocked);
+        (work(), py.detach(|| reader.map_or(Ok(Ok(())), |reader| reader.join())))
+    });
+    was_read.unwrap_or_else(|cause| panic::resume_unwind(cause)).map_err(exception)?;
+    made.and_then(|made| progress.call1((bytes,)).map(|_| made))
 }
 
 /// Reads each tensor into its export. Returns the positions of those that it cannot fill.
@@ -95,7 +165,6 @@ pub fn read_into<'py>(
     unsafe { run(&reads, gpu, stream, progress) }.map(|()| left)
 }
 
-/// On our own stream it also waits, since no framework knows of that one.
 unsafe fn run(
     reads: &[Read<'_>],
     gpu: Option<usize>,
@@ -108,17 +177,31 @@ unsafe fn run(
         unreported += bytes;
         callbacks.report(|py| progress.call1(py, (std::mem::take(&mut unreported),)).map(drop))
     };
-    // SAFETY: passed on from the caller, and the adapter guarantees the stream.
-    let result = unsafe {
-        match gpu.map(|number| Gpu::get(py, number)).transpose()? {
-            None => py.detach(|| load::read_all(reads, None, &mut advance)).map_err(exception),
-            Some(gpu) => gpu.run(py, stream, |on| {
-                load::read_all(reads, Some((gpu.engine, on)), &mut advance)?;
-                let _current = gpu.context.enter()?;
-                Ok(if stream.is_none() { on.synchronize() } else { Ok(()) }?)
-            }),
+    let gpu = gpu.map(|number| Gpu::get(py, number)).transpose()?;
+    // SAFETY: passed on from the caller.
+    let result = py.detach(|| unsafe {
+        match gpu {
+            None => load::read_all(reads, None, &mut advance),
+            Some(gpu) => read_to_gpu(reads, gpu, stream, &mut advance),
         }
-    };
-    callbacks.finish(result)?;
+    });
+    callbacks.finish_native(result)?;
     progress.call1(py, (unreported,)).map(drop)
+}
+
+/// On our own stream it also waits, since no framework knows of that one.
+unsafe fn read_to_gpu(
+    reads: &[Read<'_>],
+    gpu: &Gpu,
+    stream: Option<usize>,
+    progress: Progress<'_>,
+) -> busway::Result<()> {
+    // SAFETY: passed on from the caller, and the adapter guarantees the stream.
+    unsafe {
+        gpu.on_stream(stream, |on| {
+            load::read_all(reads, Some((gpu.engine, on)), progress)?;
+            let _current = gpu.context.enter()?;
+            Ok(if stream.is_none() { on.synchronize() } else { Ok(()) }?)
+        })
+    }
 }
