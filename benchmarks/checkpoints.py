@@ -160,6 +160,8 @@ def disk(state: State, folder: str) -> Rows:
 
     busway.empty_cache()
     limit = disk_seconds(f"{folder}/raw", writes=True)
+    os.remove(f"{folder}/raw")
+    os.sync()
     own, _ = timed(partial(busway.save, state, f"{folder}/own.safetensors"))
     other, _ = timed(peer)
     times = f"{own:.2f} s, {limit / own:.0%} of the disk's {rate(limit)}"
@@ -194,11 +196,15 @@ def training() -> Rows:
     alone()
     before = alone()
     for name, vram in (("", 0), (", with `vram=`", SIZE)):
-        with new_folder() as folder:
-            saving = busway.save(state, folder, wait=False, vram=vram)
-            during, _, after = steps_until(saving.done), saving.result(), alone()
-        share, before = 2 * during / (before + after), after
-        times = f"{share:.1%}, at {during:.0f} steps a second"
+        shares = []
+        for _ in range(3):
+            with new_folder() as folder:
+                saving = busway.save(state, folder, wait=False, vram=vram)
+                during, _, after = steps_until(saving.done), saving.result(), alone()
+            shares.append(2 * during / (before + after))
+            before = after
+        least, share, most = sorted(shares)
+        times = f"{share:.1%} ({least:.1%} to {most:.1%}), at {during:.0f} steps a second"
         yield f"training speed while it writes{name} | {times} | 97%", share >= 0.97
 
 
@@ -217,9 +223,12 @@ def cached(state: State, folder: str) -> Rows:
     load = partial(busway.load, path, DEVICE)
     check(load(), state)
     own = min(timed(load)[0] for _ in range(3))
+    torch.cuda.empty_cache()
+    fresh = timed(load)[0]
     other, share = timed(partial(torch.load, path))[0], link_seconds() / own
     times = f"{rate(own)}, {share:.0%} of the link; `torch.load` {rate(other)}"
     yield f"a `.pt` file in the page cache | {times} | 80%", share >= 0.8
+    yield f"the same while PyTorch's allocator grows | {rate(fresh)} |", True
 
 
 def with_safetensors(path: str) -> State:

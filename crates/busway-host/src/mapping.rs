@@ -1,6 +1,6 @@
 //! Anonymous memory for DMA, on huge pages.
 
-use std::{ffi::c_void, ops::Range, ptr};
+use std::{ffi::c_void, ops::Range, ptr, slice};
 
 use crate::{
     NumaNode,
@@ -63,14 +63,21 @@ impl Mapping {
         self.0.len()
     }
 
-    /// Faults in these of its bytes, with every thread. No two threads clear the same huge page.
+    /// Faults in these of its bytes, with every thread.
     pub fn populate(&self, part: Range<usize>, pool: &impl ParallelFor) {
-        let range = self.0.start + part.start..self.0.start + part.end;
-        let huge_pages = range.start / HUGE_PAGE..range.end.div_ceil(HUGE_PAGE);
-        pool.for_each(if range.is_empty() { 0 } else { huge_pages.len() }, &|index| {
-            let start = (huge_pages.start + index) * HUGE_PAGE;
-            pages::populate(start.max(range.start)..range.end.min(start + HUGE_PAGE));
-        });
+        Self::populate_each(slice::from_ref(self), part, pool);
+    }
+
+    /// Faults in these bytes of each. No two threads clear the same huge page.
+    pub fn populate_each(mappings: &[Self], part: Range<usize>, pool: &impl ParallelFor) {
+        let huge_pages = |mapping: &Self| {
+            let (start, end) = (mapping.0.start + part.start, mapping.0.start + part.end);
+            let numbers =
+                start / HUGE_PAGE..if part.is_empty() { 0 } else { end.div_ceil(HUGE_PAGE) };
+            numbers.map(move |at| start.max(at * HUGE_PAGE)..end.min((at + 1) * HUGE_PAGE))
+        };
+        let pieces = Vec::from_iter(mappings.iter().flat_map(huge_pages));
+        pool.for_each(pieces.len(), &|index| pages::populate(pieces[index].clone()));
     }
 
     /// Gives back the pages after the first `len` bytes.

@@ -8,12 +8,7 @@ use std::{
 };
 
 use busway_cuda::PinnedMapping;
-use busway_host::{
-    Mapping, MemoryLimit, NumaNode,
-    pages::{self, HUGE_PAGE},
-    ranks_on_this_machine,
-    workers::ParallelFor,
-};
+use busway_host::{Mapping, MemoryLimit, NumaNode, ranks_on_this_machine};
 
 use super::{CHUNK, Gpu};
 use crate::{Error, Result, shared::Pool};
@@ -106,15 +101,11 @@ impl Buffers {
 
     /// Faults new memory in with every core, which is faster than pinning would.
     pub fn add(&self, mappings: Vec<Mapping>, pool: Pool) {
-        const PAGES: usize = CHUNK / HUGE_PAGE;
         let mut mappings = mappings.into_iter();
         while mappings.len() > 0 {
             // One buffer has only a page for each thread, so that all would wait for the slowest.
             let batch: Vec<_> = mappings.by_ref().take(4).collect();
-            pool.for_each(batch.len() * PAGES, &|page| {
-                let start = batch[page / PAGES].start() + page % PAGES * HUGE_PAGE;
-                pages::populate(start..start + HUGE_PAGE);
-            });
+            Mapping::populate_each(&batch, 0..CHUNK, &pool);
             batch.into_iter().for_each(|mapping| self.give_back(Buffer::Pageable(mapping)));
         }
     }

@@ -1,6 +1,9 @@
 //! The copies that a save makes on one GPU.
 
-use std::ops::Range;
+use std::{
+    ops::Range,
+    sync::{Mutex, PoisonError},
+};
 
 use busway_cuda::{
     Context, ContextGuard, DevicePtr, Event, PrimaryContext, RelaxedCapture, Result, Stream, call,
@@ -22,6 +25,7 @@ pub struct Gpu {
     stream: Stream<'static>,
     /// Spare memory for chunks.
     pub(super) vram: Range<DevicePtr>,
+    downloading: Mutex<()>,
 }
 
 /// Where a chunk is put together.
@@ -48,7 +52,7 @@ impl Gpu {
         engine: &'static Engine,
         vram: Range<DevicePtr>,
     ) -> Result<Self> {
-        Ok(Self { engine, stream: Stream::new(context)?, vram })
+        Ok(Self { engine, stream: Stream::new(context)?, vram, downloading: Mutex::new(()) })
     }
 
     pub(super) fn context(&self) -> Context {
@@ -87,6 +91,19 @@ impl Gpu {
                 }
             })
         }
+    }
+
+    /// Copies a chunk from the spare memory, and waits. The program's own downloads, such as that of
+    /// its loss, wait behind whatever is queued, so only one chunk ever is.
+    ///
+    /// # Safety
+    /// Both sides must be this save's.
+    pub(super) unsafe fn download(&self, device: DevicePtr, to: *mut u8, len: usize) -> Result<()> {
+        let _turn = self.downloading.lock().unwrap_or_else(PoisonError::into_inner);
+        let part = Segment { device, offset: 0, len: len as u32 };
+        // SAFETY: passed on from the caller, and this waits for the copy.
+        unsafe { self.enqueue(&[part], Target::Host(to)) }?;
+        self.marker().and_then(|it| it.wait()).inspect_err(|_| _ = self.synchronize())
     }
 
     pub(super) fn marker(&self) -> Result<Marker> {

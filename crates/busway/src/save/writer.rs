@@ -12,7 +12,6 @@ use std::{
     time::Duration,
 };
 
-use busway_cuda::segments::Segment;
 use busway_host::{BlockedSignals, Cpus};
 use busway_tensors::{
     Layout,
@@ -21,11 +20,8 @@ use busway_tensors::{
 };
 
 use super::{
-    CHUNK, Chunk, Destination, Plan, Progress,
-    buffers::Buffer,
-    direct_file::DirectFile,
-    draft::Draft,
-    gpu::{Marker, Target},
+    CHUNK, Chunk, Destination, Plan, Progress, buffers::Buffer, direct_file::DirectFile,
+    draft::Draft, gpu::Marker,
 };
 use crate::{Error, Result};
 
@@ -151,14 +147,10 @@ impl Writer {
             Chunk::Device(number, gpu, device) => {
                 let mut tries = std::iter::from_fn(|| (!is_stopped()).then(|| plan.buffers.take()));
                 let Some(buffer) = tries.find_map(|buffer| buffer) else { return Ok(()) };
-                let (gpu, len) = (&plan.gpus[gpu], plan.chunk_len(number) as u32);
+                let (gpu, len) = (&plan.gpus[gpu], plan.chunk_len(number));
                 let buffer = buffer.pinned(gpu);
-                let (part, target) =
-                    (Segment { device, offset: 0, len }, Target::Host(buffer.start()));
-                // SAFETY: both sides are this save's, and it waits for the copy.
-                let arrived = unsafe { gpu.enqueue(&[part], target) }.and_then(|()| {
-                    gpu.marker().and_then(|it| it.wait()).inspect_err(|_| _ = gpu.synchronize())
-                });
+                // SAFETY: both sides are this save's.
+                let arrived = unsafe { gpu.download(device, buffer.start(), len) };
                 (number, buffer, arrived)
             }
         };
