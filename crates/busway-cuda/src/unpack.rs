@@ -36,6 +36,8 @@ pub struct Run {
     pub raw_chunks: u32,
     /// Where each chunk starts, in words from `packed`.
     pub offsets: [u32; RUN_CHUNKS],
+    /// The length of all of them in words, which bounds the prefetching.
+    pub packed_words: u32,
 }
 
 /// Decompresses this many blocks.

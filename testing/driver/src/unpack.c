@@ -12,8 +12,9 @@ static _Thread_local unsigned phase;
     for (unsigned left = THREADS, step = 2 * phase++ + 1, thread = phase % THREADS; left--; thread = (thread + step) % THREADS)
 #define PRIVATE(name, count) unsigned name[THREADS][count]
 #define OWN(name) name[thread]
+#define PREFETCH(start, words)
 #define __shared__
-#define __funnelshift_l(low, high, by) ((unsigned)(((unsigned long long)(high) << 32 | (low)) << (by) >> 32))
+#define __funnelshift_l(low, high, by) ((unsigned)(((unsigned long long)(high) << 32 | (low)) << ((by) & 31) >> 32))
 #define __popc __builtin_popcount
 
 static inline unsigned __byte_perm(unsigned low, unsigned high, unsigned order) {

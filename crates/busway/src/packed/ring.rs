@@ -283,6 +283,7 @@ fn run_of(
         first_block: first_block as u32,
         raw_chunks: 0,
         offsets: [0; RUN_CHUNKS],
+        packed_words: (segment.place.len() / 4) as u32,
     };
     let chunks = &array.chunks[segment.chunks.clone()];
     for (at, chunk) in chunks.iter().enumerate() {

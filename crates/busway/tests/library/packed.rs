@@ -90,13 +90,16 @@ fn any_bits_of_any_type_come_back() {
 }
 
 #[test]
-fn each_kind_of_data_shrinks_as_far_as_it_should() {
+fn each_kind_of_data_shrinks_as_far_as_it_should_and_comes_back() {
     let (_lock, context) = lock_driver();
     let engine = Engine::new(*context).unwrap();
     type Next = fn(&mut Rng) -> u64;
-    let cases: [(Dtype, Next, f64); 8] = [
+    let cases: [(Dtype, Next, f64); 10] = [
         (Dtype::Bf16, |random| u64::from(normal(random).to_bits() >> 16), 1.48),
         (Dtype::F16, |random| half::f16::from_f32(normal(random)).to_bits().into(), 1.16),
+        // A bfloat16 weight that was converted has three zero bits.
+        (Dtype::F16, |random| u64::from(half::f16::from_f32(normal(random)).to_bits() & !7), 1.45),
+        (Dtype::I8, |random| (normal(random) * 1500.0) as i8 as u64, 1.1),
         (Dtype::F32, |random| normal(random).to_bits().into(), 1.19),
         (
             Dtype::F32,
@@ -114,6 +117,8 @@ fn each_kind_of_data_shrinks_as_far_as_it_should() {
         let packed = Packed::new(&engine, &Source::slice(&bytes), dtype).unwrap();
         let ratio = packed.size() as f64 / packed.packed_size() as f64;
         assert!(ratio >= least, "{dtype} shrank {ratio:.3} times, not {least}");
+        let mut unpacker = Unpacker::new(&context, &engine).unwrap();
+        assert_unpacks(&context, &mut unpacker, &packed, &bytes, 0);
     }
 }
 
