@@ -158,7 +158,9 @@ def test_flux_with_its_blocks_compiled(graphs):
     for one in resident, offloaded:
         one.compile_repeated_blocks(fullgraph=True, dynamic=False, backend=BACKEND)
     expected, count = flux_step(resident), graphs()
-    assert_same_compiled(found := flux_step(offloaded), expected)
+    assert_same_compiled(flux_step(offloaded), expected)
+    # Compiling one block can tune a kernel again that an earlier block has already run.
+    found = flux_step(offloaded)
     busway.offload(offloaded, sum(one.nbytes for one in model.parameters()) // 2)
     assert torch.equal(flux_step(offloaded), found) and graphs() == 2 * count
 
