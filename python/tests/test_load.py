@@ -83,7 +83,9 @@ def test_a_full_gpu_in_either_part_of_many_tensors_is_raised(tmp_path, monkeypat
     monkeypatch.setattr(adapter, "empty", limited)
     with pytest.raises(MemoryError, match="full"):
         busway.load(tmp_path, framework="busway")
-    numpy.testing.assert_array_equal(fetched(busway.load(tmp_path, framework="busway")["0"]), state["0"])
+    numpy.testing.assert_array_equal(
+        fetched(busway.load(tmp_path, framework="busway")["0"]), state["0"]
+    )
 
 
 def test_a_missing_or_damaged_shard_is_named_in_the_error(folder):

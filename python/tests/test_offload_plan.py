@@ -54,6 +54,23 @@ def test_a_llama_spills_its_embedding_and_its_largest_layers_evenly(share):
     assert max(gaps) - min(gaps) <= 1
 
 
+@pytest.mark.parametrize(("is_training", "ring"), [(False, 224), (True, 448)])
+@pytest.mark.parametrize("attention_time", [0, 1, 5])
+def test_a_llama_in_a_third_keeps_its_attention_on_any_host(is_training, ring, attention_time):
+    items = [WeightProfile(size * MIB) for size in (32, 8, 8, 32, 112, 112, 112) * 16]
+    for item in items:
+        item.duration = attention_time and (1 if item.size == 112 * MIB else attention_time)
+        item.is_used_backward = is_training
+    chosen = plan(items, sum(item.size for item in items) * 36 // 100, 0)
+    assert {one.size for one in chosen.spilled} == {112 * MIB} and chosen.ring == ring * MIB
+
+
+def test_small_weights_spill_too_where_the_large_ones_are_used_together():
+    items = [WeightProfile(size * MIB) for size in [*[64] * 40, *[16] * 100]]
+    chosen = plan(items, sum(item.size for item in items) // 2, 0)
+    assert {one.size for one in chosen.spilled} == {16 * MIB, 64 * MIB}
+
+
 def test_weights_spill_where_the_gpu_computes_for_longest():
     quick, slow = ([WeightProfile(64 * MIB, duration=it) for _ in range(60)] for it in (1, 3))
     spilled = set(plan([*quick, *slow], 64 * 64 * MIB, 0).spilled)

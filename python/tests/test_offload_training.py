@@ -46,6 +46,17 @@ def test_lora_trains_as_it_does_resident_within_the_budget(gpu, is_peft_first, i
     cases.assert_same(trained, train(resident))
 
 
+def test_the_window_is_larger_while_there_is_a_backward_pass():
+    model, x = Layers().requires_grad_(False), torch.ones(2, WIDTH, device=DEVICE)
+    for is_training, squares in (True, 5), (False, 3):
+        busway.offload(model, 12 * SQUARE)
+        for _ in range(10):
+            loss = model(x.requires_grad_(is_training)).sum()
+            if is_training:
+                loss.backward()
+        assert busway.placement(model).json()["window_bytes"] == squares * SQUARE
+
+
 def test_trainable_parameters_keep_their_optimizer_and_gradients_and_never_spill():
     model = Layers().requires_grad_(False)
     model.layers[5].requires_grad_()

@@ -10,7 +10,11 @@ from .. import _native
 MIB = 1 << 20
 # One weight is in use, and the ring has room for two more even if they do not compress.
 PREFETCH_DEPTH = 3
+# A backward pass reverses the order, so the ring also keeps a layer's weights for their next use.
+TRAINING_DEPTH = 5
 SEARCH_STEPS = 16
+# Spilling only large weights is worth a link that has to be this much faster.
+LARGE_ALLOWANCE = 1.05
 
 
 @dataclass(eq=False)
@@ -27,6 +31,7 @@ class WeightProfile:
     is_idle: bool = False
     # The GPU's time from its use to the next weight's, or zero if that has not been measured.
     duration: float = 0
+    is_used_backward: bool = False
 
 
 @dataclass(frozen=True)
@@ -74,22 +79,26 @@ def plan(items: Sequence[WeightProfile], budget: int, fixed: int) -> Plan:
             excess -= table.size
     if excess > 0:
         room = budget - fixed - reserve - _native.UNPACKING_BYTES
-        largest, window = _window(sizes, room)
+        largest, window = _window(sizes, room, any(item.is_used_backward for item in streamed))
         ring = window - largest if window - largest >= min(largest, _native.CHUNK_BYTES) else 0
         largest_idle = _largest_idle(streamed, largest)
         window = ring + max(largest, largest_idle)
         excess += window + _native.UNPACKING_BYTES
-        is_timed = any(item.duration for item in streamed)
-        ends = accumulate(item.duration if is_timed else item.size for item in streamed)
-        starts = dict(zip(streamed, [0, *ends], strict=False))
-        for tier in _tiers(streamed, largest, largest_idle, excess):
-            chosen = _spread(tier, excess, starts, window)
+        by_size = _starts(streamed, [item.size for item in streamed])
+        durations = [item.duration for item in streamed]
+        starts = _starts(streamed, durations) if any(durations) else by_size
+        for tier in _tiers(streamed, largest, largest_idle):
+            if excess <= 0:
+                break
+            # Durations would count a slow host's time against the very weights that save it.
+            candidates = _large_or_all(tier, largest, excess, by_size, window)
+            chosen, _ = _spread(candidates, excess, starts, window)
             spilled.update(chosen)
             excess -= sum(item.size for item in chosen)
     return Plan([item for item in items if item in spilled], window + reserve, ring)
 
 
-def _window(sizes: list[int], room: int) -> tuple[int, int]:
+def _window(sizes: list[int], room: int, is_training: bool) -> tuple[int, int]:
     """The largest size that spills, and the window. An unusually large weight stays if it can."""
     sums = list(accumulate(sizes))
     median = sizes[bisect_left(sums, sums[-1] / 2)]
@@ -105,7 +114,8 @@ def _window(sizes: list[int], room: int) -> tuple[int, int]:
         return min(left[size] / size, 2), spare, size if size <= size_limit else -size
 
     largest = max(left, key=merit)
-    depth = PREFETCH_DEPTH if largest <= largest_at_full_depth else 2
+    full_depth = TRAINING_DEPTH if is_training else PREFETCH_DEPTH
+    depth = full_depth if largest <= largest_at_full_depth else 2
     # A window of 1% of the weights covers the pause between two passes.
     wanted = max(depth * largest, sums[-1] // 100)
     return largest, min(wanted, left[largest])
@@ -119,24 +129,41 @@ def _largest_idle(items: Sequence[WeightProfile], largest: int) -> int:
 
 
 def _tiers(
-    items: Sequence[WeightProfile], largest: int, largest_idle: int, wanted: int
+    items: Sequence[WeightProfile], largest: int, largest_idle: int
 ) -> list[list[WeightProfile]]:
-    """Groups weights in the order of spilling: unused, then rarely used; large before small."""
+    """Groups weights in the order of spilling: unused, then rarely used, then the rest."""
     items = [item for item in items if item.size <= max(largest, largest_idle * item.is_idle)]
-    # Large weights cost the host less, but where most must spill, an even spread matters more.
-    has_choice = 1.5 * wanted < sum(item.size for item in items if 2 * item.size >= largest)
     tiers: dict[tuple[bool, ...], list[WeightProfile]] = {}
     for item in items:
-        is_small = has_choice and 2 * item.size < largest
-        rank = (item.uses > 0, not item.is_idle, not item.has_spilled, is_small)
-        tiers.setdefault(rank, []).append(item)
+        tiers.setdefault((item.uses > 0, not item.is_idle, not item.has_spilled), []).append(item)
     return [tiers[rank] for rank in sorted(tiers)]
+
+
+def _starts(items: list[WeightProfile], lengths: Sequence[float]) -> dict[WeightProfile, float]:
+    return dict(zip(items, [0, *accumulate(lengths)], strict=False))
+
+
+def _large_or_all(
+    items: list[WeightProfile],
+    largest: int,
+    wanted: int,
+    starts: Mapping[WeightProfile, float],
+    window: int,
+) -> list[WeightProfile]:
+    """Each use costs the host time, so large weights are better if they can be spread as evenly."""
+    large = [item for item in items if 2 * item.size >= largest]
+    if (total := sum(item.size for item in large)) < wanted:
+        return items
+    if 1.5 * wanted < total:
+        return large
+    (_, rate), (_, least_rate) = (_spread(one, wanted, starts, window) for one in (large, items))
+    return large if rate <= LARGE_ALLOWANCE * least_rate else items
 
 
 def _spread(
     items: list[WeightProfile], wanted: int, starts: Mapping[WeightProfile, float], window: int
-) -> list[WeightProfile]:
-    """Picks at least `wanted` bytes of the items, for which the slowest link would do."""
+) -> tuple[list[WeightProfile], float]:
+    """At least `wanted` bytes of the items, for which the slowest link would do, and its rate."""
 
     def picked(rate: float) -> list[WeightProfile]:
         found, sent, now = [], 0.0, starts[items[0]]
@@ -148,8 +175,6 @@ def _spread(
                 sent -= item.size
         return found
 
-    if wanted <= 0:
-        return []
     low = wanted / (starts[items[-1]] - starts[items[0]] or 1) / 2
     high, chosen = low * 2**16, items
     for _ in range(SEARCH_STEPS):
@@ -165,4 +190,4 @@ def _spread(
             spare -= item.size
         else:
             needed.append(item)
-    return needed
+    return needed, high

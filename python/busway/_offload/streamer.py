@@ -8,6 +8,8 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from typing import Any
 
+import torch
+
 from .. import _native
 from . import graphs
 from .gpu_memory import OUT_OF_MEMORY
@@ -73,7 +75,7 @@ class Streamer:
         self._weights, self.budget, self._fixed = list(weights), budget, fixed
         self._uses_to_profile = PROFILED_PASSES * len(weights)
         for weight in weights:
-            weight.uses = 0
+            weight.uses, weight.is_used_backward = 0, False
             weight.leave_source()
         self._place(first)
         self.is_profiling = bool(first.spilled)
@@ -235,6 +237,7 @@ class Streamer:
         self._history.append(weight)
         weight.row_score += 1 if is_for_rows else -2
         weight.is_read_whole |= not is_for_rows
+        weight.is_used_backward |= torch._C._current_graph_task_id() != -1
         if weight not in self._recent:
             self._recent.append(weight)
             self._seen[weight] = None
