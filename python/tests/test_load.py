@@ -3,10 +3,12 @@
 import itertools
 import json
 import os
+from unittest.mock import Mock
 
 import busway
 import numpy
 import pytest
+from busway._checkpoints.progress import Progress
 from conftest import fetched
 from safetensors.numpy import save_file
 
@@ -68,6 +70,16 @@ def test_many_tensors_keep_their_names(tmp_path, framework):
     loaded = busway.load(tmp_path, framework=framework)
     assert list(loaded) == list(state)
     assert all(numpy.array_equal(fetched(loaded[name]), state[name]) for name in state)
+
+
+def test_the_first_of_many_tensors_count_as_progress_and_can_be_interrupted(tmp_path, monkeypatch):
+    state, counted = many_tensors(tmp_path), []
+    monkeypatch.setattr(Progress, "advance", lambda _, nbytes: counted.append(nbytes))
+    busway.load(tmp_path, framework="busway")
+    assert 0 < counted[0] < sum(counted) == sum(array.nbytes for array in state.values())
+    monkeypatch.setattr(Progress, "advance", Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        busway.load(tmp_path, framework="busway")
 
 
 @pytest.mark.parametrize("failing", [0, 1])

@@ -14,7 +14,7 @@ import numpy
 import pytest
 from checkpoint_states import MIB, numbered, step_of
 from conftest import driver, needs_test_driver
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 PRELUDE = f"""
 import sys; sys.path.insert(0, {os.path.dirname(__file__)!r})
@@ -44,7 +44,7 @@ def after_mounting(arguments):
 
 
 def assert_whole_for_transformers(folder, steps):
-    """It prefers the one file to the index, and busway the index."""
+    """It prefers the one file to the index."""
     if (folder / "model.safetensors").exists():
         arrays = load_file(folder / "model.safetensors").values()
         (step,) = {int(it) for array in arrays for it in (array.min(), array.max())}
@@ -113,8 +113,37 @@ def test_a_kill_before_each_rename_and_removal(tmp_path, limits):
     save_old = partial(busway.save, numbered(1), path, max_shard_size=limits[0])
     for _ in kills(tmp_path, path, limits[1], save_old):
         steps.append(step_of(path))
-        assert_whole_for_transformers(path, (1, 2))
+        assert_whole_for_transformers(path, steps[-1:])
+        # A copy has neither the hidden files nor the times.
+        copy = tmp_path / f"copy {len(steps)}"
+        shutil.copytree(path, copy, ignore=shutil.ignore_patterns(".*"), copy_function=shutil.copy)
+        assert step_of(copy) == steps[-1]
     assert steps == sorted(steps) and steps[:2] + steps[-1:] == [1, 1, 2]
+
+
+def test_a_kill_while_shards_replace_another_tools_file_and_that_tools_next_save(tmp_path):
+    path, found = tmp_path / "folder", []
+
+    def save_plain(value):
+        save_file({"plain": numpy.full(3, value)}, path / "model.safetensors")
+
+    def prepare():
+        shutil.rmtree(path, ignore_errors=True)
+        path.mkdir()
+        save_plain(1)
+
+    def plain_value():
+        state = busway.load(path, "cpu", framework="busway")
+        return state["plain"][0] if "plain" in state else step_of(path)
+
+    for _ in kills(tmp_path, path, "4MiB", prepare):
+        found.append(plain_value())
+        save_plain(3)
+        try:
+            assert plain_value() == 3
+        except ValueError as error:
+            assert "two checkpoints" in str(error)
+    assert found == sorted(found) and found[:2] + found[-1:] == [1, 1, 2]
 
 
 @pytest.mark.parametrize("exists", [False, True])
@@ -286,6 +315,16 @@ for step in range(150):
         while child.poll() is None:
             steps.append(step_of(tmp_path / name))
     assert child.returncode == 0 and steps == sorted(steps) and len(set(steps)) > 1
+
+
+def test_a_private_file_beside_a_leftover_index_stays_private(tmp_path):
+    index, single = tmp_path / "model.safetensors.index.json", tmp_path / "model.safetensors"
+    for limit in (None, 50):
+        save_file({"a": numpy.ones(1)}, single)
+        single.chmod(0o600)
+        index.write_text('{"weight_map": {"a": "model-00001-of-00002.safetensors"}}')
+        busway.save(numbered(1, size=20), tmp_path, max_shard_size=limit)
+        assert {file.stat().st_mode & 0o777 for file in tmp_path.iterdir()} == {0o600}
 
 
 def test_a_private_checkpoint_stays_private_when_its_shards_change(tmp_path):

@@ -129,8 +129,8 @@ pub(crate) fn open_plain(path: &Path) -> Result<(File, u64)> {
 
 /// The folder's index, or else its safetensors files.
 fn files_in(folder: &Path) -> Result<Vec<PathBuf>> {
-    if let Some(main) = main_file(folder)? {
-        return Ok(vec![main]);
+    if let Some(only) = only_file(folder)? {
+        return Ok(vec![only]);
     }
     let names = folder.read_dir().and_then(|all| all.map(|entry| Ok(entry?.file_name())).collect());
     let names: BTreeSet<_> = names.map_err(unreadable(folder))?;
@@ -158,28 +158,31 @@ fn files_in(folder: &Path) -> Result<Vec<PathBuf>> {
     }
 }
 
-/// The folder's index or its one file, if `busway.save` wrote that or the other is left over.
-/// The folder's other files are not part of the state.
-fn main_file(folder: &Path) -> Result<Option<PathBuf>> {
+/// The file that makes this folder a checkpoint: its index, or else its one file.
+pub fn main_file(folder: &Path) -> PathBuf {
     let (index, single) = (folder.join(shards::INDEX), folder.join(shards::SINGLE));
-    if !index.exists() {
-        let header = open_plain(&single).ok().and_then(|(file, _)| Header::read(file).ok());
-        return Ok(header.filter(|it| it.metadata.contains_key(STRUCTURE_KEY)).map(|_| single));
+    // transformers removes the shards that one file replaces, and leaves their index.
+    let is_left_over =
+        || read_index(&index).is_ok_and(|(listed, _)| !listed.values().any(|file| file.exists()));
+    if !index.exists() || single.exists() && is_left_over() { single } else { index }
+}
+
+/// The main file, if `busway.save` wrote it or a leftover index is beside it. The folder's other
+/// files are then not part of the state.
+fn only_file(folder: &Path) -> Result<Option<PathBuf>> {
+    let (main, single) = (main_file(folder), folder.join(shards::SINGLE));
+    if main == single {
+        let header = || Header::read(open_plain(&single).ok()?.0).ok();
+        let is_saved = || header().is_some_and(|it| it.metadata.contains_key(STRUCTURE_KEY));
+        return Ok((folder.join(shards::INDEX).exists() || is_saved()).then_some(main));
     }
-    let Ok((listed, structure)) = read_index(&index) else { return Ok(None) };
+    let Ok((listed, structure)) = read_index(&main) else { return Ok(None) };
     if single.exists() && !listed.values().any(|file| *file == single) {
-        // transformers removes the shards that one file replaces, and leaves their index.
-        if !listed.values().any(|file| file.exists()) {
-            return Ok(Some(single));
-        }
-        // Until a save has ended, either will do. Copying a folder loses the files' times.
-        if !folder.join(shards::LOCK).exists() {
-            let (index, single) = (shards::INDEX, shards::SINGLE);
-            let reason = format!("it has two checkpoints. Name {single:?} or {index:?} in it");
-            return Err(corrupt(folder, reason));
-        }
+        let (index, single) = (shards::INDEX, shards::SINGLE);
+        let reason = format!("it has two checkpoints. Name {single:?} or {index:?} in it");
+        return Err(corrupt(folder, reason));
     }
-    Ok(structure.map(|_| index))
+    Ok(structure.map(|_| main))
 }
 
 /// A neighbour of `model-00002-of-00003.safetensors` that is not there.

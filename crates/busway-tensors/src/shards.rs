@@ -13,9 +13,6 @@ use crate::{
 pub const SINGLE: &str = "model.safetensors";
 pub const INDEX: &str = "model.safetensors.index.json";
 
-/// A save keeps this file in a folder while it replaces the checkpoint there.
-pub const LOCK: &str = ".busway-lock";
-
 /// `O_DIRECT` needs offsets, lengths and addresses that are multiples of the disk's block.
 pub const BLOCK: usize = 4096;
 

@@ -1,11 +1,17 @@
 //! Tensors in files, and reading them into a framework's arrays.
 
-use std::{ops::Range, panic, path::PathBuf, sync::Arc, thread};
+use std::{
+    ops::Range,
+    panic,
+    path::PathBuf,
+    sync::{Arc, Mutex, mpsc},
+    thread,
+};
 
 use busway::{
-    Layout,
+    Error, Layout,
     cuda::StreamRef,
-    host::{BlockedSignals, MIB},
+    host::BlockedSignals,
     load::{self, Progress, Read},
 };
 use busway_tensors::{checkpoint::Checkpoint, file_tensor::FileTensor};
@@ -18,8 +24,8 @@ use crate::{
 /// Fewer tensors than this are allocated in less time than a read in parts would lose.
 const MIN_TO_OVERLAP: usize = 512;
 
-/// What another thread reads shows no progress and ignores Ctrl-C, so it must be short.
-const MAX_EARLY_BYTES: usize = 1024 * MIB;
+/// One in this many tensors is read while the rest are allocated, which takes about as long.
+const EARLY_SHARE: usize = 8;
 
 type Tensors<'py> = Vec<Bound<'py, StoredTensor>>;
 
@@ -87,8 +93,9 @@ pub fn read<'py>(
     // SAFETY: the arrays have these layouts. They live until we return, and a framework that showed
     // us its stream reuses their memory only in that stream's order.
     let arrays = unsafe {
-        let (arrays, reads) = match (gpu, early_count(&tensors)) {
-            (Some(gpu), early @ 1..) if !is_per_thread => {
+        let (arrays, reads) = match gpu {
+            Some(gpu) if tensors.len() >= MIN_TO_OVERLAP && !is_per_thread => {
+                let early = tensors.len() / EARLY_SHARE;
                 let (mut arrays, mut reads) = allocate(0..early)?;
                 let rest = || allocate(early..tensors.len());
                 let (more_arrays, more_reads) =
@@ -106,17 +113,7 @@ pub fn read<'py>(
     Ok(placed.into_iter().map(|(_, array)| array).collect())
 }
 
-/// How many tensors are read while the rest are allocated, which is about eight times as quick.
-fn early_count(tensors: &[&FileTensor]) -> usize {
-    let count = if tensors.len() < MIN_TO_OVERLAP { 0 } else { tensors.len() / 8 };
-    let sums = tensors[..count].iter().scan(0, |sum: &mut usize, tensor| {
-        *sum = sum.saturating_add(tensor.layout().size());
-        Some(*sum)
-    });
-    sums.take_while(|&sum| sum <= MAX_EARLY_BYTES).count()
-}
-
-/// Does the reads on another thread during the work, and removes them. If none starts, they stay.
+/// Does the reads on another thread during the work, and removes them, unless no thread starts.
 unsafe fn read_during<T>(
     reads: &mut Vec<Read<'_>>,
     gpu: usize,
@@ -125,23 +122,28 @@ unsafe fn read_during<T>(
     work: impl FnOnce() -> PyResult<T>,
 ) -> PyResult<T> {
     let (py, gpu) = (progress.py(), Gpu::get(progress.py(), gpu)?);
-    let mut bytes = 0;
-    let read = || {
-        let mut advance = |more| {
-            bytes += more;
-            Ok(())
-        };
+    let (sender, receiver) = mpsc::channel();
+    let read = move || {
+        let mut advance = |bytes| sender.send(bytes).map_err(|_| Error::Interrupted);
         // SAFETY: passed on from the caller.
         unsafe { read_to_gpu(reads, gpu, stream, &mut advance) }.map(|()| reads.clear())
     };
-    let (made, was_read) = thread::scope(|scope| {
+    // Its end drops the receiver, so an error here stops the reads.
+    let work_and_report = move || {
+        let (made, receiver) = (work()?, Mutex::new(receiver));
+        while let Some(bytes) = py.detach(|| receiver.lock().ok()?.recv().ok()) {
+            progress.call1((bytes,))?;
+        }
+        Ok(made)
+    };
+    let (made, was_read): (PyResult<T>, _) = thread::scope(|scope| {
         let blocked = BlockedSignals::on_this_thread();
         let reader = thread::Builder::new().name("busway-load".into()).spawn_scoped(scope, read);
         drop(blocked);
-        (work(), py.detach(|| reader.map_or(Ok(Ok(())), |reader| reader.join())))
+        (work_and_report(), py.detach(|| reader.map_or(Ok(Ok(())), |reader| reader.join())))
     });
-    was_read.unwrap_or_else(|cause| panic::resume_unwind(cause)).map_err(exception)?;
-    made.and_then(|made| progress.call1((bytes,)).map(|_| made))
+    let was_read = was_read.unwrap_or_else(|cause| panic::resume_unwind(cause));
+    made.and_then(|made| was_read.map(|()| made).map_err(exception))
 }
 
 /// Reads each tensor into its export. Returns the positions of those that it cannot fill.

@@ -7,7 +7,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use busway_tensors::shards::{self, INDEX, SINGLE};
+use busway_tensors::{
+    checkpoint::{self, Checkpoint},
+    shards::{self, INDEX, SINGLE},
+};
 use rustix::fs::{Access, access};
 
 use super::{
@@ -91,6 +94,9 @@ fn make_folder(draft: &Draft, path: &Path, count: usize, index: EncodeIndex<'_>)
 }
 
 /// Returns the names that the shards got.
+///
+/// A reader could not choose between `model.safetensors` and an index whose shards exist. So that
+/// file comes and goes by one rename, from or to a name that the index lists as its only shard.
 fn fill_folder(
     draft: &Draft,
     folder: &Path,
@@ -99,21 +105,29 @@ fn fill_folder(
 ) -> io::Result<Vec<String>> {
     // Another process that saves here must not take the new shards for leftovers.
     let _lock = FolderLock::new(folder);
-    let old = shards_in(folder)?;
-    let (names, outdated) = if count == 1 {
+    let (mut old, single) = (shards_in(folder)?, folder.join(SINGLE));
+    let [has_index, has_single] = [INDEX, SINGLE].map(|name| folder.join(name).exists());
+    let tag = (has_index || has_single || !old.is_empty()).then(unique_number);
+    let names: Vec<_> = (0..count).map(|number| shards::name(number, count, tag)).collect();
+    if count == 1 && (has_single || !has_index) {
         keep_owner_and_mode(folder, &draft.shard(0));
-        fs::rename(draft.shard(0), folder.join(SINGLE))?;
-        (vec![SINGLE.to_owned()], INDEX)
+        fs::rename(draft.shard(0), &single)?;
     } else {
-        let is_taken = [INDEX, SINGLE].iter().any(|name| folder.join(name).exists());
-        let tag = (is_taken || !old.is_empty()).then(unique_number);
-        let names: Vec<_> = (0..count).map(|number| shards::name(number, count, tag)).collect();
-        move_shards(draft, folder, &names, &index(&names)?).inspect_err(|_| {
+        let mut move_in = || {
+            move_shards(draft, folder, &names)?;
+            write_index(&draft.index(), folder, &index(&names)?)?;
+            old.extend(make_single_a_shard(draft, folder)?);
+            fs::rename(draft.index(), folder.join(INDEX))
+        };
+        move_in().inspect_err(|_| {
             names.iter().for_each(|name| _ = fs::remove_file(folder.join(name)))
         })?;
-        (names, SINGLE)
-    };
-    // Readers differ in whether they prefer the index or the one file, and each is whole.
+        if count == 1 {
+            sync(folder)?;
+            fs::rename(folder.join(&names[0]), &single)?;
+        }
+    }
+    let (names, outdated) = if count == 1 { (vec![SINGLE.into()], INDEX) } else { (names, SINGLE) };
     sync_with_parents(folder)?;
     match fs::remove_file(folder.join(outdated)) {
         Err(error) if error.kind() == ErrorKind::NotFound => {}
@@ -123,33 +137,45 @@ fn fill_folder(
     Ok(names)
 }
 
+/// Gives a checkpoint in one file an index and a shard's name, and returns its new path.
+fn make_single_a_shard(draft: &Draft, folder: &Path) -> io::Result<Option<PathBuf>> {
+    let main = Some(main_file(folder)).filter(|main| main.ends_with(SINGLE));
+    let Some(old) = main.and_then(|main| Checkpoint::open(main).ok()) else { return Ok(None) };
+    let name = shards::name(0, 1, Some(unique_number()));
+    let tensors = old.tensors().map(|tensor| (tensor.name, tensor.layout, &*name));
+    let index = shards::encode_index(tensors, old.structure()).map_err(io::Error::other)?;
+    write_index(&draft.old_index(), folder, &index)?;
+    fs::rename(draft.old_index(), folder.join(INDEX))?;
+    sync(folder)?;
+    fs::rename(folder.join(SINGLE), folder.join(&name))?;
+    sync(folder).map(|()| Some(folder.join(name)))
+}
+
 fn shards_in(folder: &Path) -> io::Result<Vec<PathBuf>> {
     let entries = folder.read_dir()?.collect::<io::Result<Vec<_>>>()?.into_iter();
     let shards = entries.filter(|entry| entry.file_name().to_str().is_some_and(shards::is_shard));
     Ok(shards.map(|entry| entry.path()).collect())
 }
 
-/// The index comes last, and only once the shards' names are on disk.
-fn move_shards(draft: &Draft, folder: &Path, names: &[String], index: &str) -> io::Result<()> {
-    let mut file = File::create_new(draft.index())?;
-    file.write_all(index.as_bytes())?;
-    file.sync_all()?;
+/// An index may list the shards only once their names are on disk.
+fn move_shards(draft: &Draft, folder: &Path, names: &[String]) -> io::Result<()> {
     for (number, name) in names.iter().enumerate() {
         keep_owner_and_mode(folder, &draft.shard(number));
         fs::rename(draft.shard(number), folder.join(name))?;
     }
-    sync(folder)?;
-    keep_owner_and_mode(folder, &draft.index());
-    fs::rename(draft.index(), folder.join(INDEX))
+    sync(folder)
+}
+
+fn write_index(path: &Path, folder: &Path, text: &str) -> io::Result<()> {
+    let mut file = File::create_new(path)?;
+    keep_owner_and_mode(folder, path);
+    file.write_all(text.as_bytes())?;
+    file.sync_all()
 }
 
 /// The file that makes this file or folder a checkpoint.
 fn main_file(path: &Path) -> PathBuf {
-    match path.is_dir() {
-        true if path.join(INDEX).exists() => path.join(INDEX),
-        true => path.join(SINGLE),
-        false => path.to_owned(),
-    }
+    if path.is_dir() { checkpoint::main_file(path) } else { path.to_owned() }
 }
 
 /// Gives a new file the group and the permissions of the checkpoint that it replaces.

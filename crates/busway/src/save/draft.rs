@@ -51,6 +51,11 @@ impl Draft {
         self.path.join("index")
     }
 
+    /// An index for the checkpoint that is being replaced.
+    pub fn old_index(&self) -> PathBuf {
+        self.path.join("old-index")
+    }
+
     /// Where a checkpoint's new folder is put together.
     pub fn folder(&self) -> PathBuf {
         self.path.join("folder")

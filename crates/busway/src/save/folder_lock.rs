@@ -7,8 +7,6 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use busway_tensors::shards;
-
 /// NFS shows other machines a lock on a plain file, and not one on a folder.
 pub struct FolderLock {
     file: File,
@@ -16,9 +14,9 @@ pub struct FolderLock {
 }
 
 impl FolderLock {
-    /// Waits for the lock. Where the file system has no locks, its file still shows readers the save.
+    /// Waits for the lock. Returns `None` where the file system has no locks.
     pub fn new(folder: &Path) -> Option<Self> {
-        let path = folder.join(shards::LOCK);
+        let path = folder.join(".busway-lock");
         // A file system whose inode numbers change must not keep this trying for ever.
         for _ in 0..1000 {
             let file = File::options().append(true).create(true).open(&path);
@@ -26,7 +24,7 @@ impl FolderLock {
             let file = file.or_else(|_| File::open(&path)).ok()?;
             match file.lock() {
                 Err(error) if error.kind() == ErrorKind::Interrupted => continue,
-                Err(_) => return Some(Self { file, path }),
+                Err(_) => break,
                 Ok(()) => {}
             }
             // The last holder has removed the file that it held.

@@ -87,9 +87,10 @@ impl Writer {
     fn write(&self, names: &[String], mut metadata: BTreeMap<String, String>) -> Result<()> {
         let (plan, failed) = (&*self.plan, self.destination.failed());
         let shards = &plan.image.shards;
-        // A shard by itself holds only part of the state, so the structure goes in the index.
-        let structure = (shards.len() > 1).then(|| metadata.remove(STRUCTURE_KEY)).flatten();
+        let structure = metadata.get(STRUCTURE_KEY).cloned();
         if shards.len() > 1 {
+            // A shard by itself holds only part of the state, so only the index has the structure.
+            metadata.remove(STRUCTURE_KEY);
             metadata.insert(SHARDS_KEY.into(), shards.len().to_string());
         }
         self.draft.remove_abandoned_neighbours();
