@@ -10,8 +10,8 @@ from .. import _native
 MIB = 1 << 20
 # One weight is in use, and the ring has room for two more even if they do not compress.
 PREFETCH_DEPTH = 3
-# A backward pass reverses the order, so the ring keeps a layer's weights for their next use. That
-# saves more uploads than the weights that it displaces add.
+# A backward pass uses a layer's weights again, and a larger ring still holds them by then. The
+# uploads that this saves outweigh those of the extra weights that spill to make room for it.
 TRAINING_DEPTH = 5
 SEARCH_STEPS = 16
 # Spilling only large weights is worth a link that has to be this much faster.

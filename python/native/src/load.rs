@@ -113,7 +113,8 @@ pub fn read<'py>(
     Ok(placed.into_iter().map(|(_, array)| array).collect())
 }
 
-/// Does the reads on another thread during the work, and removes them, unless no thread starts.
+/// Does `reads` on another thread while this one calls `work`, and then empties `reads`.
+/// If no thread can start, they are left for the caller.
 unsafe fn read_during<T>(
     reads: &mut Vec<Read<'_>>,
     gpu: usize,
@@ -128,8 +129,9 @@ unsafe fn read_during<T>(
         // SAFETY: passed on from the caller.
         unsafe { read_to_gpu(reads, gpu, stream, &mut advance) }.map(|()| reads.clear())
     };
-    // Its end drops the receiver, so an error here stops the reads.
+    // This closure owns the receiver, so an error in it closes the channel and stops the reads.
     let work_and_report = move || {
+        // `detach` can borrow only what is `Sync`, which a bare receiver is not.
         let (made, receiver) = (work()?, Mutex::new(receiver));
         while let Some(bytes) = py.detach(|| receiver.lock().ok()?.recv().ok()) {
             progress.call1((bytes,))?;

@@ -95,8 +95,8 @@ fn make_folder(draft: &Draft, path: &Path, count: usize, index: EncodeIndex<'_>)
 
 /// Returns the names that the shards got.
 ///
-/// A reader could not choose between `model.safetensors` and an index whose shards exist. So that
-/// file comes and goes by one rename, from or to a name that the index lists as its only shard.
+/// A reader cannot choose between `model.safetensors` and an index whose shards exist. To avoid
+/// having both, the file is renamed from or to the only shard of a temporary index.
 fn fill_folder(
     draft: &Draft,
     folder: &Path,
@@ -139,15 +139,18 @@ fn fill_folder(
 
 /// Gives a checkpoint in one file an index and a shard's name, and returns its new path.
 fn make_single_a_shard(draft: &Draft, folder: &Path) -> io::Result<Option<PathBuf>> {
-    let main = Some(main_file(folder)).filter(|main| main.ends_with(SINGLE));
-    let Some(old) = main.and_then(|main| Checkpoint::open(main).ok()) else { return Ok(None) };
+    let single = folder.join(SINGLE);
+    if main_file(folder) != single {
+        return Ok(None);
+    }
+    let Ok(old) = Checkpoint::open(&single) else { return Ok(None) };
     let name = shards::name(0, 1, Some(unique_number()));
     let tensors = old.tensors().map(|tensor| (tensor.name, tensor.layout, &*name));
     let index = shards::encode_index(tensors, old.structure()).map_err(io::Error::other)?;
     write_index(&draft.old_index(), folder, &index)?;
     fs::rename(draft.old_index(), folder.join(INDEX))?;
     sync(folder)?;
-    fs::rename(folder.join(SINGLE), folder.join(&name))?;
+    fs::rename(single, folder.join(&name))?;
     sync(folder).map(|()| Some(folder.join(name)))
 }
 
