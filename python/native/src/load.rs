@@ -4,7 +4,7 @@ use std::{
     ops::Range,
     panic,
     path::PathBuf,
-    sync::{Arc, Mutex, mpsc},
+    sync::{Arc, mpsc},
     thread,
 };
 
@@ -131,11 +131,8 @@ unsafe fn read_during<T>(
     };
     // This closure owns the receiver, so an error in it closes the channel and stops the reads.
     let work_and_report = move || {
-        // `detach` can borrow only what is `Sync`, which a bare receiver is not.
-        let (made, receiver) = (work()?, Mutex::new(receiver));
-        while let Some(bytes) = py.detach(|| receiver.lock().ok()?.recv().ok()) {
-            progress.call1((bytes,))?;
-        }
+        let made = work()?;
+        with_progress(progress, |advance| receiver.into_iter().try_for_each(advance))?;
         Ok(made)
     };
     let (made, was_read): (PyResult<T>, _) = thread::scope(|scope| {
@@ -175,20 +172,28 @@ unsafe fn run(
     stream: Option<usize>,
     progress: &Bound<'_, PyAny>,
 ) -> PyResult<()> {
+    let gpu = gpu.map(|number| Gpu::get(progress.py(), number)).transpose()?;
+    // SAFETY: passed on from the caller.
+    with_progress(progress, |advance| unsafe {
+        match gpu {
+            None => load::read_all(reads, None, advance),
+            Some(gpu) => read_to_gpu(reads, gpu, stream, advance),
+        }
+    })
+}
+
+/// Calls `work` without the GIL, and passes the bytes that it counts on to Python now and then.
+fn with_progress(
+    progress: &Bound<'_, PyAny>,
+    work: impl FnOnce(Progress<'_>) -> busway::Result<()> + Send,
+) -> PyResult<()> {
     let (py, progress) = (progress.py(), progress.as_unbound());
     let (mut callbacks, mut unreported) = (Callbacks::default(), 0);
     let mut advance = |bytes| {
         unreported += bytes;
         callbacks.report(|py| progress.call1(py, (std::mem::take(&mut unreported),)).map(drop))
     };
-    let gpu = gpu.map(|number| Gpu::get(py, number)).transpose()?;
-    // SAFETY: passed on from the caller.
-    let result = py.detach(|| unsafe {
-        match gpu {
-            None => load::read_all(reads, None, &mut advance),
-            Some(gpu) => read_to_gpu(reads, gpu, stream, &mut advance),
-        }
-    });
+    let result = py.detach(|| work(&mut advance));
     callbacks.finish_native(result)?;
     progress.call1(py, (unreported,)).map(drop)
 }

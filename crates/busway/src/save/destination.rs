@@ -1,7 +1,7 @@
 //! Puts a finished draft in a checkpoint's place, so that one rename turns the old into the new.
 
 use std::{
-    fs::{self, File},
+    fs::{self, File, Metadata},
     io::{self, ErrorKind, Write},
     os::unix::fs::{MetadataExt, chown},
     path::{Path, PathBuf},
@@ -61,7 +61,7 @@ impl Destination {
     pub(super) fn commit(&self, draft: &Draft, count: usize, index: EncodeIndex<'_>) -> Result<()> {
         let committed = match self {
             Self::File(path) => {
-                keep_owner_and_mode(path, &draft.shard(0));
+                keep_owner_and_mode(fs::metadata(path).ok().as_ref(), &draft.shard(0));
                 fs::rename(draft.shard(0), path).and_then(|()| sync_with_parents(parent(path)))
             }
             Self::Folder(path) if path.exists() => fill_folder(draft, path, count, index).map(drop),
@@ -107,16 +107,18 @@ fn fill_folder(
     let _lock = FolderLock::new(folder);
     let (mut old, single) = (shards_in(folder)?, folder.join(SINGLE));
     let [has_index, has_single] = [INDEX, SINGLE].map(|name| folder.join(name).exists());
+    let replaced = fs::metadata(main_file(folder)).ok();
+    let replaced = replaced.as_ref();
     let tag = (has_index || has_single || !old.is_empty()).then(unique_number);
     let names: Vec<_> = (0..count).map(|number| shards::name(number, count, tag)).collect();
     if count == 1 && (has_single || !has_index) {
-        keep_owner_and_mode(folder, &draft.shard(0));
+        keep_owner_and_mode(replaced, &draft.shard(0));
         fs::rename(draft.shard(0), &single)?;
     } else {
         let mut move_in = || {
-            move_shards(draft, folder, &names)?;
-            write_index(&draft.index(), folder, &index(&names)?)?;
-            old.extend(make_single_a_shard(draft, folder)?);
+            move_shards(draft, folder, &names, replaced)?;
+            write_index(&draft.index(), &index(&names)?, replaced)?;
+            old.extend(make_single_a_shard(draft, folder, replaced)?);
             fs::rename(draft.index(), folder.join(INDEX))
         };
         move_in().inspect_err(|_| {
@@ -138,7 +140,11 @@ fn fill_folder(
 }
 
 /// Gives a checkpoint in one file an index and a shard's name, and returns its new path.
-fn make_single_a_shard(draft: &Draft, folder: &Path) -> io::Result<Option<PathBuf>> {
+fn make_single_a_shard(
+    draft: &Draft,
+    folder: &Path,
+    replaced: Option<&Metadata>,
+) -> io::Result<Option<PathBuf>> {
     let single = folder.join(SINGLE);
     if main_file(folder) != single {
         return Ok(None);
@@ -147,7 +153,7 @@ fn make_single_a_shard(draft: &Draft, folder: &Path) -> io::Result<Option<PathBu
     let name = shards::name(0, 1, Some(unique_number()));
     let tensors = old.tensors().map(|tensor| (tensor.name, tensor.layout, &*name));
     let index = shards::encode_index(tensors, old.structure()).map_err(io::Error::other)?;
-    write_index(&draft.old_index(), folder, &index)?;
+    write_index(&draft.old_index(), &index, replaced)?;
     fs::rename(draft.old_index(), folder.join(INDEX))?;
     sync(folder)?;
     fs::rename(single, folder.join(&name))?;
@@ -161,17 +167,22 @@ fn shards_in(folder: &Path) -> io::Result<Vec<PathBuf>> {
 }
 
 /// An index may list the shards only once their names are on disk.
-fn move_shards(draft: &Draft, folder: &Path, names: &[String]) -> io::Result<()> {
+fn move_shards(
+    draft: &Draft,
+    folder: &Path,
+    names: &[String],
+    replaced: Option<&Metadata>,
+) -> io::Result<()> {
     for (number, name) in names.iter().enumerate() {
-        keep_owner_and_mode(folder, &draft.shard(number));
+        keep_owner_and_mode(replaced, &draft.shard(number));
         fs::rename(draft.shard(number), folder.join(name))?;
     }
     sync(folder)
 }
 
-fn write_index(path: &Path, folder: &Path, text: &str) -> io::Result<()> {
+fn write_index(path: &Path, text: &str, replaced: Option<&Metadata>) -> io::Result<()> {
     let mut file = File::create_new(path)?;
-    keep_owner_and_mode(folder, path);
+    keep_owner_and_mode(replaced, path);
     file.write_all(text.as_bytes())?;
     file.sync_all()
 }
@@ -182,8 +193,8 @@ fn main_file(path: &Path) -> PathBuf {
 }
 
 /// Gives a new file the group and the permissions of the checkpoint that it replaces.
-fn keep_owner_and_mode(checkpoint: &Path, new: &Path) {
-    if let Ok(old) = fs::metadata(main_file(checkpoint)) {
+fn keep_owner_and_mode(replaced: Option<&Metadata>, new: &Path) {
+    if let Some(old) = replaced {
         // Only root may keep the owner too.
         let _ = chown(new, Some(old.uid()), Some(old.gid()))
             .or_else(|_| chown(new, None, Some(old.gid())));
