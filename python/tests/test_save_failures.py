@@ -1,5 +1,6 @@
 """A save never harms the last one: kills, full disks, exits and failures of the GPU."""
 
+import fcntl
 import os
 import random
 import shutil
@@ -7,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent import futures
 from functools import partial
 
 import busway
@@ -333,6 +335,46 @@ def test_a_private_checkpoint_stays_private_when_its_shards_change(tmp_path):
     for limit in (50, 70, None):
         busway.save(numbered(1, size=20), tmp_path, max_shard_size=limit)
         assert {file.stat().st_mode & 0o777 for file in tmp_path.iterdir()} == {0o600}
+
+
+@pytest.mark.parametrize("name", ["a.safetensors", "folder"])
+def test_a_save_by_root_leaves_a_checkpoint_with_its_owner(tmp_path, name):
+    def files():
+        return [path for path in tmp_path.rglob("*") if path.is_file()]
+
+    busway.save(numbered(0, size=20), tmp_path / name)
+    try:
+        os.chown(*files(), 1234, 5678)
+    except OSError:
+        pytest.skip("needs the right to give a file to another user")
+    for limit in (50, 70, None, None) if name == "folder" else (None,):
+        busway.save(numbered(1, size=20), tmp_path / name, max_shard_size=limit)
+        assert {(file.stat().st_uid, file.stat().st_gid) for file in files()} == {(1234, 5678)}
+
+
+def test_a_save_waits_for_each_holder_of_the_folders_lock(tmp_path):
+    def take_lock():
+        (tmp_path / ".busway-lock").unlink(missing_ok=True)
+        file = os.open(tmp_path / ".busway-lock", os.O_WRONLY | os.O_CREAT)
+        fcntl.flock(file, fcntl.LOCK_EX)
+        return file
+
+    def is_waiting():
+        futures.wait([saving], 0.5)
+        return not saving.done() and (tmp_path / "model.safetensors").read_bytes() == old
+
+    busway.save(numbered(1, size=20), tmp_path)
+    old, first = (tmp_path / "model.safetensors").read_bytes(), take_lock()
+    saving = busway.save(numbered(2, size=20), tmp_path, wait=False)
+    waited = [is_waiting()]
+    # A holder removes the file before it lets go, so the next one may hold a new file by then.
+    second = take_lock()
+    os.close(first)
+    waited.append(is_waiting())
+    # A holder that is killed leaves the file.
+    os.close(second)
+    saving.result()
+    assert all(waited) and step_of(tmp_path) == 2 and os.listdir(tmp_path) == ["model.safetensors"]
 
 
 def test_a_fork_during_a_save_harms_neither_process(tmp_path):

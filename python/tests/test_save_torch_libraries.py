@@ -204,6 +204,24 @@ def test_lightning_sees_the_file_that_is_being_written(tmp_path, monkeypatch):
     assert sorted(os.listdir(tmp_path / "ours")) == sorted(os.listdir(tmp_path / "plain"))
 
 
+def test_lightning_saves_over_a_link_as_it_does_without_the_plugin(tmp_path):
+    pytest.importorskip("lightning")
+    from busway.lightning import CheckpointIO, TorchCheckpointIO
+
+    def outcome(plugin, folder):
+        folder.mkdir()
+        best, last = folder / "best.ckpt", folder / "last.ckpt"
+        plugin.save_checkpoint({"step": 1}, best)
+        plugin.teardown()
+        last.symlink_to(best.name)
+        plugin.save_checkpoint({"step": 2}, last)
+        plugin.teardown()
+        return last.is_symlink(), [plugin.load_checkpoint(path)["step"] for path in (best, last)]
+
+    ours = outcome(CheckpointIO(), tmp_path / "ours")
+    assert ours == outcome(TorchCheckpointIO(), tmp_path / "plain") == (False, [1, 2])
+
+
 @pytest.mark.parametrize("fails", [False, True])
 def test_lightning_removes_a_checkpoint_only_once_the_next_is_on_disk(tmp_path, monkeypatch, fails):
     pytest.importorskip("lightning")
