@@ -1,7 +1,8 @@
 """`save` and `load` beside PyTorch, safetensors, and any InstantTensor or fastsafetensors.
 
 GIB is the state's size (4), and SHAPES its forms ("large,small": 64 or 4,096 tensors). The files go
-under FOLDER (the working one). DEVICE=cpu only checks that the script runs.
+under FOLDER (the working one). DEVICE=cpu only checks that the script runs. `stall` makes eight
+saves before its first row, so each background save is also logged to stderr.
 """
 
 import gc
@@ -90,6 +91,7 @@ def background(save: Callable[[str], Any], folder: str) -> tuple[float, float]:
     resumed = time.perf_counter()
     future.result()
     total = stall + time.perf_counter() - resumed
+    print(f"stalled for {stall:.3f} s, and on disk in {total:.2f} s", file=sys.stderr, flush=True)
     shutil.rmtree(path)
     return stall, total
 
