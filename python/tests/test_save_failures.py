@@ -353,28 +353,27 @@ def test_a_save_by_root_leaves_a_checkpoint_with_its_owner(tmp_path, name):
 
 
 def test_a_save_waits_for_each_holder_of_the_folders_lock(tmp_path):
-    def take_lock():
-        (tmp_path / ".busway-lock").unlink(missing_ok=True)
-        file = os.open(tmp_path / ".busway-lock", os.O_WRONLY | os.O_CREAT)
-        fcntl.flock(file, fcntl.LOCK_EX)
-        return file
+    def put_in_place(lock):
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        os.rename(lock.name, tmp_path / ".busway-lock")
 
     def is_waiting():
         futures.wait([saving], 0.5)
         return not saving.done() and (tmp_path / "model.safetensors").read_bytes() == old
 
     busway.save(numbered(1, size=20), tmp_path)
-    old, first = (tmp_path / "model.safetensors").read_bytes(), take_lock()
-    saving = busway.save(numbered(2, size=20), tmp_path, wait=False)
-    waited = [is_waiting()]
-    # A holder removes the file before it lets go, so the next one may hold a new file by then.
-    second = take_lock()
-    os.close(first)
-    waited.append(is_waiting())
-    # A holder that is killed leaves the file.
-    os.close(second)
+    old = (tmp_path / "model.safetensors").read_bytes()
+    with open(tmp_path / "first", "w") as first, open(tmp_path / "second", "w") as second:
+        put_in_place(first)
+        saving = busway.save(numbered(2, size=20), tmp_path, wait=False)
+        assert is_waiting()
+        # A holder removes the file before it lets go, so the next one may hold a new file by then.
+        put_in_place(second)
+        first.close()
+        assert is_waiting()
+    # The second has left its file, as a holder that is killed does.
     saving.result()
-    assert all(waited) and step_of(tmp_path) == 2 and os.listdir(tmp_path) == ["model.safetensors"]
+    assert step_of(tmp_path) == 2 and os.listdir(tmp_path) == ["model.safetensors"]
 
 
 def test_a_fork_during_a_save_harms_neither_process(tmp_path):

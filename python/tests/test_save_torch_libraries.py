@@ -204,7 +204,7 @@ def test_lightning_sees_the_file_that_is_being_written(tmp_path, monkeypatch):
     assert sorted(os.listdir(tmp_path / "ours")) == sorted(os.listdir(tmp_path / "plain"))
 
 
-def test_lightning_saves_over_a_link_as_it_does_without_the_plugin(tmp_path):
+def test_lightning_saves_over_a_link_as_it_does_without_the_plugin(tmp_path, monkeypatch):
     pytest.importorskip("lightning")
     from busway.lightning import CheckpointIO, TorchCheckpointIO
 
@@ -218,6 +218,8 @@ def test_lightning_saves_over_a_link_as_it_does_without_the_plugin(tmp_path):
         plugin.teardown()
         return last.is_symlink(), [plugin.load_checkpoint(path)["step"] for path in (best, last)]
 
+    # Lightning replaces a link only if its temporary file is on the same file system.
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     ours = outcome(CheckpointIO(), tmp_path / "ours")
     assert ours == outcome(TorchCheckpointIO(), tmp_path / "plain") == (False, [1, 2])
 

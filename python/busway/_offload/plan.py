@@ -10,8 +10,8 @@ from .. import _native
 MIB = 1 << 20
 # One weight is in use, and the ring has room for two more even if they do not compress.
 PREFETCH_DEPTH = 3
-# A backward pass uses a layer's weights again, and a larger ring still holds them by then. The
-# uploads that this saves outweigh those of the extra weights that spill to make room for it.
+# A backward pass uses a layer's weights again, and a larger ring still holds them by then.
+# That ring makes more weights spill, but it saves more uploads than it adds.
 TRAINING_DEPTH = 5
 SEARCH_STEPS = 16
 # Spilling only large weights is worth a link that has to be this much faster.
