@@ -182,7 +182,7 @@ unsafe fn run(
     })
 }
 
-/// Calls `work` without the GIL, and passes the bytes that it counts on to Python now and then.
+/// Calls `work` without the GIL. Its byte counts are summed, and given to `progress` at intervals.
 fn with_progress(
     progress: &Bound<'_, PyAny>,
     work: impl FnOnce(Progress<'_>) -> busway::Result<()> + Send,
