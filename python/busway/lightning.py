@@ -3,6 +3,7 @@
 import functools
 import io
 import os
+import re
 import threading
 import warnings
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from . import load, save
+from . import _native, load, save
 from ._checkpoints.background import latest
 from ._checkpoints.contents import is_torch_file
 from ._checkpoints.saving import local_path
@@ -66,15 +67,25 @@ class CheckpointIO(TorchCheckpointIO):  # type: ignore[misc]
         self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
     ) -> None:
         self.teardown()
-        # `save` would follow a link, and so replace the other checkpoint that it leads to.
-        if not (_is_url(path) or os.path.islink(path)) and storage_options is None:
+        local = re.sub("^(file|local)://", "", os.fspath(path))
+        if _is_url(local) or storage_options is not None:
+            super().save_checkpoint(checkpoint, path, storage_options)
+            return
+        folder, name = os.path.split(local_path(local))
+        place = os.path.join(os.path.realpath(folder), name)
+        if not _is_url(path):
             _wait_in_model_checkpoint()
             try:
-                self._saving = save(checkpoint, path, wait=False, vram=self._vram)
+                if os.path.islink(place):
+                    # `save` would follow the link, and replace the checkpoint that it leads to.
+                    _native.replace_file(place, functools.partial(save, checkpoint))
+                else:
+                    self._saving = save(checkpoint, place, wait=False, vram=self._vram)
                 return
             except TypeError as error:
                 warnings.warn(f"busway leaves this save to Lightning: {error}", stacklevel=2)
-        super().save_checkpoint(checkpoint, path, storage_options)
+        # Lightning writes into the old file, and through a link, if TMPDIR is on another disk.
+        _native.replace_file(place, functools.partial(super().save_checkpoint, checkpoint))
 
     def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> Any:
         self.teardown()

@@ -204,24 +204,66 @@ def test_lightning_sees_the_file_that_is_being_written(tmp_path, monkeypatch):
     assert sorted(os.listdir(tmp_path / "ours")) == sorted(os.listdir(tmp_path / "plain"))
 
 
-def test_lightning_saves_over_a_link_as_it_does_without_the_plugin(tmp_path, monkeypatch):
+@pytest.mark.parametrize("value", [2, nn.ReLU], ids=["plain", "pickled"])
+@pytest.mark.parametrize("path", ["last.ckpt", "~/last.ckpt", "last", "file://{}/last.ckpt"])
+def test_lightning_replaces_a_link_and_keeps_its_target(tmp_path, monkeypatch, value, path):
     pytest.importorskip("lightning")
-    from busway.lightning import CheckpointIO, TorchCheckpointIO
+    from busway.lightning import CheckpointIO
 
-    def outcome(plugin, folder):
-        folder.mkdir()
-        best, last = folder / "best.ckpt", folder / "last.ckpt"
-        plugin.save_checkpoint({"step": 1}, best)
-        plugin.teardown()
-        last.symlink_to(best.name)
-        plugin.save_checkpoint({"step": 2}, last)
-        plugin.teardown()
-        return last.is_symlink(), [plugin.load_checkpoint(path)["step"] for path in (best, last)]
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    # Lightning writes through a link if its temporary file is on another file system.
+    monkeypatch.setattr("tempfile.tempdir", "/dev/shm")
+    plugin, best, last = CheckpointIO(), tmp_path / "best.ckpt", tmp_path / os.path.basename(path)
+    path = path.format(tmp_path)
+    busway.save({"value": 1}, best)
+    best.chmod(0o400)
+    last.symlink_to(best.name)
+    with pytest.raises(TypeError, match="pickle"):
+        plugin.save_checkpoint({"value": threading.Lock()}, path)
+    assert last.resolve() == best
+    plugin.save_checkpoint({"value": value}, path)
+    assert sorted(tmp_path.iterdir()) == [best, last]
+    assert not last.is_symlink()
+    assert last.stat().st_mode & 0o200
+    assert plugin.load_checkpoint(best) == {"value": 1}
+    assert plugin.load_checkpoint(last, weights_only=False) == {"value": value}
 
-    # Lightning replaces a link only if its temporary file is on the same file system.
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    ours = outcome(CheckpointIO(), tmp_path / "ours")
-    assert ours == outcome(TorchCheckpointIO(), tmp_path / "plain") == (False, [1, 2])
+
+def test_lightning_never_writes_a_pickle_into_the_old_file(tmp_path, monkeypatch):
+    pytest.importorskip("lightning")
+    from busway.lightning import CheckpointIO
+
+    monkeypatch.setattr("tempfile.tempdir", "/dev/shm")
+    plugin, last = CheckpointIO(), tmp_path / "new" / "last.ckpt"
+    plugin.save_checkpoint({"value": nn.ReLU}, last)
+    os.link(last, tmp_path / "old.ckpt")
+    last.chmod(0o640)
+    plugin.save_checkpoint({"value": nn.GELU}, last)
+    assert last.stat().st_mode & 0o777 == 0o640
+    assert torch.load(tmp_path / "old.ckpt", weights_only=False) == {"value": nn.ReLU}
+    assert torch.load(last, weights_only=False) == {"value": nn.GELU}
+
+
+KILLED = """
+import os, sys
+from busway.lightning import CheckpointIO
+
+os.rename = lambda *_: os.kill(os.getpid(), 9)
+CheckpointIO().save_checkpoint({"value": int}, sys.argv[1])
+"""
+
+
+def test_lightning_removes_the_draft_of_a_killed_pickle(tmp_path):
+    pytest.importorskip("lightning")
+    from busway.lightning import CheckpointIO
+
+    last = tmp_path / "run" / "last.ckpt"
+    variables = os.environ | {"TMPDIR": str(tmp_path)}
+    assert subprocess.run([sys.executable, "-c", KILLED, last], env=variables).returncode == -9
+    assert [name[:14] for name in os.listdir(last.parent)] == [".busway-draft-"]
+    CheckpointIO().save_checkpoint({"value": int}, last)
+    assert os.listdir(last.parent) == ["last.ckpt"]
 
 
 @pytest.mark.parametrize("fails", [False, True])

@@ -16,7 +16,7 @@ mod _native {
         placement::render_placement,
         prefetcher::{CapturedUploads, Prefetcher},
         recording::{Recorder, run_summary},
-        save::{FolderLock, Save, empty_cache, parse_size, remove_abandoned_drafts},
+        save::{FolderLock, Save, empty_cache, parse_size, remove_abandoned_drafts, replace_file},
         torch_file::StoredFile,
         transfers::{download, is_packed, upload},
     };

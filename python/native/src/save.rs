@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeMap, HashMap},
-    path::PathBuf,
+    path::{Path, PathBuf},
     slice,
     sync::{Mutex, OnceLock},
 };
@@ -276,6 +276,12 @@ impl FolderLock {
 #[pyfunction]
 pub fn remove_abandoned_drafts(py: Python<'_>, folder: PathBuf) {
     py.detach(|| save::remove_abandoned_drafts(&folder));
+}
+
+#[pyfunction]
+pub fn replace_file(py: Python<'_>, path: PathBuf, write: Py<PyAny>) -> PyResult<()> {
+    let write = |new: &Path| Python::attach(|py| write.call1(py, (new.as_os_str(),)).map(drop));
+    py.detach(|| save::replace_file(&path, write)).map_err(exception)?
 }
 
 #[pyfunction]

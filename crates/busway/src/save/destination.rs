@@ -60,15 +60,36 @@ impl Destination {
 
     pub(super) fn commit(&self, draft: &Draft, count: usize, index: EncodeIndex<'_>) -> Result<()> {
         let committed = match self {
-            Self::File(path) => {
-                keep_owner_and_mode(fs::metadata(path).ok().as_ref(), &draft.shard(0));
-                fs::rename(draft.shard(0), path).and_then(|()| sync_with_parents(parent(path)))
-            }
+            Self::File(path) => put_file(&draft.shard(0), path),
             Self::Folder(path) if path.exists() => fill_folder(draft, path, count, index).map(drop),
             Self::Folder(path) => make_folder(draft, path, count, index),
         };
         committed.map_err(self.failed())
     }
+}
+
+/// Has `write` make a file in a draft, and puts that at the absolute `path`. A symbolic link there
+/// is replaced, and not followed. The inner error is that of `write`.
+pub fn replace_file<E>(
+    path: &Path,
+    write: impl FnOnce(&Path) -> Result<(), E>,
+) -> Result<Result<(), E>> {
+    let replace = || {
+        fs::create_dir_all(parent(path))?;
+        let draft = Draft::new(parent(path), path.file_name())?;
+        draft.remove_abandoned_neighbours();
+        if let Err(error) = write(&draft.file()) {
+            return Ok(Err(error));
+        }
+        File::open(draft.file())?.sync_all()?;
+        put_file(&draft.file(), path).map(Ok)
+    };
+    replace().map_err(Destination::File(path.into()).failed())
+}
+
+fn put_file(new: &Path, path: &Path) -> io::Result<()> {
+    keep_owner_and_mode(fs::symlink_metadata(path).ok().filter(Metadata::is_file).as_ref(), new);
+    fs::rename(new, path).and_then(|()| sync_with_parents(parent(path)))
 }
 
 /// Gives the text of an index for shards of these names.

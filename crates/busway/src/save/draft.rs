@@ -47,6 +47,11 @@ impl Draft {
         self.path.join(number.to_string())
     }
 
+    /// For a whole checkpoint in one file. Without an extension, `save` would make a folder of it.
+    pub fn file(&self) -> PathBuf {
+        self.path.join("file.new")
+    }
+
     pub fn index(&self) -> PathBuf {
         self.path.join("index")
     }

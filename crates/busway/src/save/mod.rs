@@ -27,7 +27,7 @@ use busway_host::MIB;
 use busway_tensors::{Layout, shards::Image};
 
 pub use buffers::empty_cache;
-pub use destination::Destination;
+pub use destination::{Destination, replace_file};
 pub use draft::remove_abandoned_drafts;
 pub use folder_lock::FolderLock;
 pub use gpu::Gpu;
