@@ -67,6 +67,7 @@ class CheckpointIO(TorchCheckpointIO):  # type: ignore[misc]
         self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
     ) -> None:
         self.teardown()
+        # Lightning writes these URLs itself, but they name local files, which need a draft too.
         local = re.sub("^(file|local)://", "", os.fspath(path))
         if _is_url(local) or storage_options is not None:
             super().save_checkpoint(checkpoint, path, storage_options)
@@ -84,7 +85,7 @@ class CheckpointIO(TorchCheckpointIO):  # type: ignore[misc]
                 return
             except TypeError as error:
                 warnings.warn(f"busway leaves this save to Lightning: {error}", stacklevel=2)
-        # Lightning writes into the old file, and through a link, if TMPDIR is on another disk.
+        # Lightning overwrites the old file, or a link's target, if TMPDIR is another file system.
         _native.replace_file(place, functools.partial(super().save_checkpoint, checkpoint))
 
     def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> Any:

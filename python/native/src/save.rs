@@ -280,8 +280,10 @@ pub fn remove_abandoned_drafts(py: Python<'_>, folder: PathBuf) {
 
 #[pyfunction]
 pub fn replace_file(py: Python<'_>, path: PathBuf, write: Py<PyAny>) -> PyResult<()> {
-    let write = |new: &Path| Python::attach(|py| write.call1(py, (new.as_os_str(),)).map(drop));
-    py.detach(|| save::replace_file(&path, write)).map_err(exception)?
+    let mut callbacks = Callbacks::default();
+    let write = |new: &Path| callbacks.call(|py| write.call1(py, (new.as_os_str(),)).map(drop));
+    let result = py.detach(|| save::replace_file(&path, write));
+    callbacks.finish_native(result)
 }
 
 #[pyfunction]

@@ -68,23 +68,17 @@ impl Destination {
     }
 }
 
-/// Has `write` make a file in a draft, and puts that at the absolute `path`. A symbolic link there
-/// is replaced, and not followed. The inner error is that of `write`.
-pub fn replace_file<E>(
-    path: &Path,
-    write: impl FnOnce(&Path) -> Result<(), E>,
-) -> Result<Result<(), E>> {
-    let replace = || {
-        fs::create_dir_all(parent(path))?;
-        let draft = Draft::new(parent(path), path.file_name())?;
-        draft.remove_abandoned_neighbours();
-        if let Err(error) = write(&draft.file()) {
-            return Ok(Err(error));
-        }
-        File::open(draft.file())?.sync_all()?;
-        put_file(&draft.file(), path).map(Ok)
-    };
-    replace().map_err(Destination::File(path.into()).failed())
+/// Calls `write` with a path in a draft, and renames the file that it makes to the absolute `path`.
+/// A symbolic link there is replaced, and not followed.
+pub fn replace_file(path: &Path, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+    let failed = Destination::File(path.into()).failed();
+    fs::create_dir_all(parent(path)).map_err(&failed)?;
+    let draft = Draft::new(parent(path), path.file_name()).map_err(&failed)?;
+    draft.remove_abandoned_neighbours();
+    let new = draft.file();
+    write(&new)?;
+    File::open(&new).and_then(|file| file.sync_all()).map_err(&failed)?;
+    put_file(&new, path).map_err(failed)
 }
 
 fn put_file(new: &Path, path: &Path) -> io::Result<()> {

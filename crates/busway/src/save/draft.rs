@@ -47,7 +47,7 @@ impl Draft {
         self.path.join(number.to_string())
     }
 
-    /// For a whole checkpoint in one file. Without an extension, `save` would make a folder of it.
+    /// `replace_file` has its file written here. `busway.save` needs the extension to make a file.
     pub fn file(&self) -> PathBuf {
         self.path.join("file.new")
     }
