@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable
 from concurrent.futures import Future
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -67,7 +68,7 @@ class CheckpointIO(TorchCheckpointIO):  # type: ignore[misc]
         self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
     ) -> None:
         self.teardown()
-        # Lightning writes these URLs itself, but they name local files, which need a draft too.
+        # These URLs get a pickle like any other, but they name local files, which need a draft too.
         local = re.sub("^(file|local)://", "", os.fspath(path))
         if _is_url(local) or storage_options is not None:
             super().save_checkpoint(checkpoint, path, storage_options)
@@ -79,14 +80,17 @@ class CheckpointIO(TorchCheckpointIO):  # type: ignore[misc]
             try:
                 if os.path.islink(place):
                     # `save` would follow the link, and replace the checkpoint that it leads to.
-                    _native.replace_file(place, functools.partial(save, checkpoint))
+                    _replace_file(place, functools.partial(save, checkpoint))
                 else:
                     self._saving = save(checkpoint, place, wait=False, vram=self._vram)
                 return
             except TypeError as error:
-                warnings.warn(f"busway leaves this save to Lightning: {error}", stacklevel=2)
+                warnings.warn(f"busway uses torch.save for this: {error}", stacklevel=2)
         # Lightning overwrites the old file, or a link's target, if TMPDIR is another file system.
-        _native.replace_file(place, functools.partial(super().save_checkpoint, checkpoint))
+        # Given a file, `torch.save` would report a full disk as an error of its own.
+        pickled = io.BytesIO()
+        torch.save(checkpoint, pickled)
+        _replace_file(place, lambda new: Path(new).write_bytes(pickled.getbuffer()))
 
     def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> Any:
         self.teardown()
@@ -123,6 +127,19 @@ class CheckpointIO(TorchCheckpointIO):  # type: ignore[misc]
             removal.wait()
 
 
+def _replace_file(place: str, write: Callable[[str], object]) -> None:
+    def write_draft(new: str) -> None:
+        try:
+            write(new)
+        except OSError as error:
+            if error.errno is None:
+                raise
+            # The error names the draft, which is gone by the time that anyone reads it.
+            raise OSError(error.errno, os.strerror(error.errno), place) from None
+
+    _native.replace_file(place, write_draft)
+
+
 def _is_url(path: Any) -> bool:
     return "://" in os.fspath(path)
 
@@ -136,7 +153,7 @@ def _is_safetensors(path: Any) -> bool:
 
 
 def _wait_in_model_checkpoint() -> None:
-    """Has `ModelCheckpoint` wait for a file that is being written, where it counts on that file.
+    """Has `ModelCheckpoint` wait for the last save, and raise its error, before it uses the file.
 
     It would otherwise give two checkpoints one name, or point last.ckpt at nothing.
     """
@@ -154,8 +171,9 @@ def _after_the_save(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def waiting(*args: Any, **kwargs: Any) -> Any:
         for value in (*args, *kwargs.values()):
-            if isinstance(value, str | os.PathLike):
-                latest.wait_if_at(os.fspath(value))
+            plugin = getattr(getattr(value, "strategy", None), "checkpoint_io", None)
+            if isinstance(plugin, CheckpointIO):
+                plugin.teardown()
         return method(*args, **kwargs)
 
     vars(waiting)["waits_for_busway"] = True

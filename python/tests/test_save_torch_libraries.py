@@ -1,10 +1,15 @@
 """`busway.dcp` and `busway.lightning`, under the libraries that call them."""
 
+import errno
+import itertools
 import os
+import resource
+import signal
 import subprocess
 import sys
 import threading
 import time
+from resource import RLIMIT_FSIZE
 
 import busway
 import pytest
@@ -204,6 +209,53 @@ def test_lightning_sees_the_file_that_is_being_written(tmp_path, monkeypatch):
     assert sorted(os.listdir(tmp_path / "ours")) == sorted(os.listdir(tmp_path / "plain"))
 
 
+@pytest.mark.parametrize("counts_versions", [False, True])
+def test_lightning_keeps_the_last_link_after_a_failed_save(tmp_path, monkeypatch, counts_versions):
+    pytest.importorskip("lightning")
+    from busway._checkpoints.encoding import Encoder
+    from busway.lightning import CheckpointIO
+
+    saves = itertools.count(1)
+
+    def finish(*arguments, real=Encoder.finish):
+        return real(*arguments) if next(saves) < 3 else 1 / 0
+
+    monkeypatch.setattr(Encoder, "finish", finish)
+    keeps = [{"save_last": "link", "enable_version_counter": counts_versions}]
+    with pytest.raises(ZeroDivisionError):
+        fit(tmp_path, 8, CheckpointIO(), keeps=keeps)
+    assert sorted(os.listdir(tmp_path)) == ["epoch=1-step=4.ckpt", "last.ckpt"]
+    assert busway.load(tmp_path / "last.ckpt", "cpu")["global_step"] == 4
+
+
+@pytest.mark.parametrize("value", [2, nn.ReLU], ids=["plain", "pickled"])
+def test_lightning_replaces_only_plain_files(tmp_path, value):
+    pytest.importorskip("lightning")
+    from busway.lightning import CheckpointIO
+
+    os.mkfifo(pipe := tmp_path / "last.ckpt")
+    with pytest.raises(OSError, match="not a plain file"):
+        CheckpointIO().save_checkpoint({"value": value}, pipe)
+    assert pipe.is_fifo() and os.listdir(tmp_path) == ["last.ckpt"]
+
+
+@pytest.mark.parametrize("value", [2, nn.ReLU], ids=["plain", "pickled"])
+def test_lightning_names_the_link_that_it_could_not_replace(tmp_path, value):
+    pytest.importorskip("lightning")
+    from busway.lightning import CheckpointIO
+
+    busway.save({"value": 1}, tmp_path / "best.ckpt")
+    (last := tmp_path / "last.ckpt").symlink_to("best.ckpt")
+    state, limits = {"value": value, "w": torch.ones(9999)}, resource.getrlimit(RLIMIT_FSIZE)
+    resource.setrlimit(RLIMIT_FSIZE, (9999, limits[1]))
+    try:
+        error = pytest.raises(OSError, CheckpointIO().save_checkpoint, state, last).value
+    finally:
+        resource.setrlimit(RLIMIT_FSIZE, limits)
+    assert (error.errno, error.filename) == (errno.EFBIG, str(last))
+    assert busway.load(last) == {"value": 1} and len(os.listdir(tmp_path)) == 2
+
+
 @pytest.mark.parametrize("value", [2, nn.ReLU], ids=["plain", "pickled"])
 @pytest.mark.parametrize("path", ["last.ckpt", "~/last.ckpt", "last", "file://{}/last.ckpt"])
 def test_lightning_replaces_a_link_and_keeps_its_target(tmp_path, monkeypatch, value, path):
@@ -225,7 +277,7 @@ def test_lightning_replaces_a_link_and_keeps_its_target(tmp_path, monkeypatch, v
     plugin.save_checkpoint({"value": value}, path)
     assert sorted(tmp_path.iterdir()) == [best, last]
     assert not last.is_symlink()
-    assert last.stat().st_mode & 0o200
+    assert last.stat().st_mode & 0o777 == 0o600
     assert plugin.load_checkpoint(best) == {"value": 1}
     assert plugin.load_checkpoint(last, weights_only=False) == {"value": value}
 
@@ -246,10 +298,12 @@ def test_lightning_never_writes_a_pickle_into_the_old_file(tmp_path, monkeypatch
 
 
 KILLED = """
-import os, sys
+import resource, signal, sys
 from busway.lightning import CheckpointIO
 
-os.rename = lambda *_: os.kill(os.getpid(), 9)
+signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
 CheckpointIO().save_checkpoint({"value": int}, sys.argv[1])
 """
 
@@ -260,7 +314,9 @@ def test_lightning_removes_the_draft_of_a_killed_pickle(tmp_path):
 
     last = tmp_path / "run" / "last.ckpt"
     variables = os.environ | {"TMPDIR": str(tmp_path)}
-    assert subprocess.run([sys.executable, "-c", KILLED, last], env=variables).returncode == -9
+    killed = subprocess.run([sys.executable, "-B", "-c", KILLED, last], env=variables)
+    assert killed.returncode == -signal.SIGXFSZ
+    assert not any(path.is_file() for path in tmp_path.iterdir())
     assert [name[:14] for name in os.listdir(last.parent)] == [".busway-draft-"]
     CheckpointIO().save_checkpoint({"value": int}, last)
     assert os.listdir(last.parent) == ["last.ckpt"]

@@ -1,9 +1,9 @@
 //! Puts a finished draft in a checkpoint's place, so that one rename turns the old into the new.
 
 use std::{
-    fs::{self, File, Metadata},
+    fs::{self, File, Metadata, Permissions},
     io::{self, ErrorKind, Write},
-    os::unix::fs::{MetadataExt, chown},
+    os::unix::fs::{MetadataExt, PermissionsExt, chown},
     path::{Path, PathBuf},
 };
 
@@ -71,9 +71,13 @@ impl Destination {
 /// Calls `write` with a path in a draft, and renames the file that it makes to the absolute `path`.
 /// A symbolic link there is replaced, and not followed.
 pub fn replace_file(path: &Path, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
-    let failed = Destination::File(path.into()).failed();
-    fs::create_dir_all(parent(path)).map_err(&failed)?;
-    let draft = Draft::new(parent(path), path.file_name()).map_err(&failed)?;
+    let destination = Destination::File(path.into());
+    let failed = destination.failed();
+    let draft = if path.is_symlink() {
+        Draft::new(parent(path), path.file_name()).map_err(&failed)?
+    } else {
+        destination.new_draft()?
+    };
     draft.remove_abandoned_neighbours();
     let new = draft.file();
     write(&new)?;
@@ -82,7 +86,11 @@ pub fn replace_file(path: &Path, write: impl FnOnce(&Path) -> Result<()>) -> Res
 }
 
 fn put_file(new: &Path, path: &Path) -> io::Result<()> {
-    keep_owner_and_mode(fs::symlink_metadata(path).ok().filter(Metadata::is_file).as_ref(), new);
+    keep_owner_and_mode(fs::metadata(path).ok().filter(Metadata::is_file).as_ref(), new);
+    if path.is_symlink() {
+        // A link to a read-only checkpoint can be replaced, so the next save must be able to as well.
+        let _ = fs::set_permissions(new, Permissions::from_mode(fs::metadata(new)?.mode() | 0o200));
+    }
     fs::rename(new, path).and_then(|()| sync_with_parents(parent(path)))
 }
 
