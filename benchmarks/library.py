@@ -123,6 +123,10 @@ def large() -> Rows:
     )
 
 
+def each_of(copy: Callable[..., object], *arguments: list[Any]) -> list[object]:
+    return list(map(copy, *arguments))
+
+
 def small() -> Rows:
     tensors = [torch.rand(1024) for _ in range(1000)]
     uneven = [torch.rand(size % 7 + 1, size) for size in range(1, 1001)]
@@ -130,7 +134,7 @@ def small() -> Rows:
     compare = partial(against, pause=0, show=lambda time: f"{time * 1e3:.1f} µs each")
 
     def each(copy: Callable[[Any], object], among: list[Any] = tensors) -> Work:
-        return lambda: list(map(copy, among))
+        return partial(each_of, copy, among)
 
     cuda, cpu = torch.Tensor.cuda, torch.Tensor.cpu
     up, down = busway.to_device, busway.to_host
@@ -143,6 +147,19 @@ def small() -> Rows:
     yield compare("one to the host", each(down, on_gpu), {"x.cpu()": each(cpu, on_gpu)}, 1)
     threes = [on_gpu[start : start + 3] for start in range(0, 999, 3)]
     yield compare("three to the host", each(down, threes), {"x.cpu()": each(cpu, on_gpu[1:])}, 1)
+
+
+def medium() -> Rows:
+    """256 MiB in tensors that get a DMA each."""
+    for kib in (256, 1024):
+        tensors = [torch.rand(kib * 256) for _ in range(FLOATS // (kib * 256))]
+        on_gpu, name = busway.to_device(tensors), f"{len(tensors):,} tensors of {kib:,} KiB"
+        compare = partial(against, target=2, show=rate_of(4 * FLOATS))
+        each = partial(each_of, torch.Tensor.cuda, tensors)
+        yield compare(name, partial(busway.to_device, tensors), {"x.cuda()": each})
+        each = partial(each_of, torch.Tensor.copy_, tensors, on_gpu)
+        down = partial(busway.to_host, on_gpu, out=tensors)
+        yield compare("the same to the host, with `out=`", down, {"out.copy_(x)": each})
 
 
 def share_row(name: str, copies: float, compute: float, both: float) -> tuple[str, bool]:
@@ -241,5 +258,5 @@ def load() -> Rows:
 
 
 if __name__ == "__main__":
-    suites = (large, small, prefetch, pipeline, load)
+    suites = (large, small, medium, prefetch, pipeline, load)
     sys.exit(run_suites(__doc__, {suite.__name__: suite for suite in suites}))

@@ -9,6 +9,7 @@ pub mod copies;
 pub mod cublas;
 pub mod cupti;
 mod device;
+pub mod dma_batch;
 pub mod driver;
 mod error;
 mod event;

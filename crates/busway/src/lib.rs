@@ -53,6 +53,7 @@ mod plan;
 #[cfg(feature = "checkpoints")]
 #[doc(hidden)]
 pub mod save;
+mod segment_copies;
 #[doc(hidden)]
 pub mod shared;
 mod small_downloads;

@@ -30,6 +30,12 @@ pub const STALL: Duration = Duration::from_millis(500);
 /// Starting a DMA costs about as much as copying 128 KiB, so a kernel moves a batch's shorter parts.
 pub const MAX_SEGMENT: usize = 128 * KIB;
 
+/// That kernel copies at most this much with each thread block, so that it uses many multiprocessors.
+pub const PER_BLOCK: usize = 256 * KIB;
+
+/// From this many DMAs, batching them gains more than moving off the legacy stream costs.
+pub const MIN_DMAS_TO_LEAVE_LEGACY: usize = 16;
+
 /// Fewer calls to the driver than this cost less than a launch and its events.
 pub const MIN_SEGMENTS: usize = 4;
 

@@ -151,15 +151,16 @@ impl Engine {
     ) -> busway_cuda::Result<()> {
         let is_separate = |part: &&Download<'_>| part.size >= plan::SEPARATE_DOWNLOAD;
         let separate = || downloads.iter().filter(is_separate);
-        let layout = BatchLayout::new(downloads.iter().filter(|part| !is_separate(part)), stream);
+        let mut layout =
+            BatchLayout::new(downloads.iter().filter(|part| !is_separate(part)), stream);
         if separate().next().is_none()
             && let Some(received) = self.receive_small(&layout)
         {
             return received;
         }
         // SAFETY: the parts borrow their ranges, and we wait for whatever was left to the driver.
-        let start = || unsafe {
-            if !layout.gains() || self.stage_batch(&layout).is_err() {
+        let mut start = || unsafe {
+            if !layout.gains() || layout.stage(self).is_err() {
                 layout.parts().try_for_each(|part| part.transfer(stream).enqueue())?;
             }
             separate().try_for_each(|part| self.copy(part.transfer(stream)).map(drop))

@@ -2,16 +2,17 @@
 
 use std::sync::OnceLock;
 
-use busway_cuda::{
-    DevicePtr, StreamRef,
-    segments::{self, Segment},
-};
+use busway_cuda::{DevicePtr, Event, StreamRef, dma_batch, segments::Segment};
 use busway_host::{
     stores::Stores,
     workers::{Job, Task},
 };
 
-use crate::{Direction, Error, Result, Transfer, Waiting, plan, staging::StagedCopy};
+use crate::{
+    Bypass, Direction, Engine, Error, Result, Transfer, plan,
+    segment_copies::{SegmentCopies, Staging},
+    staging::StagedCopy,
+};
 
 /// Each part starts on a cache line, so that no element spans two pieces.
 const ALIGNMENT: usize = 64;
@@ -69,6 +70,37 @@ impl<'a, P: Part> BatchLayout<'a, P> {
         self.parts.len() >= plan::MIN_SEGMENTS || self.len >= Transfer::MIN_LEN
     }
 
+    /// The legacy stream refuses a batch of DMAs, so many DMAs go on the per-thread stream instead.
+    /// Events keep them in the legacy stream's order against every other stream.
+    ///
+    /// # Safety
+    /// As for [`Engine::stage_batch`].
+    pub unsafe fn stage(&mut self, engine: &Engine) -> std::result::Result<(), Bypass> {
+        if !self.leaves_legacy_stream() {
+            // SAFETY: passed on from the caller.
+            return unsafe { engine.stage_batch(self) };
+        }
+        // SAFETY: the engine's context is alive during the call.
+        let event = unsafe { Event::new(false) }?;
+        let order =
+            |first, then: StreamRef<'_>| event.record(first).and_then(|()| then.wait_for(&event));
+        order(StreamRef::LEGACY, StreamRef::PER_THREAD)?;
+        self.stream = StreamRef::PER_THREAD;
+        // SAFETY: passed on from the caller.
+        let staged = unsafe { engine.stage_batch(self) };
+        order(StreamRef::PER_THREAD, StreamRef::LEGACY)?;
+        staged
+    }
+
+    /// A batch that fits a small ring stays, since it must be able to chain behind the one before.
+    fn leaves_legacy_stream(&self) -> bool {
+        let dmas = self.parts().filter(|part| part.size() > plan::MAX_SEGMENT);
+        self.stream == StreamRef::LEGACY
+            && self.len > plan::SMALL_RING
+            && dma_batch::is_supported()
+            && dmas.count() >= plan::MIN_DMAS_TO_LEAVE_LEGACY
+    }
+
     pub fn take_failure(&mut self) -> Result<()> {
         self.failure.take().map_or(Ok(()), Err)
     }
@@ -122,26 +154,18 @@ impl<P: Part> StagedCopy for BatchLayout<'_, P> {
         staged: *mut u8,
         len: usize,
     ) -> busway_cuda::Result<()> {
-        let (direction, stream, waiting) = (P::DIRECTION, self.stream, Waiting::Allowed);
         let segments = self.within(offset, len).map(|(part, in_part, in_range, len)| Segment {
             device: part.device() + in_part as u64,
             offset: in_range as u32,
             len: len as u32,
         });
-        let (mut small, large): (Vec<_>, Vec<_>) =
-            segments.partition(|segment| segment.len as usize <= plan::MAX_SEGMENT);
+        let copies = SegmentCopies {
+            staging: Staging::Host(staged),
+            direction: P::DIRECTION,
+            stream: self.stream,
+            max_for_kernel: plan::MAX_SEGMENT,
+        };
         // SAFETY: the caller guarantees the staged range, and each part its own.
-        unsafe {
-            // Without a PTX compiler in the driver, each gets a DMA.
-            if small.len() >= plan::MIN_SEGMENTS
-                && segments::enqueue(staged, &small, direction == Direction::Upload, stream).is_ok()
-            {
-                small.clear();
-            }
-            small.iter().chain(&large).try_for_each(|&Segment { device, offset, len }| {
-                let (host, len) = (staged.add(offset as usize), len as usize);
-                Transfer { direction, host, device, len, stream, waiting }.enqueue()
-            })
-        }
+        unsafe { copies.enqueue(segments) }
     }
 }

@@ -138,7 +138,7 @@ impl Engine {
         stream: StreamRef<'_>,
     ) -> Result<bool> {
         // SAFETY: passed on from the caller.
-        if layout.gains() && unsafe { self.stage_batch(&layout) }.is_ok() {
+        if layout.gains() && unsafe { layout.stage(self) }.is_ok() {
             return layout.take_failure().map(|()| false);
         }
         layout.parts().try_fold(self.shares_host_memory, |is_reading, part| {

@@ -6,18 +6,18 @@ use std::{
 };
 
 use busway_cuda::{
-    Context, ContextGuard, DevicePtr, Event, PrimaryContext, RelaxedCapture, Result, Stream, call,
-    segments::{self, Segment},
+    Context, ContextGuard, DevicePtr, Event, PrimaryContext, RelaxedCapture, Result, Stream,
+    segments::Segment,
 };
-use busway_host::{KIB, MIB};
+use busway_host::MIB;
 
-use crate::{Engine, plan};
+use crate::{
+    Direction, Engine,
+    segment_copies::{SegmentCopies, Staging},
+};
 
-/// A shorter DMA would leave the link or the GPU's memory idle for a tenth of the time, or more.
-const MIN_DMA: u32 = 2 * MIB as u32;
-
-/// The kernel copies this much with each block, so that a chunk keeps every multiprocessor busy.
-const PER_BLOCK: u32 = 256 * KIB as u32;
+/// Separate DMAs of under 2 MiB would leave the link or the GPU's memory idle for a tenth of the time, or more.
+const MAX_FOR_KERNEL: usize = 2 * MIB - 1;
 
 /// A GPU that holds some of a state, with a stream for the save alone.
 pub struct Gpu {
@@ -26,13 +26,6 @@ pub struct Gpu {
     /// Spare memory for chunks.
     pub(super) vram: Range<DevicePtr>,
     downloading: Mutex<()>,
-}
-
-/// Where a chunk is put together.
-#[derive(Clone, Copy)]
-pub(super) enum Target {
-    Host(*mut u8),
-    Device(DevicePtr),
 }
 
 /// An event after a GPU's copies so far.
@@ -61,36 +54,12 @@ impl Gpu {
 
     /// # Safety
     /// Each part must be valid on both sides, and its destination unshared, until the stream has run it.
-    pub(super) unsafe fn enqueue(&self, parts: &[Segment], target: Target) -> Result<()> {
+    pub(super) unsafe fn enqueue(&self, parts: &[Segment], staging: Staging) -> Result<()> {
         let (_entered, stream) = (enter(self.context())?, self.stream.handle());
-        let (mut short, long): (Vec<Segment>, Vec<_>) =
-            parts.iter().partition(|part| part.len < MIN_DMA);
+        let (direction, max_for_kernel) = (Direction::Download, MAX_FOR_KERNEL);
+        let copies = SegmentCopies { staging, direction, stream, max_for_kernel };
         // SAFETY: passed on from the caller.
-        unsafe {
-            if short.len() >= plan::MIN_SEGMENTS {
-                let blocks: Vec<_> = short.iter().flat_map(blocks).collect();
-                let launched = match target {
-                    Target::Host(start) => segments::enqueue(start, &blocks, false, stream),
-                    Target::Device(start) => segments::enqueue_at(start, &blocks, false, stream),
-                };
-                // Without pinned memory, or a PTX compiler in the driver, each gets a DMA.
-                if launched.is_ok() {
-                    short.clear();
-                }
-            }
-            short.iter().chain(&long).try_for_each(|&Segment { device, offset, len }| {
-                let (len, stream) = (len as usize, stream.as_raw());
-                match target {
-                    Target::Host(start) => {
-                        let to = start.add(offset as usize).cast();
-                        call!(cuMemcpyDtoHAsync_v2(to, device, len, stream))
-                    }
-                    Target::Device(start) => {
-                        call!(cuMemcpyAsync(start + u64::from(offset), device, len, stream))
-                    }
-                }
-            })
-        }
+        unsafe { copies.enqueue(parts.iter().copied()) }
     }
 
     /// Copies a chunk from the spare memory, and waits. The program's own downloads, such as that of
@@ -102,7 +71,7 @@ impl Gpu {
         let _turn = self.downloading.lock().unwrap_or_else(PoisonError::into_inner);
         let part = Segment { device, offset: 0, len: len as u32 };
         // SAFETY: passed on from the caller, and this waits for the copy.
-        unsafe { self.enqueue(&[part], Target::Host(to)) }?;
+        unsafe { self.enqueue(&[part], Staging::Host(to)) }?;
         self.marker().and_then(|it| it.wait()).inspect_err(|_| _ = self.synchronize())
     }
 
@@ -118,14 +87,6 @@ impl Gpu {
         let waited = enter(self.context()).and_then(|_entered| self.stream.handle().synchronize());
         waited.inspect_err(|_| _ = self.context().synchronize())
     }
-}
-
-fn blocks(&Segment { device, offset, len }: &Segment) -> impl Iterator<Item = Segment> + use<> {
-    (0..len).step_by(PER_BLOCK as usize).map(move |done| Segment {
-        device: device + u64::from(done),
-        offset: offset + done,
-        len: PER_BLOCK.min(len - done),
-    })
 }
 
 impl Marker {

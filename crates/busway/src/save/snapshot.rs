@@ -15,11 +15,11 @@ use busway_host::{BlockedSignals, stores::Stores};
 use super::{
     CHUNK, Chunk, Gpu, Plan,
     buffers::{Buffer, STREAMING},
-    gpu::Target,
 };
 use crate::{
     Error, Result, Source,
     host_copies::{self, HostCopy},
+    segment_copies::Staging,
     shared::Pool,
 };
 
@@ -174,7 +174,7 @@ impl Filler<'_> {
                 let (chunk, offset) = ((start + done) / CHUNK, (start + done) % CHUNK);
                 let len = (CHUNK - offset).min(size - done);
                 match (self.open(chunk, tensors)?, &source, gpu) {
-                    (Target::Host(buffer), Some(source), _) => {
+                    (Staging::Host(buffer), Some(source), _) => {
                         let (source, to) = (source.clone(), buffer as usize + offset);
                         self.from_host.push(HostCopy { source, offset: done, len, to });
                     }
@@ -194,20 +194,20 @@ impl Filler<'_> {
         self.close()
     }
 
-    fn target(&self) -> Option<Target> {
+    fn staging(&self) -> Option<Staging> {
         match self.open.as_ref()? {
-            (_, Some(buffer)) => Some(Target::Host(buffer.start())),
-            (number, None) => self.places[*number].map(|place| Target::Device(place.1)),
+            (_, Some(buffer)) => Some(Staging::Host(buffer.start())),
+            (number, None) => self.places[*number].map(|place| Staging::Device(place.1)),
         }
     }
 
-    fn open(&mut self, number: usize, tensors: &mut dyn Tensors) -> Result<Target> {
+    fn open(&mut self, number: usize, tensors: &mut dyn Tensors) -> Result<Staging> {
         if self.open.as_ref().is_none_or(|open| open.0 != number) {
             self.close()?;
             let buffer = self.places[number].is_none().then(|| self.take_buffer(tensors));
             self.open = Some((number, buffer.transpose()?));
         }
-        Ok(self.target().expect("an open chunk has a buffer or a place"))
+        Ok(self.staging().expect("an open chunk has a buffer or a place"))
     }
 
     fn take_buffer(&mut self, tensors: &mut dyn Tensors) -> Result<Buffer> {
@@ -227,12 +227,12 @@ impl Filler<'_> {
     }
 
     fn start_copies(&mut self) -> Result<()> {
-        let Some(target) = self.target() else { return Ok(()) };
+        let Some(staging) = self.staging() else { return Ok(()) };
         // SAFETY: the caller guarantees the sources, and each copy has its own part of the open chunk.
         unsafe {
             for (gpu, parts) in self.snapshot.plan.gpus.iter().zip(&mut self.from_gpus) {
                 if !parts.is_empty() {
-                    gpu.enqueue(parts, target)?;
+                    gpu.enqueue(parts, staging)?;
                     parts.clear();
                 }
             }

@@ -18,6 +18,7 @@ fn part_sizes() -> impl Strategy<Value = Vec<usize>> {
         prop::collection::vec(mixed, 0..40),
         prop::collection::vec(0..9000usize, 200..900),
         prop::collection::vec(0..45_000usize, 1..8),
+        prop::collection::vec(100_000..900_000usize, 16..40),
     ]
 }
 
@@ -27,9 +28,11 @@ fn round_trip(
     engine: &Engine,
     sizes: &[usize],
     bytes: &[u8],
+    is_legacy: bool,
     around: impl Fn(&mut dyn FnMut() -> busway::Result<()>) -> bool,
 ) {
-    let stream = Stream::new(context).unwrap();
+    let own = Stream::new(context).unwrap();
+    let stream = if is_legacy { StreamRef::LEGACY } else { own.handle() };
     let mut expected = vec![FILLER; sizes.iter().map(|size| size + 32).sum()];
     let mut buffer = DeviceBuffer::new(context, expected.len()).unwrap();
     buffer.write(&expected).unwrap();
@@ -44,7 +47,7 @@ fn round_trip(
     }
     let upload = |(place, source)| Upload::new(place, Source::slice(source)).unwrap();
     let batch: Vec<_> = places.iter_mut().zip(sources.iter().copied()).map(upload).collect();
-    if !around(&mut || engine.upload_all(&batch, stream.handle())) {
+    if !around(&mut || engine.upload_all(&batch, stream)) {
         return;
     }
     let mut found = vec![0; expected.len()];
@@ -57,7 +60,7 @@ fn round_trip(
         .zip(&places)
         .map(|(bytes, place)| Download::new(&mut bytes[..place.size()], place).unwrap())
         .collect();
-    if around(&mut || engine.download_all(&mut batch, stream.handle())) {
+    if around(&mut || engine.download_all(&mut batch, stream)) {
         let is_right =
             |(bytes, source): (&Vec<u8>, &[u8])| bytes.split_last() == Some((&FILLER, source));
         assert!(returned.iter().zip(sources).all(is_right), "wrong bytes came down");
@@ -70,9 +73,11 @@ fn every_part_of_any_batch_arrives_and_nothing_else_changes() {
     let (engine, bytes) = (Engine::new(*context).unwrap(), noise(1, 13 * MIB));
     let mut pinned = PinnedBuffer::new(&context, bytes.len()).unwrap();
     pinned.copy_from_slice(&bytes);
-    check(72, (part_sizes(), any::<bool>()), |(sizes, is_pinned)| {
+    check(96, (part_sizes(), any::<[bool; 2]>()), |(sizes, [is_pinned, is_legacy])| {
         let bytes = if is_pinned { &pinned[..] } else { &bytes };
-        round_trip(&context, &engine, &sizes, bytes, |copy| copy().map(|()| true).unwrap());
+        round_trip(&context, &engine, &sizes, bytes, is_legacy, |copy| {
+            copy().map(|()| true).unwrap()
+        });
     });
 }
 
@@ -81,17 +86,27 @@ fn a_failure_at_any_call_gives_the_right_bytes_or_an_error() {
     test_support::needs_test_driver();
     let (_lock, context) = lock_driver();
     let (engine, bytes) = (Engine::new(*context).unwrap(), noise(2, 13 * MIB));
-    let calls =
-        prop::sample::select(vec![c"cu", c"cuMemcpy", c"cuLaunch", c"cuEvent", c"cuMemHost"]);
-    check(96, (part_sizes(), calls, 0..12u64), |(sizes, calls, skip)| {
-        round_trip(&context, &engine, &sizes, &bytes, |copy| {
-            test_support::fail_calls(calls, skip, 1);
-            let result = copy();
-            let has_failed = test_support::stop_failing() == 0;
-            assert!(result.is_ok() || has_failed);
-            result.is_ok()
-        });
-    });
+    let calls = prop::sample::select(vec![
+        c"cu",
+        c"cuMemcpy",
+        c"cuLaunch",
+        c"cuEvent",
+        c"cuMemHost",
+        c"cuStreamWait",
+    ]);
+    check(
+        160,
+        (part_sizes(), calls, 0..12u64, any::<bool>()),
+        |(sizes, calls, skip, is_legacy)| {
+            round_trip(&context, &engine, &sizes, &bytes, is_legacy, |copy| {
+                test_support::fail_calls(calls, skip, 1);
+                let result = copy();
+                let has_failed = test_support::stop_failing() == 0;
+                assert!(result.is_ok() || has_failed);
+                result.is_ok()
+            });
+        },
+    );
 }
 
 #[test]
@@ -113,6 +128,63 @@ fn small_parts_share_a_kernel_and_do_not_wait_for_the_stream() {
     assert!(result.is_ok() && unused_failures == 1);
     engine.download(&mut source, &buffers[99], stream.handle()).unwrap();
     assert_eq!(source, noise(3, 64));
+}
+
+#[test]
+fn medium_parts_are_batched_unless_the_gpu_has_another_address_for_the_ring() {
+    test_support::needs_test_driver();
+    let (_lock, context) = lock_driver();
+    let (engine, bytes) = (Engine::new(*context).unwrap(), noise(7, MIB));
+    for (is_legacy, is_aliased) in [(false, false), (true, false), (false, true), (true, true)] {
+        test_support::alias_pinned_memory(is_aliased);
+        round_trip(&context, &engine, &[MIB / 4; 64], &bytes, is_legacy, |copy| {
+            test_support::fail_calls(c"cuMemcpyBatchAsync", 1, 1);
+            copy().unwrap();
+            assert_eq!(test_support::stop_failing(), u64::from(is_aliased));
+            true
+        });
+    }
+    test_support::alias_pinned_memory(false);
+}
+
+#[test]
+fn batched_dmas_keep_the_legacy_streams_order_against_a_blocking_stream() {
+    extern "C" fn pause(_: *mut std::ffi::c_void) {
+        std::thread::sleep(std::time::Duration::from_millis(100));
+    }
+    const PART: usize = MIB / 4;
+    let (_lock, context) = lock_driver();
+    let (engine, bytes) = (Engine::new(*context).unwrap(), noise(8, 64 * PART));
+    let (_current, buffer) =
+        (context.enter().unwrap(), DeviceBuffer::new(&context, bytes.len()).unwrap());
+    let last = buffer.address() + 63 * PART as u64;
+    let mut found = PinnedBuffer::new(&context, PART).unwrap();
+    // SAFETY: the parts are apart, and everything outlives the waits.
+    unsafe {
+        let place = |at: usize| RawDeviceMemory::new(buffer.address() + (at * PART) as u64, PART);
+        let mut places = Vec::from_iter((0..64).map(place));
+        let upload = |(place, source)| Upload::new(place, Source::slice(source)).unwrap();
+        let batch = Vec::from_iter(places.iter_mut().zip(bytes.chunks(PART)).map(upload));
+        let blocking = busway::cuda::query!(|out| cuStreamCreate(out, 0)).unwrap();
+        for _ in 0..5 {
+            found.fill(0);
+            call!(cuLaunchHostFunc(blocking, Some(pause), std::ptr::null_mut())).unwrap();
+            call!(cuMemcpyHtoDAsync_v2(last, found.as_ptr().cast(), PART, blocking)).unwrap();
+            engine.enqueue_uploads(&batch, StreamRef::LEGACY).unwrap();
+            call!(cuMemcpyDtoHAsync_v2(found.as_mut_ptr().cast(), last, PART, blocking)).unwrap();
+            call!(cuStreamSynchronize(blocking)).unwrap();
+            assert!(found[..] == bytes[63 * PART..]);
+        }
+        found.fill(FILLER);
+        call!(cuLaunchHostFunc(blocking, Some(pause), std::ptr::null_mut())).unwrap();
+        call!(cuMemcpyHtoDAsync_v2(last, found.as_ptr().cast(), PART, blocking)).unwrap();
+        let mut returned = vec![0; bytes.len()];
+        let download = |(to, place)| Download::new(to, place).unwrap();
+        let mut batch = Vec::from_iter(returned.chunks_mut(PART).zip(&places).map(download));
+        engine.download_all(&mut batch, StreamRef::LEGACY).unwrap();
+        assert!(returned[63 * PART..] == found[..]);
+        call!(cuStreamDestroy_v2(blocking)).unwrap();
+    }
 }
 
 #[test]
