@@ -11,6 +11,7 @@ from concurrent.futures import Future
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -31,6 +32,9 @@ else:
 __all__ = ["CheckpointIO", "load_from_checkpoint"]
 
 Module = TypeVar("Module")
+
+# The path of the last background save, with its plugin. A Trainer's own may only wrap that one.
+_savers: WeakValueDictionary[str, "CheckpointIO"] = WeakValueDictionary()
 
 
 def load_from_checkpoint(cls: type[Module], path: Any, **options: Any) -> Module:
@@ -73,8 +77,7 @@ class CheckpointIO(TorchCheckpointIO):  # type: ignore[misc]
         if _is_url(local) or storage_options is not None:
             super().save_checkpoint(checkpoint, path, storage_options)
             return
-        folder, name = os.path.split(local_path(local))
-        place = os.path.join(os.path.realpath(folder), name)
+        place = _resolved(local_path(local))
         if not _is_url(path):
             _wait_in_model_checkpoint()
             try:
@@ -83,6 +86,8 @@ class CheckpointIO(TorchCheckpointIO):  # type: ignore[misc]
                     _replace_file(place, functools.partial(save, checkpoint))
                 else:
                     self._saving = save(checkpoint, place, wait=False, vram=self._vram)
+                    _savers.clear()
+                    _savers[place] = self
                 return
             except TypeError as error:
                 warnings.warn(f"busway uses torch.save for this: {error}", stacklevel=2)
@@ -127,6 +132,12 @@ class CheckpointIO(TorchCheckpointIO):  # type: ignore[misc]
             removal.wait()
 
 
+def _resolved(path: Any) -> str:
+    """The absolute path. A link at its end is not followed."""
+    folder, name = os.path.split(os.path.expanduser(os.fsdecode(path)))
+    return os.path.join(os.path.realpath(folder), name)
+
+
 def _replace_file(place: str, write: Callable[[str], object]) -> None:
     def write_draft(new: str) -> None:
         try:
@@ -153,7 +164,7 @@ def _is_safetensors(path: Any) -> bool:
 
 
 def _wait_in_model_checkpoint() -> None:
-    """Has `ModelCheckpoint` wait for the last save, and raise its error, before it uses the file.
+    """Has `ModelCheckpoint` wait for a file that is being written, and raise that save's error.
 
     It would otherwise give two checkpoints one name, or point last.ckpt at nothing.
     """
@@ -171,8 +182,7 @@ def _after_the_save(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def waiting(*args: Any, **kwargs: Any) -> Any:
         for value in (*args, *kwargs.values()):
-            plugin = getattr(getattr(value, "strategy", None), "checkpoint_io", None)
-            if isinstance(plugin, CheckpointIO):
+            if isinstance(value, str | os.PathLike) and (plugin := _savers.get(_resolved(value))):
                 plugin.teardown()
         return method(*args, **kwargs)
 

@@ -190,7 +190,7 @@ def test_lightning_builds_a_module_from_a_checkpoint(tmp_path, options):
 def test_lightning_sees_the_file_that_is_being_written(tmp_path, monkeypatch):
     pytest.importorskip("lightning")
     from busway._checkpoints.encoding import Encoder
-    from busway.lightning import CheckpointIO
+    from busway.lightning import CheckpointIO, TorchCheckpointIO
 
     def finish(*arguments, real=Encoder.finish):
         time.sleep(0.2)
@@ -204,9 +204,12 @@ def test_lightning_sees_the_file_that_is_being_written(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "symlink", symlink)
     # Both callbacks want the same names, and one of them removes its older files.
     keeps = [{"save_top_k": -1, "every_n_epochs": 1}, {"every_n_epochs": 2, "save_last": "link"}]
-    for name, plugin in [("ours", CheckpointIO()), ("plain", None)]:
+    wrapper, inner = TorchCheckpointIO(), CheckpointIO()
+    for name in ("save_checkpoint", "remove_checkpoint", "teardown"):
+        setattr(wrapper, name, getattr(inner, name))
+    for name, plugin in [("plain", None), ("ours", CheckpointIO()), ("wrapped", wrapper)]:
         fit(tmp_path / name, 8, plugin, keeps=keeps)
-    assert sorted(os.listdir(tmp_path / "ours")) == sorted(os.listdir(tmp_path / "plain"))
+        assert sorted(os.listdir(tmp_path / name)) == sorted(os.listdir(tmp_path / "plain"))
 
 
 @pytest.mark.parametrize("counts_versions", [False, True])

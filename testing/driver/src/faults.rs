@@ -21,7 +21,6 @@ struct Failure {
 static FAILURE: Mutex<Failure> = Mutex::new(Failure { prefix: String::new(), skip: 0, times: 0 });
 pub(crate) static CORRUPT_NEXT_DMA: AtomicBool = AtomicBool::new(false);
 static UNMAP_AFTER_DMA: Mutex<Option<[usize; 2]>> = Mutex::new(None);
-static ALIAS_PINNED_MEMORY: AtomicBool = AtomicBool::new(false);
 static HOLD_DMAS: AtomicBool = AtomicBool::new(false);
 static HELD_DMAS: AtomicUsize = AtomicUsize::new(0);
 
@@ -79,16 +78,6 @@ pub(crate) fn after_dma() {
         // SAFETY: the program no longer uses the range.
         unsafe { libc::mprotect(start as _, len, libc::PROT_NONE) };
     }
-}
-
-/// Reports another address for the GPU's view of pinned memory, as the driver does under WSL2.
-#[unsafe(no_mangle)]
-pub extern "C" fn testDriverAliasPinnedMemory(aliases: bool) {
-    ALIAS_PINNED_MEMORY.store(aliases, SeqCst);
-}
-
-pub(crate) fn aliases_pinned_memory() -> bool {
-    ALIAS_PINNED_MEMORY.load(SeqCst)
 }
 
 /// Stalls copies on every stream, as a blocked stream on the same hardware queue does.

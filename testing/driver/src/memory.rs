@@ -163,9 +163,7 @@ exports! {
         add(start, len, Kind::Registered).map(|start| _ = with_flags(start, flags))
     }
     fn cuMemPrefetchAsync(_start: u64, _len: usize, _to: CUdevice, stream: CUstream) { streams::enqueue(stream, None).map(drop) }
-    fn cuMemHostGetDevicePointer_v2(out: *mut u64, start: u64, _flags: c_uint) {
-        write_out(out, if crate::faults::aliases_pinned_memory() { start | DEVICE_BIT } else { start })
-    }
+    fn cuMemHostGetDevicePointer_v2(out: *mut u64, start: u64, _flags: c_uint) { write_out(out, start) }
     fn cuMemFree_v2(start: u64) { free(start, &[Kind::Device, Kind::Managed]) }
     fn cuMemFreeHost(start: u64) { free(start, &[Kind::Pinned]) }
     fn cuMemHostUnregister(start: u64) { free(start, &[Kind::Registered]) }

@@ -76,11 +76,6 @@ pub fn corrupt_next_dma() {
     unsafe { driver_function::<extern "C" fn()>(c"testDriverCorruptNextDma")() }
 }
 
-pub fn alias_pinned_memory(aliases: bool) {
-    // SAFETY: this is the function's type.
-    unsafe { driver_function::<extern "C" fn(bool)>(c"testDriverAliasPinnedMemory")(aliases) }
-}
-
 pub fn hold_dmas(hold: bool) {
     // SAFETY: this is the function's type.
     unsafe { driver_function::<extern "C" fn(bool)>(c"testDriverHoldDmas")(hold) }
