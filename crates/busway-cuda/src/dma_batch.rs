@@ -2,36 +2,37 @@
 //! some microseconds after each separate `cuMemcpyAsync`.
 
 use crate::{
-    DevicePtr, Result, StreamRef, call, driver, query,
+    Device, DevicePtr, Result, StreamRef, call, driver, query,
     segments::Segment,
-    sys::{CUmemcpyAttributes, CUmemcpySrcAccessOrder},
+    sys::{CUdevice_attribute as Attribute, CUmemcpyAttributes, CUmemcpySrcAccessOrder},
 };
 
-/// Whether the driver has the call, which came with CUDA 12.8.
-pub fn is_supported() -> bool {
-    driver::load().is_ok_and(|api| api.cuMemcpyBatchAsync.is_some())
+/// The call is reported to crash or hang on GPUs of this compute capability (Blackwell) and later.
+const FIRST_UNSAFE_MAJOR: i32 = 10;
+
+/// The call came with CUDA 12.8. It faults where the GPU has another address for registered memory
+/// than the host has, as under WSL2.
+pub fn is_supported(device: Device) -> Result<bool> {
+    let has_same_addresses =
+        device.attribute(Attribute::CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM)?;
+    let major = device.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+    let has_call = driver::load()?.cuMemcpyBatchAsync.is_some();
+    Ok(has_call && has_same_addresses != 0 && major < FIRST_UNSAFE_MAJOR)
 }
 
-/// Returns `false`, with nothing queued, if this stream or this memory cannot take a batch.
+/// The driver refuses the legacy stream.
 ///
 /// # Safety
-/// As for [`segments::enqueue`](crate::segments::enqueue).
+/// As for [`segments::enqueue`](crate::segments::enqueue), on a GPU that [is supported](is_supported).
 pub unsafe fn enqueue(
     pinned: *mut u8,
     segments: &[Segment],
     is_upload: bool,
     stream: StreamRef<'_>,
-) -> Result<bool> {
-    if stream == StreamRef::LEGACY || !is_supported() {
-        return Ok(false);
-    }
-    // SAFETY: the address is only looked up.
+) -> Result<()> {
+    // SAFETY: the address is only looked up, which fails unless it is pinned.
     let host: DevicePtr =
         unsafe { query!(|out| cuMemHostGetDevicePointer_v2(out, pinned.cast(), 0)) }?;
-    // Where the GPU has another address for registered memory, as under WSL2, a batch would fault.
-    if host != pinned as DevicePtr {
-        return Ok(false);
-    }
     let on_host = Vec::from_iter(segments.iter().map(|it| host + u64::from(it.offset)));
     let on_device = Vec::from_iter(segments.iter().map(|it| it.device));
     let mut lens = Vec::from_iter(segments.iter().map(|it| it.len as usize));
@@ -46,5 +47,4 @@ pub unsafe fn enqueue(
     unsafe {
         call!(cuMemcpyBatchAsync(to, from, lens, count, attributes, &mut 0, 1, &mut 0, stream))
     }
-    .map(|()| true)
 }

@@ -7,6 +7,7 @@ use std::{
 
 use busway_cuda::{
     Context, ContextGuard, Device, Error, PrimaryContext, RelaxedCapture, Result, StreamRef,
+    dma_batch,
 };
 use busway_host::{
     NumaNode,
@@ -38,6 +39,8 @@ pub struct Engine {
     pub(crate) node: Option<NumaNode>,
     /// Such a GPU needs no staging, and may read pageable memory after a call has returned.
     pub(crate) shares_host_memory: bool,
+    /// Whether its DMAs can share a call to `cuMemcpyBatchAsync`.
+    pub(crate) has_dma_batches: bool,
     backend: Backend,
     pub(crate) small_downloads: Mutex<Option<SmallDownloadBuffer>>,
     /// This is the last field, so that the others are dropped while the context is alive.
@@ -93,6 +96,7 @@ impl Engine {
             device,
             node: NumaNode::near(device),
             shares_host_memory,
+            has_dma_batches: dma_batch::is_supported(device)?,
             backend,
             small_downloads: Mutex::default(),
             retained,

@@ -1,5 +1,5 @@
-//! Copies between a staging buffer and many ranges of device memory: by a kernel, as a batch of DMAs, or
-//! with a DMA each.
+//! Copies between a staging buffer and many ranges of device memory: by a kernel, by
+//! `cuMemcpyBatchAsync`, or with a `cuMemcpyAsync` each.
 
 use busway_cuda::{
     DevicePtr, Result, StreamRef, call, dma_batch,
@@ -22,7 +22,9 @@ pub struct SegmentCopies<'s> {
     /// An upload reads the staging buffer, and a download fills it.
     pub direction: Direction,
     pub stream: StreamRef<'s>,
-    /// The longest segment that the kernel takes where there is no batch of DMAs.
+    /// Whether the segments over [`plan::MAX_SEGMENT`] may go to `cuMemcpyBatchAsync`.
+    pub has_dma_batches: bool,
+    /// Of the segments that are left, the kernel takes those up to this length.
     pub max_for_kernel: usize,
 }
 
@@ -54,8 +56,10 @@ impl SegmentCopies<'_> {
     /// Returns whether all of them were queued.
     unsafe fn by_batch(&self, segments: &[Segment]) -> bool {
         let Staging::Host(start) = self.staging else { return false };
-        // SAFETY: passed on from the caller.
-        unsafe { dma_batch::enqueue(start, segments, self.is_upload(), self.stream) == Ok(true) }
+        self.has_dma_batches
+            && self.stream != StreamRef::LEGACY
+            // SAFETY: passed on from the caller.
+            && unsafe { dma_batch::enqueue(start, segments, self.is_upload(), self.stream) }.is_ok()
     }
 
     unsafe fn by_kernel(&self, segments: impl Iterator<Item = Segment>) -> Result<()> {

@@ -78,7 +78,7 @@ exports! {
             CUdevice_attribute::CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH => 1024,
             _ => 0,
         };
-        write_out(out, value)
+        write_out(out, crate::faults::attribute(attribute).unwrap_or(value))
     }
     fn cuDeviceGetUuid_v2(out: *mut [u8; 16], device: CUdevice) { write_out(out, [0xA0 + device as u8; 16]) }
     fn cuDeviceTotalMem_v2(out: *mut usize, _device: CUdevice) { write_out(out, DEVICE_MEMORY) }

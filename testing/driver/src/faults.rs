@@ -1,14 +1,14 @@
 //! Fault injection: functions that only the mock driver exports.
 
 use std::{
-    ffi::{CStr, c_char},
+    ffi::{CStr, c_char, c_int},
     sync::{
         Mutex,
         atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst},
     },
 };
 
-use busway_cuda::sys::CUresult;
+use busway_cuda::sys::{CUdevice_attribute, CUresult};
 
 use crate::{abi::CuResult, state::state, stream_thread::sleep_while};
 
@@ -21,6 +21,7 @@ struct Failure {
 static FAILURE: Mutex<Failure> = Mutex::new(Failure { prefix: String::new(), skip: 0, times: 0 });
 pub(crate) static CORRUPT_NEXT_DMA: AtomicBool = AtomicBool::new(false);
 static UNMAP_AFTER_DMA: Mutex<Option<[usize; 2]>> = Mutex::new(None);
+static ATTRIBUTE: Mutex<Option<(CUdevice_attribute, c_int)>> = Mutex::new(None);
 static HOLD_DMAS: AtomicBool = AtomicBool::new(false);
 static HELD_DMAS: AtomicUsize = AtomicUsize::new(0);
 
@@ -78,6 +79,16 @@ pub(crate) fn after_dma() {
         // SAFETY: the program no longer uses the range.
         unsafe { libc::mprotect(start as _, len, libc::PROT_NONE) };
     }
+}
+
+/// Gives one attribute of every GPU this value, and the others their usual ones.
+#[unsafe(no_mangle)]
+pub extern "C" fn testDriverSetAttribute(attribute: CUdevice_attribute, value: c_int) {
+    *ATTRIBUTE.lock().unwrap() = Some((attribute, value));
+}
+
+pub(crate) fn attribute(wanted: CUdevice_attribute) -> Option<c_int> {
+    ATTRIBUTE.lock().unwrap().filter(|set| set.0 == wanted).map(|set| set.1)
 }
 
 /// Stalls copies on every stream, as a blocked stream on the same hardware queue does.

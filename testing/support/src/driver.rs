@@ -8,6 +8,8 @@ use std::{
     path::PathBuf,
 };
 
+use busway_cuda::sys::CUdevice_attribute;
+
 /// Whether the tests are to use a real GPU.
 pub fn on_gpu() -> bool {
     env::var_os("BUSWAY_TEST_GPU").is_some()
@@ -74,6 +76,12 @@ pub fn stop_failing() -> u64 {
 pub fn corrupt_next_dma() {
     // SAFETY: this is the function's type.
     unsafe { driver_function::<extern "C" fn()>(c"testDriverCorruptNextDma")() }
+}
+
+pub fn set_attribute(attribute: CUdevice_attribute, value: i32) {
+    type Set = extern "C" fn(CUdevice_attribute, i32);
+    // SAFETY: this is the function's type.
+    unsafe { driver_function::<Set>(c"testDriverSetAttribute")(attribute, value) }
 }
 
 pub fn hold_dmas(hold: bool) {

@@ -17,7 +17,7 @@ pub const RULES: &[Rule] = &[
     rule!(every_copy_by_proc_address, "uploads" = 8, "downloads" = 8, "processes" = 1),
     rule!(odd_sizes_and_alignments, "uploads" = 12, "downloads" = 12).verified(),
     rule!(errno_is_kept, "uploads" = 1, "downloads" = 1, "host_copies" = 1),
-    rule!(batches, "uploads" = 4, "downloads" = 2, "batch" = 3),
+    rule!(batches, "uploads" = 4, "downloads" = 2, "batch" = 3, "pinned" = 1),
     rule!(copies_with_attributes, "uploads" = 1, "downloads" = 1, "batch" = 2)
         .only_if(has_cuda_13_2),
 ];
@@ -177,6 +177,9 @@ unsafe fn batches() {
         assert!(returned == noise(2, 2 * LARGE));
     }
     let bytes = noise(3, 2 * LARGE);
+    // Pinned memory is the reason for leaving this one, and not the mix of sizes.
+    let pinned = pinned_memory(2 * LARGE, 0).as_ptr() as u64;
+    batch(device, halves(pinned), [LARGE, 16], in_order, stream, false);
     batch(device, halves(bytes.as_ptr() as u64), [LARGE, 16], in_order, stream, false);
     batch(device, halves(bytes.as_ptr() as u64), [LARGE; 2], in_order, LEGACY, false);
     assert_holds(

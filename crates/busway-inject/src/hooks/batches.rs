@@ -50,19 +50,25 @@ impl Batch {
         &self,
         (to, from, lens): (&[DevicePtr], &[DevicePtr], &[usize]),
     ) -> Result<(), Bypass> {
-        match lens.iter().filter(|&&len| len >= Transfer::MIN_LEN).count() {
-            0 => return Err(Bypass::Small),
-            large if large < lens.len() => return Err(Bypass::Batch),
-            _ => {}
+        if total_len(lens) < Transfer::MIN_LEN {
+            return Err(Bypass::Small);
         }
         takeover::attempt(|| {
+            let (stream, waiting) = (self.stream, blocking::waiting(Waiting::Bounded));
+            let pageable = |index: usize| {
+                let (to, from, len) = (to[index], from[index], lens[index]);
+                Request { to, from, len, direction: None, stream, waiting }.transfer()
+            };
+            let large = lens.iter().filter(|&&len| len >= Transfer::MIN_LEN).count();
+            if large < lens.len() {
+                // The longest copy gives the reason, so that pinned memory is not shown as a missed gain.
+                (0..lens.len()).max_by_key(|&index| lens[index]).map(pageable).transpose()?;
+                return Err(if large == 0 { Bypass::Small } else { Bypass::Batch });
+            }
             // SAFETY: passed on from the caller.
             let direction = unsafe { self.blocking_direction() };
-            let (stream, waiting) = (self.stream, blocking::waiting(Waiting::Bounded));
             let transfer = |index: usize| {
-                let (to, from, len) = (to[index], from[index], lens[index]);
-                let copy =
-                    Request { to, from, len, direction: None, stream, waiting }.transfer()?;
+                let copy = pageable(index)?;
                 if Some(copy.direction) == direction { Ok(copy) } else { Err(Bypass::Batch) }
             };
             let copies = (0..lens.len()).map(transfer).collect::<Result<Vec<_>, _>>()?;
@@ -88,8 +94,11 @@ pub fn intercept(arguments: BatchCopy, driver: impl FnOnce() -> CUresult) -> CUr
     if let (Ok(()), Some(index)) = (outcome, unsafe { arguments.failed_index.as_mut() }) {
         *index = usize::MAX;
     }
-    let total = arrays.2.iter().fold(0usize, |total, &len| total.saturating_add(len));
-    takeover::finish(outcome, total, stream, driver)
+    takeover::finish(outcome, total_len(arrays.2), stream, driver)
+}
+
+fn total_len(lens: &[usize]) -> usize {
+    lens.iter().fold(0, |total, &len| total.saturating_add(len))
 }
 
 busway_cuda::copy_functions!(batch, copy_hooks);

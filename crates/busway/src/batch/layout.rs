@@ -2,7 +2,7 @@
 
 use std::sync::OnceLock;
 
-use busway_cuda::{DevicePtr, Event, StreamRef, dma_batch, segments::Segment};
+use busway_cuda::{DevicePtr, Event, StreamRef, segments::Segment};
 use busway_host::{
     stores::Stores,
     workers::{Job, Task},
@@ -45,6 +45,7 @@ pub struct BatchLayout<'a, P> {
     parts: Vec<(usize, &'a P)>,
     len: usize,
     stream: StreamRef<'a>,
+    has_dma_batches: bool,
     /// The first error that a worker got.
     failure: OnceLock<Error>,
 }
@@ -58,7 +59,7 @@ impl<'a, P: Part> BatchLayout<'a, P> {
             (start, part)
         };
         let parts = parts.into_iter().filter(|part| part.size() > 0).map(place).collect();
-        Self { parts, len, stream, failure: OnceLock::new() }
+        Self { parts, len, stream, has_dma_batches: false, failure: OnceLock::new() }
     }
 
     pub fn parts(&self) -> impl Iterator<Item = &'a P> {
@@ -70,13 +71,18 @@ impl<'a, P: Part> BatchLayout<'a, P> {
         self.parts.len() >= plan::MIN_SEGMENTS || self.len >= Transfer::MIN_LEN
     }
 
-    /// The legacy stream refuses a batch of DMAs, so many DMAs go on the per-thread stream instead.
+    /// `cuMemcpyBatchAsync` refuses the legacy stream, so many DMAs go on the per-thread stream instead.
     /// Events keep them in the legacy stream's order against every other stream.
     ///
     /// # Safety
     /// As for [`Engine::stage_batch`].
     pub unsafe fn stage(&mut self, engine: &Engine) -> std::result::Result<(), Bypass> {
-        if !self.leaves_legacy_stream() {
+        self.has_dma_batches = engine.has_dma_batches;
+        let dmas = || self.parts().filter(|part| part.size() > plan::MAX_SEGMENT).count();
+        if !self.has_dma_batches
+            || self.stream != StreamRef::LEGACY
+            || dmas() < plan::MIN_DMAS_TO_LEAVE_LEGACY
+        {
             // SAFETY: passed on from the caller.
             return unsafe { engine.stage_batch(self) };
         }
@@ -90,15 +96,6 @@ impl<'a, P: Part> BatchLayout<'a, P> {
         let staged = unsafe { engine.stage_batch(self) };
         order(StreamRef::PER_THREAD, StreamRef::LEGACY)?;
         staged
-    }
-
-    /// A batch that fits a small ring stays, since it must be able to chain behind the one before.
-    fn leaves_legacy_stream(&self) -> bool {
-        let dmas = self.parts().filter(|part| part.size() > plan::MAX_SEGMENT);
-        self.stream == StreamRef::LEGACY
-            && self.len > plan::SMALL_RING
-            && dma_batch::is_supported()
-            && dmas.count() >= plan::MIN_DMAS_TO_LEAVE_LEGACY
     }
 
     pub fn take_failure(&mut self) -> Result<()> {
@@ -163,6 +160,7 @@ impl<P: Part> StagedCopy for BatchLayout<'_, P> {
             staging: Staging::Host(staged),
             direction: P::DIRECTION,
             stream: self.stream,
+            has_dma_batches: self.has_dma_batches,
             max_for_kernel: plan::MAX_SEGMENT,
         };
         // SAFETY: the caller guarantees the staged range, and each part its own.

@@ -56,8 +56,13 @@ impl Gpu {
     /// Each part must be valid on both sides, and its destination unshared, until the stream has run it.
     pub(super) unsafe fn enqueue(&self, parts: &[Segment], staging: Staging) -> Result<()> {
         let (_entered, stream) = (enter(self.context())?, self.stream.handle());
-        let (direction, max_for_kernel) = (Direction::Download, MAX_FOR_KERNEL);
-        let copies = SegmentCopies { staging, direction, stream, max_for_kernel };
+        let copies = SegmentCopies {
+            staging,
+            direction: Direction::Download,
+            stream,
+            has_dma_batches: self.engine.has_dma_batches,
+            max_for_kernel: MAX_FOR_KERNEL,
+        };
         // SAFETY: passed on from the caller.
         unsafe { copies.enqueue(parts.iter().copied()) }
     }

@@ -2,7 +2,7 @@
 
 use std::mem;
 
-use busway_cuda::{Context, Event, PinnedMapping};
+use busway_cuda::{Context, Event, PinnedMapping, StreamRef};
 use busway_host::{Mapping, fork, workers::Workers};
 
 use super::{
@@ -29,7 +29,7 @@ pub struct Ring {
     /// Bytes of all the copies so far.
     total_staged: usize,
     pub usage: Usage,
-    /// The last copy's stream and its DMAs, if another copy may be chained behind it.
+    /// The last copy's [`chain_key`] and its DMAs, if another copy may be chained behind it.
     pub pending: Option<(usize, InFlightDmas)>,
 }
 
@@ -41,6 +41,12 @@ pub enum Usage {
     Chained,
     /// A copy is under way, or one failed so badly that no event could be recorded behind it.
     Unknown,
+}
+
+/// Copies chain only where the later one waits for the earlier anyway: on one stream, or across the
+/// legacy and the per-thread stream, which wait for each other.
+pub fn chain_key(stream: StreamRef<'_>) -> usize {
+    (if stream == StreamRef::PER_THREAD { StreamRef::LEGACY } else { stream }).as_raw() as usize
 }
 
 impl Ring {
@@ -113,7 +119,7 @@ impl Ring {
         copy.is_chained()
             && is_same_len
             && self.pending.as_mut().is_some_and(|(stream, dmas)| {
-                *stream == copy.stream().as_raw() as usize && dmas.held().is_ok_and(has_room)
+                *stream == chain_key(copy.stream()) && dmas.held().is_ok_and(has_room)
             })
     }
 

@@ -21,7 +21,7 @@ use super::{
     copy::StagedCopy,
     download::download,
     prefault::Prefault,
-    ring::{Ring, Usage},
+    ring::{Ring, Usage, chain_key},
     upload::{Progress, upload},
     wait::wait_for_earlier_work,
 };
@@ -182,7 +182,7 @@ impl Stager {
             ring.usage = Usage::Idle;
         } else if result.is_ok() && copy.is_chained() {
             ring.usage = Usage::Chained;
-            ring.pending = Some((copy.stream().as_raw() as usize, dmas));
+            ring.pending = Some((chain_key(copy.stream()), dmas));
         } else {
             // SAFETY: the context is alive while it copies.
             let marker = marker.map_or_else(|| unsafe { Event::new(false) }, Ok);

@@ -1,5 +1,7 @@
 //! Batches, and arrays that are gathered and narrowed, against plain loops.
 
+use std::sync::Mutex;
+
 use busway::{
     DeviceMemory, Download, Dtype, Engine, Error, Layout, RawDeviceMemory, Source, Upload,
     cuda::{DeviceBuffer, PinnedBuffer, PrimaryContext, Stream, StreamRef, call},
@@ -131,20 +133,53 @@ fn small_parts_share_a_kernel_and_do_not_wait_for_the_stream() {
 }
 
 #[test]
-fn medium_parts_are_batched_unless_the_gpu_has_another_address_for_the_ring() {
+fn medium_parts_share_a_call_only_where_that_is_safe() {
+    use busway::cuda::sys::CUdevice_attribute as Attribute;
     test_support::needs_test_driver();
-    let (_lock, context) = lock_driver();
-    let (engine, bytes) = (Engine::new(*context).unwrap(), noise(7, MIB));
-    for (is_legacy, is_aliased) in [(false, false), (true, false), (false, true), (true, true)] {
-        test_support::alias_pinned_memory(is_aliased);
-        round_trip(&context, &engine, &[MIB / 4; 64], &bytes, is_legacy, |copy| {
-            test_support::fail_calls(c"cuMemcpyBatchAsync", 1, 1);
-            copy().unwrap();
-            assert_eq!(test_support::stop_failing(), u64::from(is_aliased));
-            true
-        });
+    let ((_lock, context), bytes) = (lock_driver(), noise(7, MIB));
+    for (attribute, value, is_safe) in [
+        (Attribute::CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM, 0, false),
+        (Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 10, false),
+        (Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 9, true),
+    ] {
+        test_support::set_attribute(attribute, value);
+        let engine = Engine::new(*context).unwrap();
+        for is_legacy in [false, true] {
+            round_trip(&context, &engine, &[MIB / 4; 64], &bytes, is_legacy, |copy| {
+                test_support::fail_calls(c"cuMemcpyBatchAsync", 1, 1);
+                copy().unwrap();
+                assert_eq!(test_support::stop_failing() == 0, is_safe);
+                true
+            });
+        }
     }
-    test_support::alias_pinned_memory(false);
+}
+
+#[test]
+fn medium_parts_chain_with_other_batches_while_the_legacy_stream_is_busy() {
+    static MAY_GO_ON: Mutex<()> = Mutex::new(());
+    extern "C" fn block(_: *mut std::ffi::c_void) {
+        drop(MAY_GO_ON.lock());
+    }
+    let (_lock, context) = lock_driver();
+    let (engine, bytes) = (Engine::new(*context).unwrap(), noise(9, MIB / 4));
+    let new = |_| DeviceBuffer::new(&context, bytes.len()).unwrap();
+    let (_current, mut buffers) = (context.enter().unwrap(), Vec::from_iter((0..72).map(new)));
+    let upload = |to| Upload::new(to, Source::slice(&bytes)).unwrap();
+    let parts = Vec::from_iter(buffers.iter_mut().map(upload));
+    // The ring grows to its full size.
+    (0..10).for_each(|_| engine.upload_all(&parts, StreamRef::LEGACY).unwrap());
+    let blocked = MAY_GO_ON.lock();
+    // SAFETY: the buffers outlive the wait below.
+    unsafe {
+        call!(cuLaunchHostFunc(std::ptr::null_mut(), Some(block), std::ptr::null_mut())).unwrap();
+        for batch in [&parts[..4], &parts[4..68], &parts[68..]] {
+            engine.enqueue_uploads(batch, StreamRef::LEGACY).unwrap();
+        }
+    }
+    assert!(!StreamRef::LEGACY.is_idle().unwrap());
+    drop(blocked);
+    StreamRef::LEGACY.synchronize().unwrap();
 }
 
 #[test]
