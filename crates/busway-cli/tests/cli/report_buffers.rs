@@ -58,8 +58,13 @@ impl Program {
 
     /// A blocking copy of 10 MB in 1 ms, which takes 3 ms to hash.
     fn copy(&mut self, kind: u8, device: u32, contents: u64) -> &mut Self {
+        self.batch(kind, device, &[contents])
+    }
+
+    /// The same bytes in equal parts, which CUPTI reports as one copy.
+    fn batch(&mut self, kind: u8, device: u32, parts: &[u64]) -> &mut Self {
         let (work, bytes, site) = (self.work(device, MS), 10 * MB, Some(3));
-        let (correlation, hash) = (work.correlation, NonZeroU64::new(contents).unwrap());
+        let (correlation, count) = (work.correlation, parts.len() as u64);
         self.push(Record::Call(Call {
             duration: MS,
             thread: 1,
@@ -71,14 +76,16 @@ impl Program {
         }));
         self.push(Record::Copy { work, kind, from: 1, to: 1, bytes });
         self.now += MS;
-        self.push(Record::Hashed(Hashed {
-            duration: 3 * MS,
-            correlation,
-            bytes,
-            hash,
-            was_in_stream: false,
-        }));
-        self.now += 3 * MS;
+        for &contents in parts {
+            self.push(Record::Hashed(Hashed {
+                duration: 3 * MS / count,
+                correlation,
+                bytes: bytes / count,
+                hash: NonZeroU64::new(contents).unwrap(),
+                was_in_stream: false,
+            }));
+            self.now += 3 * MS / count;
+        }
         self
     }
 
@@ -139,6 +146,17 @@ fn evidence(report: &Value) -> &str {
 
 fn sectors(megabytes: u64) -> u64 {
     megabytes * MB / SECTOR
+}
+
+#[test]
+fn a_batch_is_repeated_only_where_all_its_parts_are() {
+    let mut program = Program::new();
+    for parts in [[1, 2], [1, 3], [2, 1], [1, 2], [4, 2], [1, 2]] {
+        program.batch(H2D, 0, &parts);
+    }
+    let report = program.report();
+    assert_eq!(report["contents"]["hashed_bytes"], 60 * MB);
+    assert_eq!(saving(&report, "repeated-upload"), 2.0);
 }
 
 #[test]

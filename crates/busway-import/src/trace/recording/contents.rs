@@ -1,6 +1,10 @@
 //! Gives each copy the hash of its bytes.
 
-use std::collections::VecDeque;
+use std::{
+    collections::VecDeque,
+    hash::{DefaultHasher, Hash, Hasher},
+    num::NonZeroU64,
+};
 
 use busway_data::{Intervals, recording::Hashed, trace::Work};
 use foldhash::HashMap;
@@ -10,11 +14,16 @@ use crate::trace::builder::{Builder, span};
 /// Returns the intervals that the hashing took.
 pub fn attach(builder: &mut Builder, hashes: &[(i64, Hashed)]) -> Intervals {
     let mut by_copy = HashMap::<_, VecDeque<_>>::default();
+    let mut by_call = HashMap::<_, Vec<_>>::default();
     for (_, hashed) in hashes {
-        by_copy
-            .entry((hashed.correlation.into(), hashed.bytes))
-            .or_default()
-            .push_back(hashed.hash);
+        by_call.entry(hashed.correlation).or_default().push(hashed);
+    }
+    for (correlation, parts) in by_call {
+        // CUPTI can report all the copies of a `cuMemcpyBatchAsync` as one.
+        let whole = (parts.len() > 1).then(|| combined(&parts));
+        for (bytes, hash) in parts.iter().map(|part| (part.bytes, part.hash)).chain(whole) {
+            by_copy.entry((correlation.into(), bytes)).or_default().push_back(hash);
+        }
     }
     let mut copy_ends = HashMap::default();
     for (activity, correlation) in &mut builder.activities {
@@ -33,4 +42,12 @@ pub fn attach(builder: &mut Builder, hashes: &[(i64, Hashed)]) -> Intervals {
         [held_from.map_or(start, |&held_from| start.min(held_from)), end]
     };
     hashes.iter().map(taken).collect()
+}
+
+/// The bytes of all the parts, and a hash that is equal where each part's is.
+fn combined(parts: &[&Hashed]) -> (u64, NonZeroU64) {
+    let mut hasher = DefaultHasher::new();
+    parts.iter().for_each(|part| (part.bytes, part.hash).hash(&mut hasher));
+    let bytes = parts.iter().fold(0, |sum: u64, part| sum.saturating_add(part.bytes));
+    (bytes, NonZeroU64::new(hasher.finish()).unwrap_or(NonZeroU64::MIN))
 }
