@@ -130,6 +130,9 @@ def test_what_it_cannot_give_is_refused(tmp_path):
             archive.writestr("a/b", "c")
         with pytest.raises(ValueError, match=message):
             busway.load(path)
+    torch.jit.trace(torch.nn.Linear(2, 2), torch.ones(2)).save(path)
+    with pytest.raises(ValueError, match="TorchScript.*torch.jit.load"):
+        busway.load(path)
 
 
 def test_shared_values_are_copied_once(tmp_path):

@@ -32,12 +32,16 @@ pub fn members(OpenFile { path, file, len }: &OpenFile) -> Result<Vec<Member>> {
     let archive = ZipArchive::from_file(file, &mut buffer).map_err(damaged)?;
     let (mut entries, mut listed) = (archive.entries(&mut buffer), Vec::new());
     while let Some(entry) = entries.next_entry().map_err(damaged)? {
+        let name = String::from_utf8_lossy(entry.file_path().as_bytes());
+        let name = name.split_once('/').map_or(&*name, |parts| parts.1).to_owned();
+        if name.starts_with("code/__torch__") {
+            let reason = "it is a TorchScript module, and busway runs no code from a file";
+            return Err(corrupt(path, format!("{reason}. If you trust it, use torch.jit.load")));
+        }
         if entry.compression_method() != CompressionMethod::STORE {
             let reason = "it is a compressed archive, which torch.save does not write";
             return Err(corrupt(path, format!("{reason}. Unpack it, or use torch.load")));
         }
-        let name = String::from_utf8_lossy(entry.file_path().as_bytes());
-        let name = name.split_once('/').map_or(&*name, |parts| parts.1).to_owned();
         listed.push((name, entry.wayfinder(), entry.crc32()));
     }
     let locate = |(name, place, crc32): &(String, ZipArchiveEntryWayfinder, u32)| {
