@@ -123,7 +123,7 @@ def large() -> Rows:
     )
 
 
-def each_of(copy: Callable[..., object], *arguments: list[Any]) -> list[object]:
+def copy_one_by_one(copy: Callable[..., object], *arguments: list[Any]) -> list[object]:
     return list(map(copy, *arguments))
 
 
@@ -134,7 +134,7 @@ def small() -> Rows:
     compare = partial(against, pause=0, show=lambda time: f"{time * 1e3:.1f} µs each")
 
     def each(copy: Callable[[Any], object], among: list[Any] = tensors) -> Work:
-        return partial(each_of, copy, among)
+        return partial(copy_one_by_one, copy, among)
 
     cuda, cpu = torch.Tensor.cuda, torch.Tensor.cpu
     up, down = busway.to_device, busway.to_host
@@ -155,11 +155,11 @@ def medium() -> Rows:
         tensors = [torch.rand(kib * 256) for _ in range(FLOATS // (kib * 256))]
         on_gpu, name = busway.to_device(tensors), f"{len(tensors):,} tensors of {kib:,} KiB"
         compare = partial(against, target=2, show=rate_of(4 * FLOATS))
-        each = partial(each_of, torch.Tensor.cuda, tensors)
-        yield compare(name, partial(busway.to_device, tensors), {"x.cuda()": each})
-        each = partial(each_of, torch.Tensor.copy_, tensors, on_gpu)
+        peer = partial(copy_one_by_one, torch.Tensor.cuda, tensors)
+        yield compare(name, partial(busway.to_device, tensors), {"x.cuda()": peer})
+        peer = partial(copy_one_by_one, torch.Tensor.copy_, tensors, on_gpu)
         down = partial(busway.to_host, on_gpu, out=tensors)
-        yield compare("the same to the host, with `out=`", down, {"out.copy_(x)": each})
+        yield compare("the same to the host, with `out=`", down, {"out.copy_(x)": peer})
 
 
 def share_row(name: str, copies: float, compute: float, both: float) -> tuple[str, bool]:

@@ -33,7 +33,7 @@ __all__ = ["CheckpointIO", "load_from_checkpoint"]
 
 Module = TypeVar("Module")
 
-# The path of the last background save, with its plugin. A Trainer's own may only wrap that one.
+# The plugin of the last background save, by its path. The Trainer's own plugin may be a wrapper.
 _savers: WeakValueDictionary[str, "CheckpointIO"] = WeakValueDictionary()
 
 
@@ -72,7 +72,7 @@ class CheckpointIO(TorchCheckpointIO):  # type: ignore[misc]
         self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
     ) -> None:
         self.teardown()
-        # These URLs get a pickle like any other, but they name local files, which need a draft too.
+        # A `file://` URL is saved as a pickle, but its old file must also survive a failed save.
         local = re.sub("^(file|local)://", "", os.fspath(path))
         if _is_url(local) or storage_options is not None:
             super().save_checkpoint(checkpoint, path, storage_options)
@@ -91,10 +91,10 @@ class CheckpointIO(TorchCheckpointIO):  # type: ignore[misc]
                 return
             except TypeError as error:
                 warnings.warn(f"busway uses torch.save for this: {error}", stacklevel=2)
-        # Lightning overwrites the old file, or a link's target, if TMPDIR is another file system.
-        # Given a file, `torch.save` would report a full disk as an error of its own.
+        # Writing straight to a file, `torch.save` would hide a full disk behind a `RuntimeError`.
         pickled = io.BytesIO()
         torch.save(checkpoint, pickled)
+        # Lightning's own save would overwrite the old file if TMPDIR is on another file system.
         _replace_file(place, lambda new: Path(new).write_bytes(pickled.getbuffer()))
 
     def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> Any:

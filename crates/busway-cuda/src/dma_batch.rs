@@ -2,16 +2,16 @@
 //! some microseconds after each separate `cuMemcpyAsync`.
 
 use crate::{
-    Device, DevicePtr, Result, StreamRef, call, driver, query,
+    Device, Result, StreamRef, call, driver, registration,
     segments::Segment,
     sys::{CUdevice_attribute as Attribute, CUmemcpyAttributes, CUmemcpySrcAccessOrder},
 };
 
-/// The call is reported to crash or hang on GPUs of this compute capability (Blackwell) and later.
+/// `cuMemcpyBatchAsync` is reported to crash or hang from this compute capability (Blackwell) on.
 const FIRST_UNSAFE_MAJOR: i32 = 10;
 
-/// The call came with CUDA 12.8. It faults where the GPU has another address for registered memory
-/// than the host has, as under WSL2.
+/// `cuMemcpyBatchAsync` came with CUDA 12.8. It faults where the GPU and the host have different
+/// addresses for registered memory, as under WSL2.
 pub fn is_supported(device: Device) -> Result<bool> {
     let has_same_addresses =
         device.attribute(Attribute::CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM)?;
@@ -20,7 +20,7 @@ pub fn is_supported(device: Device) -> Result<bool> {
     Ok(has_call && has_same_addresses != 0 && major < FIRST_UNSAFE_MAJOR)
 }
 
-/// The driver refuses the legacy stream.
+/// Queues a DMA for each segment. It fails on the legacy stream, and if `pinned` is not pinned.
 ///
 /// # Safety
 /// As for [`segments::enqueue`](crate::segments::enqueue), on a GPU that [is supported](is_supported).
@@ -30,9 +30,7 @@ pub unsafe fn enqueue(
     is_upload: bool,
     stream: StreamRef<'_>,
 ) -> Result<()> {
-    // SAFETY: the address is only looked up, which fails unless it is pinned.
-    let host: DevicePtr =
-        unsafe { query!(|out| cuMemHostGetDevicePointer_v2(out, pinned.cast(), 0)) }?;
+    let host = registration::device_address(pinned)?;
     let on_host = Vec::from_iter(segments.iter().map(|it| host + u64::from(it.offset)));
     let on_device = Vec::from_iter(segments.iter().map(|it| it.device));
     let mut lens = Vec::from_iter(segments.iter().map(|it| it.len as usize));

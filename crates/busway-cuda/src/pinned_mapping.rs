@@ -5,8 +5,7 @@ use std::mem::ManuallyDrop;
 use busway_host::{Mapping, fork};
 
 use crate::{
-    Context, DevicePtr, RelaxedCapture, Result, query, registration,
-    sys::CU_MEMHOSTREGISTER_PORTABLE,
+    Context, DevicePtr, RelaxedCapture, Result, registration, sys::CU_MEMHOSTREGISTER_PORTABLE,
 };
 
 /// A mapping whose pinned prefix can grow. Registering memory is several times faster than
@@ -87,8 +86,7 @@ impl PinnedMapping {
     /// Returns the address at which a kernel reads and writes the pinned memory (zero-copy).
     pub fn device_address(&self) -> Result<DevicePtr> {
         let _current = self.context.enter()?;
-        // SAFETY: the only pointer that is written to is a local's.
-        unsafe { query!(|out| cuMemHostGetDevicePointer_v2(out, self.start().cast(), 0)) }
+        registration::device_address(self.start())
     }
 
     /// Unpins the whole mapping, after waiting for the GPU to finish its work.

@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use crate::{MemoryKind, PointerInfo, Result, call};
+use crate::{DevicePtr, MemoryKind, PointerInfo, Result, call, query};
 
 /// Pins a range in the current context. One DMA must not span two such ranges.
 ///
@@ -20,6 +20,12 @@ pub unsafe fn register(start: *mut u8, len: usize, flags: u32) -> Result<()> {
 pub unsafe fn unregister(start: *mut u8) -> Result<()> {
     // SAFETY: passed on from the caller.
     unsafe { call!(cuMemHostUnregister(start.cast::<c_void>())) }
+}
+
+/// The address at which the current context's GPU reaches pinned memory. It fails for any other memory.
+pub fn device_address(host: *mut u8) -> Result<DevicePtr> {
+    // SAFETY: the address is only looked up, and the result goes to a local.
+    unsafe { query!(|out| cuMemHostGetDevicePointer_v2(out, host.cast(), 0)) }
 }
 
 /// Whether memory may still be pinned. Destroying or resetting its context unpins it.

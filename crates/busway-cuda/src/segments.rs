@@ -1,7 +1,7 @@
 //! A scatter/gather kernel, which makes many small copies between one pinned range and device
 //! memory.
 
-use crate::{DevicePtr, Result, StreamRef, launch::LibraryKernel, query};
+use crate::{DevicePtr, Result, StreamRef, launch::LibraryKernel, registration};
 
 static KERNEL: LibraryKernel =
     LibraryKernel::new(concat!(include_str!("../kernels/segments.ptx"), "\0"), c"move_segments");
@@ -36,8 +36,7 @@ pub unsafe fn enqueue(
     is_upload: bool,
     stream: StreamRef<'_>,
 ) -> Result<()> {
-    // SAFETY: the address is only looked up.
-    let host = unsafe { query!(|out| cuMemHostGetDevicePointer_v2(out, pinned.cast(), 0)) }?;
+    let host = registration::device_address(pinned)?;
     // SAFETY: passed on from the caller.
     unsafe { enqueue_at(host, segments, is_upload, stream) }
 }

@@ -30,7 +30,7 @@ pub const STALL: Duration = Duration::from_millis(500);
 /// Starting a DMA costs about as much as copying 128 KiB, so a kernel moves a batch's shorter parts.
 pub const MAX_SEGMENT: usize = 128 * KIB;
 
-/// That kernel copies at most this much with each thread block, so that it uses many multiprocessors.
+/// The scatter/gather kernel copies at most this much per thread block, to use many multiprocessors.
 pub const PER_BLOCK: usize = 256 * KIB;
 
 /// From this many DMAs, batching them gains more than moving off the legacy stream costs.

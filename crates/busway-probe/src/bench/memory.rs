@@ -6,7 +6,7 @@ use busway::{
     cuda::{
         Context, call,
         kernels::pattern,
-        query,
+        query, registration,
         sys::{CU_MEMHOSTALLOC_DEVICEMAP, CUmemAttach_flags},
     },
     host::NumaNode,
@@ -116,8 +116,7 @@ impl HostMemory {
         let span = Span { address: start as u64, len, access: Access::Gpu };
         let mut memory = Self { span, owner: Owner::Pinned { start: start as usize }, context };
         // It differs only for write-combined memory, which the CPU never touches here.
-        // SAFETY: the only pointer written is to a local.
-        memory.span.address = unsafe { query!(|out| cuMemHostGetDevicePointer_v2(out, start, 0)) }?;
+        memory.span.address = registration::device_address(start.cast())?;
         Ok(memory)
     }
 

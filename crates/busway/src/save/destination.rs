@@ -88,7 +88,7 @@ pub fn replace_file(path: &Path, write: impl FnOnce(&Path) -> Result<()>) -> Res
 fn put_file(new: &Path, path: &Path) -> io::Result<()> {
     keep_owner_and_mode(fs::metadata(path).ok().filter(Metadata::is_file).as_ref(), new);
     if path.is_symlink() {
-        // A link to a read-only checkpoint can be replaced, so the next save must be able to as well.
+        // The mode came from the link's target. If it stayed read-only, the next save would be refused.
         let _ = fs::set_permissions(new, Permissions::from_mode(fs::metadata(new)?.mode() | 0o200));
     }
     fs::rename(new, path).and_then(|()| sync_with_parents(parent(path)))

@@ -44,7 +44,7 @@ pub fn attach(builder: &mut Builder, hashes: &[(i64, Hashed)]) -> Intervals {
     hashes.iter().map(taken).collect()
 }
 
-/// The bytes of all the parts, and a hash that is equal where each part's is.
+/// The size and hash of a whole batch. Two batches get the same hash if all their parts are equal.
 fn combined(parts: &[&Hashed]) -> (u64, NonZeroU64) {
     let mut hasher = DefaultHasher::new();
     parts.iter().for_each(|part| (part.bytes, part.hash).hash(&mut hasher));
