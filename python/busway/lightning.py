@@ -15,10 +15,11 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from . import _native, load, save
+from . import _native, load
 from ._checkpoints.background import latest
 from ._checkpoints.contents import is_torch_file
-from ._checkpoints.saving import local_path
+from ._checkpoints.encoding import ExactEncoder
+from ._checkpoints.saving import local_path, save_with
 from ._imports import imported_module
 
 # The two packages have separate classes, and a Trainer takes only its own.
@@ -80,12 +81,14 @@ class CheckpointIO(TorchCheckpointIO):  # type: ignore[misc]
         place = _resolved(local_path(local))
         if not _is_url(path):
             _wait_in_model_checkpoint()
+            # A module is built again from its hyperparameters, so they must keep their classes.
+            save = functools.partial(save_with, ExactEncoder, checkpoint)
             try:
                 if os.path.islink(place):
                     # `save` would follow the link, and replace the checkpoint that it leads to.
-                    _replace_file(place, functools.partial(save, checkpoint))
+                    _replace_file(place, save)
                 else:
-                    self._saving = save(checkpoint, place, wait=False, vram=self._vram)
+                    self._saving = save(place, wait=False, vram=self._vram)
                     _savers.clear()
                     _savers[place] = self
                 return

@@ -18,6 +18,7 @@ from offload_models import Layers, torch
 
 pytestmark = pytest.mark.usefixtures("torch_gpu")
 FORMATS = [{}, {"pickle_protocol": 5}, {"_use_new_zipfile_serialization": False}]
+NODE = b"comegaconf.nodes\nAnyNode\n)\x81"
 
 
 def checkpoint():
@@ -135,6 +136,19 @@ def test_what_it_cannot_give_is_refused(tmp_path):
         busway.load(path)
 
 
+@pytest.mark.parametrize("options", FORMATS, ids=str)
+def test_configs_of_omegaconf_become_dicts_and_lists(tmp_path, options):
+    omegaconf = pytest.importorskip("omegaconf")
+    plain = {"net": {"sizes": [1, [2.5, {3: None}]], "lr": "${lr}"}, "lr": 0.1, "data": "???"}
+    config = omegaconf.OmegaConf.create(plain | {"betas": (0.9, 0.99)})
+    plain = omegaconf.OmegaConf.to_container(config)
+    # The part comes first, so the whole is pickled as its parent.
+    state = [config.net, config, type(config), torch.__version__, torch.ones(2)]
+    torch.save(state, tmp_path / "a.pt", **options)
+    expected = [plain["net"], plain, dict, str(torch.__version__), torch.ones(2)]
+    assert_same(busway.load(tmp_path / "a.pt", "cpu", framework="torch"), expected)
+
+
 def test_shared_values_are_copied_once(tmp_path):
     state = [torch.ones(1)]
     for _ in range(15):
@@ -152,8 +166,14 @@ def test_shared_values_are_copied_once(tmp_path):
         (b"ccollections\ndeque\nq\0" + b"h\0" * 10**5 + b")R" + b"\x85\x85R" * 10**5, "nested"),
         (b"})" + b"".join(b"q%ch%c\x86" % (at, at) for at in range(60)) + b"Ns", "repeats"),
         (b"cbuiltins\nlist\nq\0(" + b"N" * 10**6 + b"tq\1" + b"h\0h\1\x85R" * 10**5, "repeats"),
+        (NODE + b"q\0}X\4\0\0\0_valh\0sb", "holds itself"),
+        (b"}" + NODE + b"Ns", "unhashable"),
+        (b"ctyping\nAny\n", "type hint"),
+        (b"c_operator\ngetitem\n]N\x86R", "type hint"),
+        (b"comegaconf.nodes\nAnyNode\nN}X\1\0\0\0aNs\x86b", "damaged"),
+        (b"ctorch.torch_version\nTorchVersion\nN}X\1\0\0\0aNs\x86b", "damaged"),
     ],
-    ids=["deep key", "deep deque", "doubled key", "copied list"],
+    ids=lambda it: it if isinstance(it, str) else "",
 )
 def test_a_pickle_that_would_crash_or_stall_python_is_refused(tmp_path, body, message):
     with zipfile.ZipFile(tmp_path / "a.pt", "w") as archive:

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections import UserDict, defaultdict
 from resource import RLIMIT_FSIZE
 
 import busway
@@ -185,6 +186,40 @@ def test_lightning_builds_a_module_from_a_checkpoint(tmp_path, options):
     loaded = load_from_checkpoint(type(trained), last, map_location="cpu", weights_only=False)
     assert_same(loaded.state_dict(), trained.cpu().state_dict())
     assert loaded.hparams == trained.hparams
+
+
+def config(**values):
+    return pytest.importorskip("omegaconf").OmegaConf.create(values)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: config(net={"depth": 3}),
+        lambda: config(data="???", token="${oc.env:TOKEN}", folder="${hydra:runtime.cwd}"),
+        lambda: config(sizes=[1, 2]).sizes,
+        lambda: UserDict(depth=3),
+        lambda: defaultdict(str),
+    ],
+)
+def test_lightning_keeps_the_class_of_a_hyperparameter(tmp_path, monkeypatch, make):
+    pytest.importorskip("lightning")
+    from busway.lightning import CheckpointIO, load_from_checkpoint
+
+    monkeypatch.setenv("TOKEN", "a secret")
+    trained, last = fit(tmp_path, 2, CheckpointIO(), config=make()), tmp_path / "last.ckpt"
+    loaded = load_from_checkpoint(type(trained), last, weights_only=False).hparams.config
+    assert (type(loaded), repr(loaded)) == (type(make()), repr(make()))
+    assert b"a secret" not in last.read_bytes()
+
+
+def test_a_config_is_saved_as_plain_values_unless_it_has_interpolations(tmp_path, monkeypatch):
+    monkeypatch.setenv("TOKEN", "a secret")
+    plain, path = {"net": {"sizes": [1, {2: None}]}, "data": "???"}, tmp_path / "a.safetensors"
+    busway.save({"config": config(**plain)}, path)
+    with pytest.raises(TypeError, match=r"state\['config'\] has interpolations.*to_container"):
+        busway.save({"config": config(hub={"token": "${oc.env:TOKEN}"})}, path)
+    assert_same(busway.load(path), {"config": plain})
 
 
 def test_lightning_sees_the_file_that_is_being_written(tmp_path, monkeypatch):

@@ -41,7 +41,7 @@ pub fn read(mut input: impl BufRead) -> Result<Vec<u8>> {
             b'.' => return Ok(bytes),
             0x95 => frame_end = end.saturating_add(argument),
             b'r' if argument > end => return Err(ReadError::Damaged),
-            _ => stack.run(opcode, argument as usize, end - start)?,
+            _ => stack.run(opcode, argument as usize, &bytes[start as usize..])?,
         }
         if stack.repeated > end * MAX_GROWTH.0 + MAX_GROWTH.1 {
             return Err(ReadError::Repetitive);
@@ -107,6 +107,9 @@ struct Value {
     depth: u32,
     /// Its index in the memo.
     slot: Option<u32>,
+    /// Whether it is a module of OmegaConf, a class in one, or an instance of that. Their nodes point
+    /// to their parents, and `omegaconf_nodes.py` reads them without following those cycles.
+    is_omegaconf: bool,
 }
 
 /// Follows the unpickler's stack, with only the size and depth of each value.
@@ -121,8 +124,7 @@ struct Stack {
 }
 
 impl Stack {
-    /// `len` is the instruction's own length.
-    fn run(&mut self, opcode: u8, argument: usize, len: u64) -> Result<()> {
+    fn run(&mut self, opcode: u8, argument: usize, instruction: &[u8]) -> Result<()> {
         let (count, adds) = match opcode {
             0x80 => return Ok(()),
             b'(' => {
@@ -163,15 +165,22 @@ impl Stack {
             _ => return Err(ReadError::Damaged),
         };
         let first = self.values.len().checked_sub(count).ok_or(ReadError::Damaged)?;
+        let is_omegaconf = match instruction {
+            [b'c', name @ ..] | [0x8c, _, name @ ..] => name.starts_with(b"omegaconf."),
+            [0x81 | 0x93] => self.values[first].is_omegaconf,
+            _ => false,
+        };
         let (size, depth) = (self.values.drain(first..))
-            .fold((len, 0), |sum, part| (sum.0 + part.size, sum.1.max(part.depth + 1)));
+            .fold((instruction.len() as u64, 0), |sum, part| {
+                (sum.0 + part.size, sum.1.max(part.depth + 1))
+            });
         if depth > MAX_DEPTH {
             return Err(ReadError::Nested);
         }
         if adds {
             return self.add_to_top(size, depth);
         }
-        self.values.push(Value { size, depth, slot: None });
+        self.values.push(Value { size, depth, slot: None, is_omegaconf });
         Ok(())
     }
 
@@ -186,8 +195,8 @@ impl Stack {
         (top.size, top.depth) = (top.size + size, top.depth.max(depth));
         match top.slot.map(|slot| &mut self.memo[slot as usize]) {
             // Only a value that holds itself is used before it is complete.
-            Some((_, true)) => return Err(ReadError::Nested),
-            Some((known, false)) => *known = *top,
+            Some((_, true)) if !top.is_omegaconf => return Err(ReadError::Nested),
+            Some((known, _)) => *known = *top,
             None => {}
         }
         Ok(())
@@ -232,6 +241,15 @@ mod tests {
         ] {
             assert!(matches!(read(pickle), Err(Damaged)), "{pickle:?}");
         }
+    }
+
+    #[test]
+    fn only_a_node_of_omegaconf_may_hold_itself() {
+        let cycle = |class: &[u8]| [class, b")\x81q\0}Nh\0sb."].concat();
+        assert!(read(&cycle(b"comegaconf.nodes\nAnyNode\n")[..]).is_ok());
+        assert!(read(&cycle(b"\x8c\x0fomegaconf.nodes\x8c\x07AnyNode\x93")[..]).is_ok());
+        assert!(matches!(read(&cycle(b"cargparse\nNamespace\n")[..]), Err(Nested)));
+        assert!(matches!(read(&cycle(b"\x8c\x01a\x8c\x0aomegaconf.\x93")[..]), Err(Nested)));
     }
 
     #[test]

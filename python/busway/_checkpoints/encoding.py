@@ -25,6 +25,7 @@ KEY = "busway"
 NAMESPACES = (SimpleNamespace, argparse.Namespace)
 FACTORIES = {kind.__name__: kind for kind in (dict, list, set, int, float)}
 
+_KEPT_FACTORIES = (None, *FACTORIES.values())
 _AS_THEY_ARE = {type(None), bool, int, str}
 
 
@@ -124,6 +125,8 @@ class Encoder:
             return {"jax.key": [str(random.key_impl(value)), self._array(random.key_data(value))]}
         if isinstance(value, (dict, list, tuple, *NAMESPACES)) or dataclasses.is_dataclass(kind):
             return self._object(value, depth)
+        if _is_config(kind):
+            return self._encode(_plain_config(value), depth)
         if isinstance(value, Mapping):
             return self._dict(value, depth)
         for base in (str, int, float):
@@ -194,6 +197,33 @@ class Encoder:
         arrays = [(names[number], *origin) for number, origin in zip(numbers, origins, strict=True)]
         structure = {"format": FORMAT, "arrays": arrays, "state": self._root}
         return names, json.dumps(structure, separators=(",", ":"))
+
+
+class ExactEncoder(Encoder):
+    """Also refuses the containers that would come back as plainer ones."""
+
+    def _rarer(self, value: Any, depth: int) -> Any:
+        kind = type(value)
+        if _is_config(kind) or (isinstance(value, Mapping) and not isinstance(value, dict)):
+            raise _Unsupported(f"is a {kind.__name__}, which keeps its class only in a pickle")
+        if isinstance(value, defaultdict) and value.default_factory not in _KEPT_FACTORIES:
+            raise _Unsupported("is a defaultdict, which keeps its factory only in a pickle")
+        return super()._rarer(value, depth)
+
+
+def _is_config(kind: type) -> bool:
+    return issubclass(kind, getattr(imported_module("omegaconf"), "Container", ()))
+
+
+def _plain_config(config: Any) -> Any:
+    plain = imported_module("omegaconf").OmegaConf.to_container(config)
+    # Its value may be a secret from the environment, and its text may name a key that is not saved.
+    if "${" in repr(plain):
+        raise _Unsupported(
+            "has interpolations, which could be saved as text or as their values. "
+            "Give OmegaConf.to_container() of it, with resolve=True for the values"
+        )
+    return plain
 
 
 def _as_text(value: Any) -> dict[str, str] | None:

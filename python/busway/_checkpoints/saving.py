@@ -64,6 +64,18 @@ def save(
 
         options = {"wait": wait, "vram": vram, "metadata": metadata}
         return run_eagerly(save, state, path, max_shard_size=max_shard_size, **options)  # type: ignore[no-any-return]
+    return save_with(Encoder, state, path, wait, vram, metadata, max_shard_size)
+
+
+def save_with(
+    encoder: type[Encoder],
+    state: Any,
+    path: Path,
+    wait: bool = True,
+    vram: int | str = 0,
+    metadata: Mapping[str, str] | None = None,
+    max_shard_size: int | str | None = None,
+) -> Future[None] | None:
     spare = _size("vram", vram or 0, _native.parse_vram)
     limit = None if max_shard_size is None else _size("max_shard_size", max_shard_size)
     header = _header(metadata or {})
@@ -72,7 +84,8 @@ def save(
     blocks = wait or is_exiting()
     with latest.lock:
         latest.wait()
-        future = _Job(state, place, is_folder, limit, 0 if blocks else spare, header).run(blocks)
+        spare = 0 if blocks else spare
+        future = _Job(encoder(state), place, is_folder, limit, spare, header).run(blocks)
     if future is None and not wait:
         future = Future()
         future.set_result(None)
@@ -91,14 +104,14 @@ def empty_cache() -> None:
 class _Job:
     def __init__(
         self,
-        state: Any,
+        encoder: Encoder,
         path: str,
         is_folder: bool,
         max_shard_size: int | None,
         vram: int,
         header: dict[str, str],
     ) -> None:
-        self._path, self._header, self._encoder = path, header, Encoder(state)
+        self._path, self._header, self._encoder = path, header, encoder
         self._arrays = Arrays(self._encoder.arrays, vram)
         try:
             self._save = _native.Save(self._arrays, path, is_folder, max_shard_size)

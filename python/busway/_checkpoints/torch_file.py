@@ -17,6 +17,7 @@ import numpy
 
 from .. import _native
 from .._tree import MAX_DEPTH
+from . import omegaconf_nodes
 from .decoding import numpy_value, torch_value
 
 MAX_PICKLE = 1_000_000_000
@@ -82,6 +83,16 @@ class _Array:
         self.array = numpy_value(dtype.dtype, shape, data, "F" if is_fortran else "C")
 
 
+class _Version:
+    """Gives `torch.__version__` as a string. `str` itself would take any value, and a codec."""
+
+    # This keeps a pickle from setting attributes on the class.
+    __setstate__ = None
+
+    def __new__(cls, text: str) -> Any:
+        return str.__str__(text)
+
+
 def _bytes(data: Any = b"") -> bytes:
     # `bytes` itself would take a length.
     return bytes(memoryview(data))
@@ -97,11 +108,13 @@ def _tensor_of_dtype(tensor: Callable[..., Any], storage: tuple[Any, ...], *rest
     return tensor((storage[0], kind, *storage[2:]), *rest[:5], *rest[6:])
 
 
-# A pickle cannot change these classes, since they are built in.
+# A pickle cannot change any of these classes.
 _CLASSES: dict[str, Any] = {
     **{f"builtins.{it.__name__}": it for it in (dict, list, set, frozenset, int, float, complex)},
     **{f"collections.{it.__name__}": it for it in (OrderedDict, defaultdict, deque)},
     "builtins.long": int,
+    "builtins.tuple": tuple,
+    "builtins.Ellipsis": ...,
     "types.SimpleNamespace": SimpleNamespace,
     "argparse.Namespace": SimpleNamespace,
     "lightning.fabric.utilities.data.AttributeDict": dict,
@@ -109,6 +122,7 @@ _CLASSES: dict[str, Any] = {
     "pytorch_lightning.utilities.parsing.AttributeDict": dict,
     "numpy.ndarray": None,
     "torch.Tensor": None,
+    "torch.torch_version.TorchVersion": _Version,
 }
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "builtins.bytes": _bytes,
@@ -138,7 +152,7 @@ class _Unpickler(pickle.Unpickler):
     def __init__(self, data: bytes, tensor: Callable[..., Any]) -> None:
         # From a reader without `peek`, each instruction would take a call.
         super().__init__(io.BufferedReader(io.BytesIO(data), 1 << 16), encoding="utf-8")
-        self._tensor = tensor
+        self._tensor, self._node_classes = tensor, omegaconf_nodes.Classes()
 
     def find_class(self, module: str, name: str) -> Any:
         full = f"{_MODULE_ALIASES.get(module, module)}.{name}"
@@ -159,6 +173,8 @@ class _Unpickler(pickle.Unpickler):
         if function := partial(_tensor_of_dtype, self._tensor) if is_v3 else _FUNCTIONS.get(full):
             # The pickle may set attributes on what it gets, so that is never the function itself.
             return lambda *arguments: function(*arguments)
+        if node_class := self._node_classes.find(module, name):
+            return node_class
         raise Refused(
             f"it needs {full!r}, and busway runs no code from a file. "
             "If you trust it, use torch.load(weights_only=False)"
@@ -254,6 +270,11 @@ def _replaced(value: Any, known: dict[int, Any], depth: int) -> Any:
         new = SimpleNamespace()
     elif kind in (_Array, _Dtype):
         new = value.array if kind is _Array else value.dtype
+    elif isinstance(value, omegaconf_nodes.Node) and id(value) in value.contents:
+        new = _replaced(value.contents[id(value)][1], known, depth + 1)
+    elif issubclass(value if kind is type else kind, omegaconf_nodes.Node | _Version):
+        if not (new := kind is type and getattr(value, "plain_type", None)):
+            raise Refused("it holds a class or a type hint. Use torch.load")
     elif kind is _StorageType:
         raise Refused("it holds a storage that is no tensor. Use torch.load")
     if kind in (OrderedDict, SimpleNamespace):
