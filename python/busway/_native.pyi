@@ -29,6 +29,7 @@ __all__ = [
     "download",
     "empty_cache",
     "is_packed",
+    "max_unshared_len",
     "open_safetensors",
     "own_stream",
     "pack",
@@ -196,6 +197,7 @@ def download(
     narrowing: Narrowing,
     outs: Sequence[object] | None,
 ) -> list[Any]: ...
+def max_unshared_len(len: int) -> int: ...
 def open_safetensors(path: str) -> tuple[list[str], list[StoredTensor], str | None]: ...
 def read(
     tensors: Sequence[StoredTensor],

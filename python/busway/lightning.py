@@ -81,8 +81,8 @@ class CheckpointIO(TorchCheckpointIO):  # type: ignore[misc]
         place = _resolved(local_path(local))
         if not _is_url(path):
             _wait_in_model_checkpoint()
-            # A module is built again from its hyperparameters, so they must keep their classes.
-            save = functools.partial(save_with, ExactEncoder, checkpoint)
+            # A module is built again from its hyperparameters, so a config must not become a dict.
+            save = functools.partial(save_with, ExactEncoder, checkpoint, is_file=True)
             try:
                 if os.path.islink(place):
                     # `save` would follow the link, and replace the checkpoint that it leads to.
@@ -93,7 +93,8 @@ class CheckpointIO(TorchCheckpointIO):  # type: ignore[misc]
                     _savers[place] = self
                 return
             except TypeError as error:
-                warnings.warn(f"busway uses torch.save for this: {error}", stacklevel=2)
+                loading = "Loading it may need weights_only=False"
+                warnings.warn(f"busway uses torch.save for this: {error}. {loading}", stacklevel=2)
         # Writing straight to a file, `torch.save` would hide a full disk behind a `RuntimeError`.
         pickled = io.BytesIO()
         torch.save(checkpoint, pickled)

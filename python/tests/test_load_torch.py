@@ -149,6 +149,18 @@ def test_configs_of_omegaconf_become_dicts_and_lists(tmp_path, options):
     assert_same(busway.load(tmp_path / "a.pt", "cpu", framework="torch"), expected)
 
 
+@pytest.mark.parametrize(("levels", "uses", "message"), [(40, 2, "repeats"), (101, 1, "nested")])
+def test_the_limits_hold_for_nodes_that_are_filled_late(tmp_path, levels, uses, message):
+    nodes = b"".join(NODE + b"q%c" % at for at in range(levels + 1))
+    fill = b"h%c}X\4\0\0\0_val(%stsb"
+    # Each node is put in the next one while it is still empty.
+    filled = [fill % (at, b"h%c" % (at - 1) * uses) for at in range(levels, 0, -1)]
+    with zipfile.ZipFile(tmp_path / "a.pt", "w") as archive:
+        archive.writestr("a/data.pkl", b"(" + nodes + b"".join(filled) + fill % (0, b"") + b"t.")
+    with pytest.raises(ValueError, match=message):
+        busway.load(tmp_path / "a.pt", "cpu")
+
+
 def test_shared_values_are_copied_once(tmp_path):
     state = [torch.ones(1)]
     for _ in range(15):

@@ -126,7 +126,9 @@ def test_no_reader_gives_a_checkpoint_that_the_other_writer_has_replaced(tmp_pat
         dcp.load(state, storage_reader=StorageReader(tmp_path))
 
 
-def fit(folder, steps, plugin, resumed=None, keeps=({"save_last": True},), **options):
+def fit(
+    folder, steps, plugin, resumed=None, keeps=({"save_last": True},), weights_only=None, **options
+):
     lightning = pytest.importorskip("lightning")
 
     class Regression(lightning.LightningModule):
@@ -154,7 +156,7 @@ def fit(folder, steps, plugin, resumed=None, keeps=({"save_last": True},), **opt
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    trainer.fit(model, batches, ckpt_path=resumed)
+    trainer.fit(model, batches, ckpt_path=resumed, weights_only=weights_only)
     return model
 
 
@@ -211,6 +213,18 @@ def test_lightning_keeps_the_class_of_a_hyperparameter(tmp_path, monkeypatch, ma
     loaded = load_from_checkpoint(type(trained), last, weights_only=False).hparams.config
     assert (type(loaded), repr(loaded)) == (type(make()), repr(make()))
     assert b"a secret" not in last.read_bytes()
+    resumed = fit(tmp_path, 4, CheckpointIO(), last, weights_only=False, config=make())
+    assert (resumed.global_step, resumed.trainer.ckpt_path) == (4, last)
+
+
+def test_lightning_saves_a_name_without_an_extension_as_a_file(tmp_path):
+    pytest.importorskip("lightning")
+    from busway.lightning import CheckpointIO
+
+    plugin = CheckpointIO()
+    for value in (1, nn.ReLU, 2):
+        plugin.save_checkpoint({"value": value}, tmp_path / "last")
+        assert plugin.load_checkpoint(tmp_path / "last", weights_only=False) == {"value": value}
 
 
 def test_a_config_is_saved_as_plain_values_unless_it_has_interpolations(tmp_path, monkeypatch):

@@ -8,8 +8,10 @@ use std::io::{self, BufRead};
 /// A level of a state takes up to four of these: a call, its arguments, a list and a pair.
 const MAX_DEPTH: u32 = 500;
 
-/// Written out without sharing, a pickle may be this many times as long, and this much more.
-const MAX_GROWTH: (u64, u64) = (100, 100_000_000);
+/// How long a pickle of `len` bytes may be when it is written out without sharing.
+pub fn max_unshared_len(len: u64) -> u64 {
+    len * 100 + 100_000_000
+}
 
 #[derive(Debug, thiserror::Error)]
 pub enum ReadError {
@@ -38,12 +40,13 @@ pub fn read(mut input: impl BufRead) -> Result<Vec<u8>> {
             return Err(ReadError::Damaged);
         }
         match opcode {
+            b'.' if frame_end > end => return Err(ReadError::Damaged),
             b'.' => return Ok(bytes),
             0x95 => frame_end = end.saturating_add(argument),
             b'r' if argument > end => return Err(ReadError::Damaged),
             _ => stack.run(opcode, argument as usize, &bytes[start as usize..])?,
         }
-        if stack.repeated > end * MAX_GROWTH.0 + MAX_GROWTH.1 {
+        if stack.repeated > max_unshared_len(end) {
             return Err(ReadError::Repetitive);
         }
     }
@@ -108,7 +111,7 @@ struct Value {
     /// Its index in the memo.
     slot: Option<u32>,
     /// Whether it is a module of OmegaConf, a class in one, or an instance of that. Their nodes point
-    /// to their parents, and `omegaconf_nodes.py` reads them without following those cycles.
+    /// to their parents, and `unpickling.py` applies the limits to what it keeps of them.
     is_omegaconf: bool,
 }
 
@@ -237,6 +240,7 @@ mod tests {
             &b"\x80\x02Nr\xff\xff\xff\x7f."[..],
             b"\x80\x04\x8e\0\0\0\0\0\x01\0\0.",
             b"\x80\x04\x95\x02\0\0\0\0\0\0\0M\0\0.",
+            b"\x80\x04\x95\0\0\0\0\0\x01\0\0N.",
             b"N",
         ] {
             assert!(matches!(read(pickle), Err(Damaged)), "{pickle:?}");

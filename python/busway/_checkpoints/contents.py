@@ -11,6 +11,7 @@ from .. import _native
 from . import torch_file
 from .decoding import decode
 from .encoding import FORMAT
+from .unpickling import Refused
 
 # Marks the folder of a distributed checkpoint, and lists its files.
 DCP_METADATA = "dcp-metadata.safetensors"
@@ -47,7 +48,7 @@ class Contents(NamedTuple):
 def _reading(path: str) -> Iterator[None]:
     try:
         yield
-    except torch_file.Refused as error:
+    except Refused as error:
         raise ValueError(f"cannot load {path!r}: {error}") from None
     except _DAMAGE as error:
         if str(error).startswith("cannot load"):
@@ -127,7 +128,7 @@ def _open_safetensors(path: str) -> Contents:
     with _reading(path):
         structure = json.loads(text)
         if structure["format"] != FORMAT:
-            raise torch_file.Refused(f"it is in format {structure['format']!r}. Upgrade busway")
+            raise Refused(f"it is in format {structure['format']!r}. Upgrade busway")
         entries = list(map(tuple, structure["arrays"]))
         # Tied arrays are read once.
         numbers = {entry: number for number, entry in enumerate(dict.fromkeys(entries))}
@@ -155,7 +156,7 @@ def _open_torch_shards(index: str) -> Contents:
     with open(index, "rb") as file, _reading(index):
         names = dict.fromkeys(json.load(file)["weight_map"].values())
         if outside := [name for name in names if os.path.isabs(name) or ".." in name.split("/")]:
-            raise torch_file.Refused(f"it names {outside[0]!r}, which is outside its folder")
+            raise Refused(f"it names {outside[0]!r}, which is outside its folder")
     shards = [_open_torch_file(os.path.join(os.path.dirname(index), name)) for name in names]
 
     def build(arrays: list[Any]) -> dict[str, Any]:

@@ -19,7 +19,7 @@ class Node:
     __slots__ = ()
     __hash__ = None  # type: ignore[assignment]
     contents: ClassVar[dict[int, tuple["Node", Any]]]
-    # Lightning saves the class of its hyperparameters too, and that becomes this one.
+    # It stands for the class itself, which Lightning saves as `hparams_type`.
     plain_type: ClassVar[type | None]
 
     def __init__(self, *_hints: object) -> None:
@@ -32,7 +32,7 @@ class Node:
         self.contents[id(self)] = self, content
 
 
-class Classes:
+class NodeClasses:
     """The subclasses of `Node` for one pickle, which share a table."""
 
     def __init__(self) -> None:

@@ -75,11 +75,14 @@ def save_with(
     vram: int | str = 0,
     metadata: Mapping[str, str] | None = None,
     max_shard_size: int | str | None = None,
+    *,
+    is_file: bool = False,
 ) -> Future[None] | None:
+    """As `save`. With `is_file`, a new path without an extension is a file too."""
     spare = _size("vram", vram or 0, _native.parse_vram)
     limit = None if max_shard_size is None else _size("max_shard_size", max_shard_size)
     header = _header(metadata or {})
-    place, is_folder = _destination(path, limit)
+    place, is_folder = _destination(path, limit, is_file)
     # Nothing would wait for a thread that starts during the exit.
     blocks = wait or is_exiting()
     with latest.lock:
@@ -196,14 +199,14 @@ def local_path(path: Path) -> str:
     return text
 
 
-def _destination(path: Path, max_shard_size: int | None) -> tuple[str, bool]:
+def _destination(path: Path, max_shard_size: int | None, is_file: bool) -> tuple[str, bool]:
     """The real path, and whether it is a folder."""
     text = local_path(path)
     real, extension = os.path.realpath(text), os.path.splitext(text)[1]
     if os.path.isdir(real) or text.endswith("/"):
         return real, True
     if max_shard_size is None:
-        return real, not extension and not os.path.exists(real)
+        return real, not (extension or is_file or os.path.exists(real))
     if extension == ".safetensors" or os.path.exists(real):
         raise ValueError(f"max_shard_size needs a folder, and {text!r} names a file")
     return real, True

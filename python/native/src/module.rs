@@ -17,7 +17,7 @@ mod _native {
         prefetcher::{CapturedUploads, Prefetcher},
         recording::{Recorder, run_summary},
         save::{FolderLock, Save, empty_cache, parse_size, remove_abandoned_drafts, replace_file},
-        torch_file::StoredFile,
+        torch_file::{StoredFile, max_unshared_len},
         transfers::{download, is_packed, upload},
     };
 

@@ -19,6 +19,11 @@ use pyo3::{exceptions::*, prelude::*, pybacked::PyBackedStr, types::PyTuple};
 
 use crate::{dtypes, errors::exception, load::StoredTensor};
 
+#[pyfunction]
+pub fn max_unshared_len(len: u64) -> u64 {
+    pickle::max_unshared_len(len)
+}
+
 /// An open file, whose tensors Python's unpickler asks for.
 #[pyclass(module = "busway._native")]
 pub struct StoredFile {
