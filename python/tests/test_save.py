@@ -31,6 +31,22 @@ class Progress:
     best: object
 
 
+class Token(str):
+    def __str__(self):
+        return "***"
+
+
+class Steps(int):
+    pass
+
+
+class Rate(float):
+    def __new__(cls, value, unit):
+        rate = super().__new__(cls, value)
+        rate.unit = unit
+        return rate
+
+
 def plain_values():
     return {
         "numbers": [0, -(2**80), 1.0, 0.1, -0.0, float("inf"), float("nan"), True, None, 1 - 2j],
@@ -38,6 +54,7 @@ def plain_values():
         "keys": {0: "int", "0": "str", (1, 2): "tuple", None: {}, 1.5: (), "array": [[]]},
         "sets": [{1, 2}, frozenset({"a"}), range(1, 9, 2), deque([1], 5)],
         "classes": [Counter({30: 1}), defaultdict(list, a=[1]), Phase.DECAY, pathlib.Path("a/b")],
+        "subclasses": {Token("key"): [Token("text"), Steps(3), Rate(float("inf"), "Hz")]},
         "time": [datetime.datetime(2020, 1, 2, 3, 4), datetime.date(2020, 1, 2)],
         "numpy": [numpy.float32(0.1), numpy.float64(2), numpy.bool_(1), numpy.dtype("int16")],
         "labels": [numpy.array([["cat", "ox"]]), numpy.str_(""), numpy.datetime64("2020-01-02")],
@@ -66,6 +83,25 @@ def test_load_gives_back_what_was_saved(tmp_path, framework, options):
     result = busway.save(state, tmp_path / "new" / "state", **options)
     assert isinstance(result, Future) if "wait" in options else result is None
     assert_same(busway.load(tmp_path / "new" / "state"), state)
+
+
+def test_a_subclass_of_a_scalar_keeps_its_value(tmp_path, monkeypatch):
+    path = tmp_path / "a.safetensors"
+    busway.save([Rate(0.5, "Hz"), Rate(2.5, len), Token("text")], path)
+    monkeypatch.delitem(globals(), "Token")
+    kept, *plain = busway.load(path)
+    assert (kept, kept.unit) == (0.5, "Hz")
+    assert_same(plain, [2.5, "text"])
+
+
+def test_a_path_that_would_come_back_as_another_is_refused(tmp_path):
+    class Url(pathlib.PurePosixPath):
+        def __str__(self):
+            return "s3://bucket/data"
+
+    with pytest.raises(TypeError, match=r"state\['data'\] is a Url.*str\(\)"):
+        busway.save({"data": Url()}, tmp_path / "a.safetensors")
+    assert not os.listdir(tmp_path)
 
 
 @pytest.mark.parametrize("state", [{}, None, 3, numpy.arange(3), [numpy.zeros(0)] * 2], ids=repr)

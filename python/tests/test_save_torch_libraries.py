@@ -1,8 +1,10 @@
 """`busway.dcp` and `busway.lightning`, under the libraries that call them."""
 
+import datetime
 import errno
 import itertools
 import os
+import pathlib
 import resource
 import signal
 import subprocess
@@ -11,6 +13,7 @@ import threading
 import time
 from collections import UserDict, defaultdict
 from resource import RLIMIT_FSIZE
+from zoneinfo import ZoneInfo
 
 import busway
 import pytest
@@ -190,6 +193,11 @@ def test_lightning_builds_a_module_from_a_checkpoint(tmp_path, options):
     assert loaded.hparams == trained.hparams
 
 
+class Labelled(int):
+    def __init__(self):
+        self.label = len
+
+
 def config(**values):
     return pytest.importorskip("omegaconf").OmegaConf.create(values)
 
@@ -202,6 +210,11 @@ def config(**values):
         lambda: config(sizes=[1, 2]).sizes,
         lambda: UserDict(depth=3),
         lambda: defaultdict(str),
+        lambda: torch.__version__,
+        lambda: Labelled(),
+        lambda: pathlib.PureWindowsPath("C:/data"),
+        lambda: datetime.datetime(2020, 1, 2, tzinfo=ZoneInfo("Europe/Paris")),
+        lambda: nn.Parameter(torch.ones(2)),
     ],
 )
 def test_lightning_keeps_the_class_of_a_hyperparameter(tmp_path, monkeypatch, make):

@@ -16,7 +16,7 @@ import numpy
 from .. import _native
 from .._frameworks.for_numpy import dtype_named
 from .._imports import imported_module
-from .encoding import FACTORIES, NAMESPACES
+from .encoding import FACTORIES, NAMESPACES, SCALAR_BASES
 
 
 def torch_value(name: str, argument: Any) -> Any:
@@ -133,8 +133,14 @@ def _container(kind: Any, items: Any, found: dict[str, Any]) -> Any:
     if not kind or (fields is not None and list(getattr(kind, "_fields", ())) != fields):
         name = found["class"][1].rpartition(".")[2]
         kind = base if fields is None else namedtuple(name, fields, rename=True)
-    if base not in (dict, list, tuple) or not issubclass(kind, base) or kind is base:
+    if base not in (dict, list, tuple, *SCALAR_BASES) or not issubclass(kind, base) or kind is base:
         return items
+    if base in SCALAR_BASES:
+        try:
+            return base.__new__(kind, items)
+        except TypeError:
+            # A class that is defined in C may accept only its own constructor.
+            return items
     if base is tuple:
         # Named tuples that are defined in C have `n_fields`.
         return items if hasattr(kind, "n_fields") else tuple.__new__(kind, items)

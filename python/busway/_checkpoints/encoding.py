@@ -9,7 +9,7 @@ import json
 import math
 import pathlib
 from collections import defaultdict, deque
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -27,6 +27,12 @@ FACTORIES = {kind.__name__: kind for kind in (dict, list, set, int, float)}
 
 _KEPT_FACTORIES = (None, *FACTORIES.values())
 _AS_THEY_ARE = {type(None), bool, int, str}
+# These give a subclass's own value, where `str(value)` would give whatever it prints.
+SCALAR_BASES: dict[type, Callable[[Any], Any]] = {
+    str: str.__str__,
+    int: int.__int__,
+    float: float.__float__,
+}
 
 
 class _Unsupported(TypeError):
@@ -112,7 +118,7 @@ class Encoder:
             return {kind.__name__: _base64(value)}
         if isinstance(value, numpy.generic) or _frameworks.owner(kind) is _frameworks.NUMPY:
             return self._numpy(value)
-        if (text := _as_text(value)) is not None:
+        if (text := self._as_text(value)) is not None:
             return text
         if kind is deque:
             return {"deque": [self._encode(list(value), depth), value.maxlen]}
@@ -126,14 +132,51 @@ class Encoder:
         if isinstance(value, (dict, list, tuple, *NAMESPACES)) or dataclasses.is_dataclass(kind):
             return self._object(value, depth)
         if _is_config(kind):
+            self._lose(value, "class")
             return self._encode(_plain_config(value), depth)
         if isinstance(value, Mapping):
+            self._lose(value, "class")
             return self._dict(value, depth)
-        for base in (str, int, float):
+        for base, plain in SCALAR_BASES.items():
             if isinstance(value, base):
-                return self._encode(base(value), depth)
+                return self._scalar(value, self._encode(plain(value), depth), depth)
         fix = "Give its state_dict()" if hasattr(value, "state_dict") else "Leave it out"
         raise _Unsupported(f"is a {kind.__name__}, which cannot be saved without pickle. {fix}")
+
+    def _lose(self, value: Any, part: str) -> None:
+        """Is told of each value that `load` will give back without this part."""
+
+    def _as_text(self, value: Any) -> dict[str, str] | None:
+        kind = type(value)
+        if kind in (datetime.datetime, datetime.date):
+            if not isinstance(getattr(value, "tzinfo", None), datetime.timezone | None):
+                self._lose(value, "time zone")
+            return {kind.__name__: value.isoformat()}
+        if kind is complex:
+            return {"complex": str(value)}
+        if isinstance(value, pathlib.PurePath):
+            loaded = pathlib.Path(str(value))
+            if str(loaded) != str(value):
+                raise _Unsupported(
+                    f"is a {kind.__name__}, which no Path can hold. Give str() of it"
+                )
+            if kind is not type(loaded):
+                self._lose(value, "class")
+            return {"path": str(value)}
+        if isinstance(value, numpy.dtype) and not value.names:
+            return {"numpy.dtype": str(value)}
+        if kind.__module__ == "torch" and kind.__name__ in ("dtype", "device"):
+            return {f"torch.{kind.__name__}": str(value).removeprefix("torch.")}
+        return None
+
+    def _scalar(self, value: Any, plain: Any, depth: int) -> Any:
+        """A subclass of a string or a number. One that would be incomplete is left plain."""
+        attributes = getattr(value, "__dict__", {})
+        has_slots = any(vars(it).get("__slots__") for it in type(value).__mro__)
+        if has_slots or not set(map(type, attributes.values())) <= {*_AS_THEY_ARE, float}:
+            self._lose(value, "class")
+            return plain
+        return {"object": self._object(value, depth)["object"] | {"items": plain}}
 
     def _numpy(self, value: Any) -> Any:
         is_scalar = isinstance(value, numpy.generic)
@@ -160,6 +203,8 @@ class Encoder:
             items = self._items(value, range(len(value)), depth)
             found["items"] = items if isinstance(value, list) else {"tuple": items}
         if isinstance(value, defaultdict):
+            if value.default_factory not in _KEPT_FACTORIES:
+                self._lose(value, "factory")
             found["factory"] = next(
                 (name for name, it in FACTORIES.items() if it is value.default_factory), None
             )
@@ -200,15 +245,18 @@ class Encoder:
 
 
 class ExactEncoder(Encoder):
-    """Also refuses the containers that would come back as plainer ones."""
+    """Also refuses the values that would come back as plainer ones."""
 
-    def _rarer(self, value: Any, depth: int) -> Any:
-        kind = type(value)
-        if _is_config(kind) or (isinstance(value, Mapping) and not isinstance(value, dict)):
-            raise _Unsupported(f"is a {kind.__name__}, which keeps its class only in a pickle")
-        if isinstance(value, defaultdict) and value.default_factory not in _KEPT_FACTORIES:
-            raise _Unsupported("is a defaultdict, which keeps its factory only in a pickle")
-        return super()._rarer(value, depth)
+    def __init__(self, state: Any) -> None:
+        super().__init__(state)
+        # A module that is given a tensor in place of a `Parameter` does not register it.
+        parameter = getattr(imported_module("torch.nn"), "Parameter", None)
+        if parameter in (kinds := list(map(type, self.arrays))):
+            name = self.name_of(kinds.index(parameter))
+            raise TypeError(f"{name!r} is a Parameter, which keeps its class only in a pickle")
+
+    def _lose(self, value: Any, part: str) -> None:
+        raise _Unsupported(f"is a {type(value).__name__}, which keeps its {part} only in a pickle")
 
 
 def _is_config(kind: type) -> bool:
@@ -224,21 +272,6 @@ def _plain_config(config: Any) -> Any:
             "Give OmegaConf.to_container() of it, with resolve=True for the values"
         )
     return plain
-
-
-def _as_text(value: Any) -> dict[str, str] | None:
-    kind = type(value)
-    if kind in (datetime.datetime, datetime.date):
-        return {kind.__name__: value.isoformat()}
-    if kind is complex:
-        return {"complex": str(value)}
-    if isinstance(value, pathlib.PurePath):
-        return {"path": str(value)}
-    if isinstance(value, numpy.dtype) and not value.names:
-        return {"numpy.dtype": str(value)}
-    if kind.__module__ == "torch" and kind.__name__ in ("dtype", "device"):
-        return {f"torch.{kind.__name__}": str(value).removeprefix("torch.")}
-    return None
 
 
 def _paths(node: Any, path: str, keys: Any = None) -> Iterator[tuple[int, str]]:
