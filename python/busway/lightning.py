@@ -81,7 +81,7 @@ class CheckpointIO(TorchCheckpointIO):  # type: ignore[misc]
         place = _resolved(local_path(local))
         if not _is_url(path):
             _wait_in_model_checkpoint()
-            # A module is built again from its hyperparameters, so a config must not become a dict.
+            # A module is built again from its hyperparameters, so each must keep its class.
             save = functools.partial(save_with, ExactEncoder, checkpoint, is_file=True)
             try:
                 if os.path.islink(place):

@@ -113,7 +113,7 @@ def _object(found: dict[str, Any], arrays: list[Any]) -> Any:
         if not kind or not (dataclasses.is_dataclass(kind) or issubclass(kind, NAMESPACES)):
             kind = SimpleNamespace
         made = (SimpleNamespace if issubclass(kind, SimpleNamespace) else object).__new__(kind)
-    elif (made := _container(kind, items, found)) is items:
+    elif (made := _as_class(kind, items, found)) is items:
         return items
     if attributes == "items":
         object.__setattr__(made, "__dict__", made)
@@ -127,7 +127,7 @@ def _object(found: dict[str, Any], arrays: list[Any]) -> Any:
     return made
 
 
-def _container(kind: Any, items: Any, found: dict[str, Any]) -> Any:
+def _as_class(kind: Any, items: Any, found: dict[str, Any]) -> Any:
     base: Any = type(items)
     fields = found.get("fields")
     if not kind or (fields is not None and list(getattr(kind, "_fields", ())) != fields):

@@ -25,7 +25,6 @@ KEY = "busway"
 NAMESPACES = (SimpleNamespace, argparse.Namespace)
 FACTORIES = {kind.__name__: kind for kind in (dict, list, set, int, float)}
 
-_KEPT_FACTORIES = (None, *FACTORIES.values())
 _AS_THEY_ARE = {type(None), bool, int, str}
 # These give a subclass's own value, where `str(value)` would give whatever it prints.
 SCALAR_BASES: dict[type, Callable[[Any], Any]] = {
@@ -132,25 +131,25 @@ class Encoder:
         if isinstance(value, (dict, list, tuple, *NAMESPACES)) or dataclasses.is_dataclass(kind):
             return self._object(value, depth)
         if _is_config(kind):
-            self._lose(value, "class")
+            self._on_loss(value, "class")
             return self._encode(_plain_config(value), depth)
         if isinstance(value, Mapping):
-            self._lose(value, "class")
+            self._on_loss(value, "class")
             return self._dict(value, depth)
         for base, plain in SCALAR_BASES.items():
             if isinstance(value, base):
-                return self._scalar(value, self._encode(plain(value), depth), depth)
+                return self._scalar_subclass(value, self._encode(plain(value), depth), depth)
         fix = "Give its state_dict()" if hasattr(value, "state_dict") else "Leave it out"
         raise _Unsupported(f"is a {kind.__name__}, which cannot be saved without pickle. {fix}")
 
-    def _lose(self, value: Any, part: str) -> None:
-        """Is told of each value that `load` will give back without this part."""
+    def _on_loss(self, value: Any, part: str) -> None:
+        """Does nothing here. `ExactEncoder` refuses a value that would load without `part`."""
 
     def _as_text(self, value: Any) -> dict[str, str] | None:
         kind = type(value)
         if kind in (datetime.datetime, datetime.date):
             if not isinstance(getattr(value, "tzinfo", None), datetime.timezone | None):
-                self._lose(value, "time zone")
+                self._on_loss(value, "time zone")
             return {kind.__name__: value.isoformat()}
         if kind is complex:
             return {"complex": str(value)}
@@ -161,7 +160,7 @@ class Encoder:
                     f"is a {kind.__name__}, which no Path can hold. Give str() of it"
                 )
             if kind is not type(loaded):
-                self._lose(value, "class")
+                self._on_loss(value, "class")
             return {"path": str(value)}
         if isinstance(value, numpy.dtype) and not value.names:
             return {"numpy.dtype": str(value)}
@@ -169,12 +168,12 @@ class Encoder:
             return {f"torch.{kind.__name__}": str(value).removeprefix("torch.")}
         return None
 
-    def _scalar(self, value: Any, plain: Any, depth: int) -> Any:
-        """A subclass of a string or a number. One that would be incomplete is left plain."""
+    def _scalar_subclass(self, value: Any, plain: Any, depth: int) -> Any:
+        """Keeps the class of a string or a number, unless its attributes cannot be kept too."""
         attributes = getattr(value, "__dict__", {})
         has_slots = any(vars(it).get("__slots__") for it in type(value).__mro__)
         if has_slots or not set(map(type, attributes.values())) <= {*_AS_THEY_ARE, float}:
-            self._lose(value, "class")
+            self._on_loss(value, "class")
             return plain
         return {"object": self._object(value, depth)["object"] | {"items": plain}}
 
@@ -203,11 +202,11 @@ class Encoder:
             items = self._items(value, range(len(value)), depth)
             found["items"] = items if isinstance(value, list) else {"tuple": items}
         if isinstance(value, defaultdict):
-            if value.default_factory not in _KEPT_FACTORIES:
-                self._lose(value, "factory")
             found["factory"] = next(
                 (name for name, it in FACTORIES.items() if it is value.default_factory), None
             )
+            if found["factory"] is None and value.default_factory is not None:
+                self._on_loss(value, "factory")
         attributes = getattr(value, "__dict__", {})
         if attributes is value:
             return {"object": found | {"attributes": "items"}}
@@ -255,7 +254,7 @@ class ExactEncoder(Encoder):
             name = self.name_of(kinds.index(parameter))
             raise TypeError(f"{name!r} is a Parameter, which keeps its class only in a pickle")
 
-    def _lose(self, value: Any, part: str) -> None:
+    def _on_loss(self, value: Any, part: str) -> None:
         raise _Unsupported(f"is a {type(value).__name__}, which keeps its {part} only in a pickle")
 
 
@@ -265,7 +264,7 @@ def _is_config(kind: type) -> bool:
 
 def _plain_config(config: Any) -> Any:
     plain = imported_module("omegaconf").OmegaConf.to_container(config)
-    # Its value may be a secret from the environment, and its text may name a key that is not saved.
+    # An interpolation may resolve to a secret, and as text it may name a key that is not saved.
     if "${" in repr(plain):
         raise _Unsupported(
             "has interpolations, which could be saved as text or as their values. "

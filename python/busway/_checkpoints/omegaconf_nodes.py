@@ -5,7 +5,7 @@ Each node points to its parent, so `pickle.rs` lets only these classes hold them
 
 from typing import Any, ClassVar
 
-# A node's metadata has these. A hint such as `Tuple[Any, ...]` is pickled as a call to `getitem`.
+# A node's metadata holds type hints. One like `Tuple[Any, ...]` is pickled as a call to `getitem`.
 _TYPE_HINTS = ("typing.Any", "typing.Dict", "typing.List", "typing.Tuple", "_operator.getitem")
 _PLAIN_TYPES = {"DictConfig": dict, "ListConfig": list, "TupleConfig": tuple}
 
@@ -19,7 +19,7 @@ class Node:
     __slots__ = ()
     __hash__ = None  # type: ignore[assignment]
     contents: ClassVar[dict[int, tuple["Node", Any]]]
-    # It stands for the class itself, which Lightning saves as `hparams_type`.
+    # This type replaces a config's class saved as a value, such as Lightning's `hparams_type`.
     plain_type: ClassVar[type | None]
 
     def __init__(self, *_hints: object) -> None:

@@ -68,7 +68,7 @@ def save(
 
 
 def save_with(
-    encoder: type[Encoder],
+    encoder_class: type[Encoder],
     state: Any,
     path: Path,
     wait: bool = True,
@@ -88,7 +88,7 @@ def save_with(
     with latest.lock:
         latest.wait()
         spare = 0 if blocks else spare
-        future = _Job(encoder(state), place, is_folder, limit, spare, header).run(blocks)
+        future = _Job(encoder_class(state), place, is_folder, limit, spare, header).run(blocks)
     if future is None and not wait:
         future = Future()
         future.set_result(None)

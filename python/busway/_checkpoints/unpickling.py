@@ -192,7 +192,7 @@ class Copier:
             return self._copies[id(value)]
         values_before, deepest_before, self._deepest = self._values, self._deepest, 0
         self._count(0, depth + 1)
-        new = self._copies[id(value)] = self._new(value, depth)
+        new = self._copies[id(value)] = self._rebuild(value, depth)
         self._extents[id(value)] = self._values - values_before, self._deepest - depth
         self._deepest = max(self._deepest, deepest_before)
         return new
@@ -204,7 +204,7 @@ class Copier:
         if self._values > self._max_values:
             raise Refused("it repeats its own parts over a hundred times. Use torch.load")
 
-    def _each(self, items: Any, depth: int) -> list[Any]:
+    def _copy_each(self, items: Any, depth: int) -> list[Any]:
         self._values += len(items)
         # A model's thousands of names and tensors then take no step in Python each.
         kinds = set(map(type, items))
@@ -214,8 +214,8 @@ class Copier:
             return list(map(self._copies.__getitem__, map(id, items)))
         return [self.copy(item, depth + 1) for item in items]
 
-    def _new(self, value: Any, depth: int) -> Any:
-        kind, each = type(value), self._each
+    def _rebuild(self, value: Any, depth: int) -> Any:
+        kind, each = type(value), self._copy_each
         new: Any = value
         if kind in (list, tuple, set, frozenset):
             new = kind(each(value, depth))
