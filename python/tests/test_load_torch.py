@@ -98,6 +98,9 @@ def test_a_folder_of_shards_fills_a_model(tmp_path):
         busway.load(tmp_path)
     (tmp_path / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": files}))
     assert_same(busway.load(tmp_path, into=model).state_dict(), saved)
+    torch.save([("name", torch.ones(1))], tmp_path / "pytorch_model-1.bin")
+    with pytest.raises(ValueError, match="pytorch_model-1.bin' holds a list"):
+        busway.load(tmp_path)
 
 
 @pytest.mark.parametrize("options", FORMATS, ids=str)
@@ -149,14 +152,24 @@ def test_configs_of_omegaconf_become_dicts_and_lists(tmp_path, options):
     assert_same(busway.load(tmp_path / "a.pt", "cpu", framework="torch"), expected)
 
 
-@pytest.mark.parametrize(("levels", "uses", "message"), [(40, 2, "repeats"), (101, 1, "nested")])
-def test_the_limits_hold_for_nodes_that_are_filled_late(tmp_path, levels, uses, message):
+@pytest.mark.parametrize(
+    ("levels", "uses", "leaf", "message"),
+    [
+        (40, 2, b"", "repeats"),
+        (12, 2, b"X\0\0\1\0" + b"a" * 2**16, "repeats"),
+        (12, 2, b"\x8b\0\0\1\0" + b"a" * 2**16, "repeats"),
+        (12, 2, NODE + b"}X\4\0\0\0_valX\0\0\1\0" + b"a" * 2**16 + b"sb", "repeats"),
+        (101, 1, b"", "nested"),
+    ],
+    ids=["tuples", "text", "number", "node", "chain"],
+)
+def test_the_limits_hold_for_nodes_that_are_filled_late(tmp_path, levels, uses, leaf, message):
     nodes = b"".join(NODE + b"q%c" % at for at in range(levels + 1))
     fill = b"h%c}X\4\0\0\0_val(%stsb"
     # Each node is put in the next one while it is still empty.
     filled = [fill % (at, b"h%c" % (at - 1) * uses) for at in range(levels, 0, -1)]
     with zipfile.ZipFile(tmp_path / "a.pt", "w") as archive:
-        archive.writestr("a/data.pkl", b"(" + nodes + b"".join(filled) + fill % (0, b"") + b"t.")
+        archive.writestr("a/data.pkl", b"(" + nodes + b"".join(filled) + fill % (0, leaf) + b"t.")
     with pytest.raises(ValueError, match=message):
         busway.load(tmp_path / "a.pt", "cpu")
 

@@ -47,6 +47,19 @@ class Rate(float):
         return rate
 
 
+class Label(str):
+    __slots__ = ("language", "unset")
+
+
+class Table(dict):
+    __slots__ = ("__title", "rows")
+
+
+@dataclasses.dataclass(init=False)
+class Frequency(float):
+    unit: str = "Hz"
+
+
 def plain_values():
     return {
         "numbers": [0, -(2**80), 1.0, 0.1, -0.0, float("inf"), float("nan"), True, None, 1 - 2j],
@@ -92,6 +105,27 @@ def test_a_subclass_of_a_scalar_keeps_its_value(tmp_path, monkeypatch):
     kept, *plain = busway.load(path)
     assert (kept, kept.unit) == (0.5, "Hz")
     assert_same(plain, [2.5, "text"])
+
+
+def test_slots_and_fields_are_kept_beside_the_value(tmp_path):
+    label, table, frequency = Label("cat"), Table(a=1), Frequency(2.5)
+    label.language, table._Table__title, table.rows, frequency.unit = (
+        "en",
+        "t",
+        numpy.ones(2),
+        "kHz",
+    )
+    busway.save([label, table, frequency], tmp_path)
+    found = busway.load(tmp_path)
+    assert_same(found, [label, table, frequency])
+    assert (found[0].language, hasattr(found[0], "unset")) == ("en", False)
+    assert (found[1]._Table__title, found[1].rows.tolist(), float(found[2])) == ("t", [1, 1], 2.5)
+
+
+def test_a_key_of_a_subclass_or_an_enum_names_its_tensor(tmp_path):
+    part = enum.Enum("Part", {"BIAS": "bias"}).BIAS
+    busway.save({Token("net"): {Steps(7): numpy.ones(1), part: numpy.ones(1)}}, tmp_path)
+    assert load_file(tmp_path / "model.safetensors").keys() == {"net.7", "net.bias"}
 
 
 def test_a_path_that_would_come_back_as_another_is_refused(tmp_path):

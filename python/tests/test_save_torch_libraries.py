@@ -230,6 +230,24 @@ def test_lightning_keeps_the_class_of_a_hyperparameter(tmp_path, monkeypatch, ma
     assert (resumed.global_step, resumed.trainer.ckpt_path) == (4, last)
 
 
+def test_a_subclass_that_is_defined_in_c_keeps_its_value(tmp_path):
+    busway.save(pytest.importorskip("multidict").istr("Host"), tmp_path)
+    assert busway.load(tmp_path) == "Host"
+
+
+class Gain(nn.Parameter):
+    pass
+
+
+def test_lightning_pickles_a_subclass_of_parameter(tmp_path):
+    pytest.importorskip("lightning")
+    from busway.lightning import CheckpointIO
+
+    with pytest.warns(UserWarning, match="'gain' is a Parameter"):
+        CheckpointIO().save_checkpoint({"gain": Gain(torch.ones(2))}, tmp_path / "a.ckpt")
+    assert isinstance(torch.load(tmp_path / "a.ckpt")["gain"], nn.Parameter)
+
+
 def test_lightning_saves_a_name_without_an_extension_as_a_file(tmp_path):
     pytest.importorskip("lightning")
     from busway.lightning import CheckpointIO

@@ -161,8 +161,11 @@ def _open_torch_shards(index: str) -> Contents:
 
     def build(arrays: list[Any]) -> dict[str, Any]:
         state, first = {}, 0
-        for shard in shards:
-            state.update(shard.build(arrays[first : first + len(shard.tensors)]))
+        for name, shard in zip(names, shards, strict=True):
+            part = shard.build(arrays[first : first + len(shard.tensors)])
+            if not isinstance(part, dict):
+                raise Refused(f"its shard {name!r} holds a {type(part).__name__}, and no dict")
+            state.update(part)
             first += len(shard.tensors)
         return state
 

@@ -16,7 +16,7 @@ import numpy
 from .. import _native
 from .._frameworks.for_numpy import dtype_named
 from .._imports import imported_module
-from .encoding import FACTORIES, NAMESPACES, SCALAR_BASES
+from .encoding import FACTORIES, NAMESPACES, SCALAR_BASES, slots_of
 
 
 def torch_value(name: str, argument: Any) -> Any:
@@ -118,9 +118,11 @@ def _object(found: dict[str, Any], arrays: list[Any]) -> Any:
     if attributes == "items":
         object.__setattr__(made, "__dict__", made)
         return made
-    fields = getattr(type(made), "__dataclass_fields__", ())
+    fields, slots = getattr(type(made), "__dataclass_fields__", ()), slots_of(type(made))
     for name, value in attributes.items():
-        if name in fields:
+        if name in slots:
+            slots[name].__set__(made, value)
+        elif name in fields:
             object.__setattr__(made, name, value)
         elif hasattr(made, "__dict__"):
             vars(made)[name] = value

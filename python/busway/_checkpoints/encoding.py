@@ -10,7 +10,8 @@ import math
 import pathlib
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterator, Mapping
-from types import SimpleNamespace
+from contextlib import suppress
+from types import MemberDescriptorType, SimpleNamespace
 from typing import Any
 
 import numpy
@@ -49,6 +50,26 @@ def _is_array(kind: type) -> bool:
     """NumPy's are left out, since they may hold text or objects."""
     others = (None, _frameworks.NUMPY, _frameworks.TENSOR_CONTAINERS)
     return _frameworks.owner(kind) not in others
+
+
+@cached_by_class
+def slots_of(kind: type) -> dict[str, Any]:
+    """The descriptor of each attribute that `__slots__` declares."""
+    bases = (vars(base) for base in reversed(kind.__mro__) if "__slots__" in vars(base))
+    return {
+        name: it for base in bases for name, it in base.items() if type(it) is MemberDescriptorType
+    }
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    kind, found = type(value), {}
+    if dataclasses.is_dataclass(kind):
+        names = (field.name for field in dataclasses.fields(kind))
+        found = {name: getattr(value, name) for name in names if hasattr(value, name)}
+    for name, slot in slots_of(kind).items():
+        with suppress(AttributeError):
+            found[name] = slot.__get__(value)
+    return found | getattr(value, "__dict__", {})
 
 
 def _base64(data: bytes | bytearray) -> str:
@@ -128,6 +149,9 @@ class Encoder:
         if kind.__module__.startswith("jax.") and kind.__name__ == "PRNGKeyArray":
             random = imported_module("jax").random
             return {"jax.key": [str(random.key_impl(value)), self._array(random.key_data(value))]}
+        for base, plain in SCALAR_BASES.items():
+            if isinstance(value, base):
+                return self._scalar_subclass(value, self._encode(plain(value), depth), depth)
         if isinstance(value, (dict, list, tuple, *NAMESPACES)) or dataclasses.is_dataclass(kind):
             return self._object(value, depth)
         if _is_config(kind):
@@ -136,9 +160,6 @@ class Encoder:
         if isinstance(value, Mapping):
             self._on_loss(value, "class")
             return self._dict(value, depth)
-        for base, plain in SCALAR_BASES.items():
-            if isinstance(value, base):
-                return self._scalar_subclass(value, self._encode(plain(value), depth), depth)
         fix = "Give its state_dict()" if hasattr(value, "state_dict") else "Leave it out"
         raise _Unsupported(f"is a {kind.__name__}, which cannot be saved without pickle. {fix}")
 
@@ -170,9 +191,7 @@ class Encoder:
 
     def _scalar_subclass(self, value: Any, plain: Any, depth: int) -> Any:
         """Keeps the class of a string or a number, unless its attributes cannot be kept too."""
-        attributes = getattr(value, "__dict__", {})
-        has_slots = any(vars(it).get("__slots__") for it in type(value).__mro__)
-        if has_slots or not set(map(type, attributes.values())) <= {*_AS_THEY_ARE, float}:
+        if not set(map(type, _attributes(value).values())) <= {*_AS_THEY_ARE, float}:
             self._on_loss(value, "class")
             return plain
         return {"object": self._object(value, depth)["object"] | {"items": plain}}
@@ -207,13 +226,9 @@ class Encoder:
             )
             if found["factory"] is None and value.default_factory is not None:
                 self._on_loss(value, "factory")
-        attributes = getattr(value, "__dict__", {})
-        if attributes is value:
+        if getattr(value, "__dict__", None) is value:
             return {"object": found | {"attributes": "items"}}
-        if dataclasses.is_dataclass(kind):
-            names = (field.name for field in dataclasses.fields(kind))
-            attributes = {n: getattr(value, n) for n in names if hasattr(value, n)} | attributes
-        return {"object": found | {"attributes": self._dict(attributes, depth)}}
+        return {"object": found | {"attributes": self._dict(_attributes(value), depth)}}
 
     def name_of(self, position: int) -> str:
         return dict(_paths(self._root, "")).get(position, "")[1:] or "tensor"
@@ -249,9 +264,10 @@ class ExactEncoder(Encoder):
     def __init__(self, state: Any) -> None:
         super().__init__(state)
         # A module that is given a tensor in place of a `Parameter` does not register it.
-        parameter = getattr(imported_module("torch.nn"), "Parameter", None)
-        if parameter in (kinds := list(map(type, self.arrays))):
-            name = self.name_of(kinds.index(parameter))
+        parameter = getattr(imported_module("torch.nn"), "Parameter", ())
+        kinds = list(map(type, self.arrays))
+        if kind := next((it for it in dict.fromkeys(kinds) if issubclass(it, parameter)), None):
+            name = self.name_of(kinds.index(kind))
             raise TypeError(f"{name!r} is a Parameter, which keeps its class only in a pickle")
 
     def _on_loss(self, value: Any, part: str) -> None:
@@ -278,6 +294,9 @@ def _paths(node: Any, path: str, keys: Any = None) -> Iterator[tuple[int, str]]:
 
     def child(index: int) -> str:
         key = keys[index] if type(keys) is list else index
+        match key:
+            case {"object": {"items": plain}} | {"enum": [_, _, plain]}:
+                key = plain
         return f"{path}.{key if type(key) in _AS_THEY_ARE else index}"
 
     if type(node) is list:

@@ -39,6 +39,10 @@ class NodeClasses:
         self._contents: dict[int, tuple[Node, Any]] = {}
         self._made: dict[type | None, type[Node]] = {}
 
+    @property
+    def has_nodes(self) -> bool:
+        return bool(self._contents)
+
     def find(self, module: str, name: str) -> type[Node] | None:
         is_node = module.startswith("omegaconf.") and name.endswith(("Config", "Node", "Metadata"))
         if not is_node and f"{module}.{name}" not in _TYPE_HINTS:

@@ -25,11 +25,13 @@ class TorchFile:
     def __init__(self, path: str) -> None:
         self._file = _native.StoredFile(path)
         data = self._archive() if self._file.bytes_at(0, 2) == b"PK" else self._legacy()
-        self._max_values = _native.max_unshared_len(len(data))
+        unpickler = Unpickler(data, self._file.tensor)
         try:
-            self.state = Unpickler(data, self._file.tensor).load()
+            self.state = unpickler.load()
         except NotImplementedError as error:
             raise Refused(f"it holds {error}. Use torch.load") from None
+        has_nodes = unpickler.node_classes.has_nodes
+        self._max_size = _native.max_unshared_len(len(data)) if has_nodes else None
         self.tensors, self.were_on_gpu = self._file.tensors, self._file.were_on_gpu
 
     def _pickle_at(self, start: int, limit: int = MAX_PICKLE) -> bytes:
@@ -76,4 +78,4 @@ class TorchFile:
     def build(self, arrays: list[Any]) -> Any:
         """The state, with one of these in place of each of `tensors`."""
         by_tensor = dict(zip(map(id, self.tensors), arrays, strict=True))
-        return Copier(by_tensor, self._max_values).copy(self.state)
+        return Copier(by_tensor, self._max_size).copy(self.state)

@@ -3,6 +3,7 @@
 import io
 import pathlib
 import pickle
+import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from functools import partial
@@ -140,7 +141,7 @@ class Unpickler(pickle.Unpickler):
     def __init__(self, data: bytes, tensor: Callable[..., Any]) -> None:
         # From a reader without `peek`, each instruction would take a call.
         super().__init__(io.BufferedReader(io.BytesIO(data), 1 << 16), encoding="utf-8")
-        self._tensor, self._node_classes = tensor, NodeClasses()
+        self._tensor, self.node_classes = tensor, NodeClasses()
 
     def find_class(self, module: str, name: str) -> Any:
         full = f"{_MODULE_ALIASES.get(module, module)}.{name}"
@@ -161,7 +162,7 @@ class Unpickler(pickle.Unpickler):
         if function := partial(_tensor_of_dtype, self._tensor) if is_v3 else _FUNCTIONS.get(full):
             # The pickle may set attributes on what it gets, so that is never the function itself.
             return lambda *arguments: function(*arguments)
-        if node_class := self._node_classes.find(module, name):
+        if node_class := self.node_classes.find(module, name):
             return node_class
         raise Refused(
             f"it needs {full!r}, and busway runs no code from a file. "
@@ -176,36 +177,44 @@ class Copier:
     Rust cannot see all those places, since a config's node may be filled after its last use.
     """
 
-    def __init__(self, arrays: dict[int, Any], max_values: int) -> None:
-        """`arrays` has each stored tensor's array under that tensor's `id`."""
-        self._copies, self._max_values = arrays, max_values
-        # The number of values in each one that has been copied, and how deep they are nested.
+    def __init__(self, arrays: dict[int, Any], max_size: int | None) -> None:
+        """`arrays` has each stored tensor's array under that tensor's `id`.
+
+        `max_size` is in bytes, and is `None` for a pickle without nodes.
+        """
+        self._copies, self._max_size = arrays, max_size
+        # The size of each value that has been copied, and how deep it is nested.
         self._extents: dict[int, tuple[int, int]] = {}
-        self._values = self._deepest = 0
+        self._size = self._deepest = 0
 
     def copy(self, value: Any, depth: int = 0) -> Any:
         if type(value) in _SCALARS:
             return value
         if id(value) in self._copies:
-            values, height = self._extents.get(id(value), (0, 0))
-            self._count(values, depth + height)
+            size, height = self._extents.get(id(value), (0, 0))
+            self._count(size, depth + height)
             return self._copies[id(value)]
-        values_before, deepest_before, self._deepest = self._values, self._deepest, 0
+        size_before, deepest_before, self._deepest = self._size, self._deepest, 0
         self._count(0, depth + 1)
         new = self._copies[id(value)] = self._rebuild(value, depth)
-        self._extents[id(value)] = self._values - values_before, self._deepest - depth
+        self._add_sizes([new])
+        self._extents[id(value)] = self._size - size_before, self._deepest - depth
         self._deepest = max(self._deepest, deepest_before)
         return new
 
-    def _count(self, values: int, depth: int) -> None:
-        self._values, self._deepest = self._values + values, max(self._deepest, depth)
+    def _add_sizes(self, values: Any) -> None:
+        if self._max_size:
+            self._size += sum(map(sys.getsizeof, values))
+
+    def _count(self, size: int, depth: int) -> None:
+        self._size, self._deepest = self._size + size, max(self._deepest, depth)
         if depth > MAX_DEPTH:
             raise Refused(f"it is nested over {MAX_DEPTH} deep, or holds itself. Use torch.load")
-        if self._values > self._max_values:
+        if self._max_size and self._size > self._max_size:
             raise Refused("it repeats its own parts over a hundred times. Use torch.load")
 
     def _copy_each(self, items: Any, depth: int) -> list[Any]:
-        self._values += len(items)
+        self._add_sizes(items)
         # A model's thousands of names and tensors then take no step in Python each.
         kinds = set(map(type, items))
         if kinds <= _SCALARS:
