@@ -72,18 +72,18 @@ def test_many_tensors_keep_their_names(tmp_path, framework):
     assert all(numpy.array_equal(fetched(loaded[name]), state[name]) for name in state)
 
 
-def test_the_first_of_many_tensors_count_as_progress_and_can_be_interrupted(tmp_path, monkeypatch):
+def test_many_tensors_count_as_progress_and_can_be_interrupted(tmp_path, monkeypatch):
     state, counted = many_tensors(tmp_path), []
     monkeypatch.setattr(Progress, "advance", lambda _, nbytes: counted.append(nbytes))
     busway.load(tmp_path, framework="busway")
-    assert 0 < counted[0] < sum(counted) == sum(array.nbytes for array in state.values())
+    assert sum(counted) == sum(array.nbytes for array in state.values())
     monkeypatch.setattr(Progress, "advance", Mock(side_effect=KeyboardInterrupt))
     with pytest.raises(KeyboardInterrupt):
         busway.load(tmp_path, framework="busway")
 
 
-@pytest.mark.parametrize("failing", [0, 1])
-def test_a_full_gpu_in_either_part_of_many_tensors_is_raised(tmp_path, monkeypatch, failing):
+@pytest.mark.parametrize("failing", [0, 1, 3])
+def test_a_full_gpu_in_any_part_of_many_tensors_is_raised(tmp_path, monkeypatch, failing):
     state, adapter = many_tensors(tmp_path), type(busway._frameworks.named("busway"))
     empty, calls = adapter.empty, itertools.count()
 

@@ -1,6 +1,7 @@
 """`load` of the files that `torch.save` writes, against `torch.load`."""
 
 import argparse
+import gc
 import json
 import os
 import pathlib
@@ -172,6 +173,19 @@ def test_the_limits_hold_for_nodes_that_are_filled_late(tmp_path, levels, uses, 
         archive.writestr("a/data.pkl", b"(" + nodes + b"".join(filled) + fill % (0, leaf) + b"t.")
     with pytest.raises(ValueError, match=message):
         busway.load(tmp_path / "a.pt", "cpu")
+
+
+@pytest.mark.parametrize("is_enabled", [True, False])
+def test_the_garbage_collector_is_left_as_it_was(tmp_path, request, is_enabled):
+    torch.save(torch.ones(1), tmp_path / "good.pt")
+    torch.save(torch.nn.ReLU(), tmp_path / "refused.pt")
+    request.addfinalizer(gc.enable)
+    (gc.enable if is_enabled else gc.disable)()
+    busway.load(tmp_path / "good.pt", "cpu")
+    assert gc.isenabled() == is_enabled
+    with pytest.raises(ValueError, match="ReLU"):
+        busway.load(tmp_path / "refused.pt", "cpu")
+    assert gc.isenabled() == is_enabled
 
 
 def test_shared_values_are_copied_once(tmp_path):

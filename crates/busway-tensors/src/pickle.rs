@@ -3,7 +3,15 @@
 //! Python hashes, prints and frees nested values without a limit on depth or work. So a short pickle
 //! of plain data can overflow its stack, or keep it busy for years.
 
-use std::io::{self, BufRead};
+use std::{
+    io::{self, Read},
+    path::Path,
+};
+
+use crate::checkpoint::{corrupt, unreadable};
+
+const MAX_LEN: u64 = 1_000_000_000;
+const BLOCK: u64 = 64 << 10;
 
 /// A level of a state takes up to four of these: a call, its arguments, a list and a pair.
 const MAX_DEPTH: u32 = 500;
@@ -25,82 +33,98 @@ pub enum ReadError {
     Repetitive,
 }
 
+impl ReadError {
+    pub fn in_file(self, path: &Path) -> crate::Error {
+        match self {
+            Self::Io(error) => unreadable(path)(error),
+            reason => corrupt(path, reason.to_string()),
+        }
+    }
+}
+
 type Result<T> = std::result::Result<T, ReadError>;
 
 /// Reads one pickle, without interpreting it. It refuses a length or a memo index that is beyond
 /// the pickle's own size, for which the unpickler would allocate gigabytes.
-pub fn read(mut input: impl BufRead) -> Result<Vec<u8>> {
-    let (mut bytes, mut stack, mut frame_end) = (Vec::new(), Stack::default(), 0);
+pub fn read(source: impl Read) -> Result<Vec<u8>> {
+    let mut input = Input { source: source.take(MAX_LEN), bytes: Vec::new(), end: 0 };
+    let (mut stack, mut frame_end) = (Stack::default(), 0);
     loop {
-        let start = bytes.len() as u64;
-        let (opcode, argument) = instruction(&mut input, &mut bytes)?;
-        let end = bytes.len() as u64;
+        let start = input.end;
+        let (opcode, argument) = input.instruction()?;
+        let end = input.end;
         // The unpickler would skip the rest of a frame that ends inside an instruction.
         if start < frame_end && (end > frame_end || opcode == 0x95) {
             return Err(ReadError::Damaged);
         }
         match opcode {
             b'.' if frame_end > end => return Err(ReadError::Damaged),
-            b'.' => return Ok(bytes),
+            b'.' => break,
             0x95 => frame_end = end.saturating_add(argument),
             b'r' if argument > end => return Err(ReadError::Damaged),
-            _ => stack.run(opcode, argument as usize, &bytes[start as usize..])?,
+            _ => stack.run(opcode, argument, &input.bytes[start..end])?,
         }
-        if stack.repeated > max_unshared_len(end) {
+        if stack.repeated > max_unshared_len(end as u64) {
             return Err(ReadError::Repetitive);
         }
     }
+    input.bytes.truncate(input.end);
+    Ok(input.bytes)
 }
 
-/// Appends an instruction to `bytes`, and returns its opcode and the number that follows that.
-fn instruction(input: &mut impl BufRead, bytes: &mut Vec<u8>) -> Result<(u8, u64)> {
-    let opcode = number(input, bytes, 1)? as u8;
-    // The sizes of the arguments are those in Python's `pickletools`.
-    let (fixed, counted, lines) = match opcode {
-        b'K' | b'h' | b'q' | 0x80 => (1, false, 0),
-        b'M' => (2, false, 0),
-        b'J' | b'j' | b'r' => (4, false, 0),
-        b'G' | 0x95 => (8, false, 0),
-        b'U' | b'C' | 0x8a | 0x8c => (1, true, 0),
-        b'T' | b'B' | b'X' | 0x8b => (4, true, 0),
-        0x8d | 0x8e | 0x96 => (8, true, 0),
-        b'I' | b'L' => (0, false, 1),
-        b'c' => (0, false, 2),
-        _ => return Ok((opcode, 0)),
-    };
-    let argument = number(input, bytes, fixed)?;
-    if counted {
-        append(input, bytes, argument as usize)?;
-    }
-    for _ in 0..lines {
-        input.read_until(b'\n', bytes)?;
-    }
-    Ok((opcode, argument))
+struct Input<R> {
+    source: R,
+    /// All that has been read, which may go past the pickle.
+    bytes: Vec<u8>,
+    /// The end of what has been parsed.
+    end: usize,
 }
 
-/// Reads a little-endian number of `len` bytes, and appends those to `bytes`.
-#[inline(always)]
-fn number(input: &mut impl BufRead, bytes: &mut Vec<u8>, len: usize) -> Result<u64> {
-    append(input, bytes, len)?;
-    let digits = bytes[bytes.len() - len..].iter();
-    Ok(digits.rfold(0, |high, &digit| high << 8 | u64::from(digit)))
-}
-
-/// Most parts have a byte or two, for which `read_exact` would take most of the time.
-#[inline(always)]
-fn append(input: &mut impl BufRead, bytes: &mut Vec<u8>, mut len: usize) -> Result<()> {
-    while len > 0 {
-        let ready = input.fill_buf()?;
-        let count = ready.len().min(len);
-        match ready[..count] {
-            [] => return Err(ReadError::Damaged),
-            [byte] => bytes.push(byte),
-            ref part => bytes.extend_from_slice(part),
+impl<R: Read> Input<R> {
+    /// Returns the next opcode, and the number that follows it.
+    #[inline(always)]
+    fn instruction(&mut self) -> Result<(u8, usize)> {
+        let opcode = self.take(1)?[0];
+        // The sizes of the arguments are those in Python's `pickletools`.
+        let (fixed, counted, lines) = match opcode {
+            b'K' | b'h' | b'q' | 0x80 => (1, false, 0),
+            b'M' => (2, false, 0),
+            b'J' | b'j' | b'r' => (4, false, 0),
+            b'G' | 0x95 => (8, false, 0),
+            b'U' | b'C' | 0x8a | 0x8c => (1, true, 0),
+            b'T' | b'B' | b'X' | 0x8b => (4, true, 0),
+            0x8d | 0x8e | 0x96 => (8, true, 0),
+            b'I' | b'L' => (0, false, 1),
+            b'c' => (0, false, 2),
+            _ => return Ok((opcode, 0)),
+        };
+        let digits = self.take(fixed)?.iter();
+        let argument = digits.rfold(0, |high, &digit| high << 8 | usize::from(digit));
+        if counted {
+            self.take(argument)?;
         }
-        input.consume(count);
-        len -= count;
+        for _ in 0..lines {
+            while self.take(1)? != b"\n" {}
+        }
+        Ok((opcode, argument))
     }
-    Ok(())
+
+    #[inline(always)]
+    fn take(&mut self, len: usize) -> Result<&[u8]> {
+        while self.bytes.len() - self.end < len {
+            self.read_more()?;
+        }
+        self.end += len;
+        Ok(&self.bytes[self.end - len..self.end])
+    }
+
+    #[cold]
+    fn read_more(&mut self) -> Result<()> {
+        match self.source.by_ref().take(BLOCK).read_to_end(&mut self.bytes)? {
+            0 => Err(ReadError::Damaged),
+            _ => Ok(()),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Default)]
@@ -127,6 +151,7 @@ struct Stack {
 }
 
 impl Stack {
+    #[inline(always)]
     fn run(&mut self, opcode: u8, argument: usize, instruction: &[u8]) -> Result<()> {
         let (count, adds) = match opcode {
             0x80 => return Ok(()),
@@ -206,11 +231,14 @@ impl Stack {
     }
 
     /// The pickler gives each value one index, and counts up.
+    #[inline(always)]
     fn memoize(&mut self, slot: usize) -> Result<()> {
         let top = self.values.last_mut().filter(|top| top.slot.is_none());
         let top = top.filter(|_| slot >= self.memo.len()).ok_or(ReadError::Damaged)?;
         top.slot = Some(slot as u32);
-        self.memo.resize(slot, Default::default());
+        if slot > self.memo.len() {
+            self.memo.resize(slot, Default::default());
+        }
         self.memo.push((*top, false));
         Ok(())
     }

@@ -46,7 +46,7 @@ pub const SMALL_DOWNLOADS: usize = 128 * KIB;
 pub const SEPARATE_DOWNLOAD: usize = 8 * MIB;
 
 /// From this size a file's bytes stay in the cache of the worker that read them. Later pieces evict
-/// them, so only a batch's ends are slow, by about 2 ms in all.
+/// them, so only the ends of a batch, or of a load's run of batches, are slow, by about 2 ms in all.
 pub const LONG_READ: usize = 1024 * MIB;
 
 /// How far ahead of a download its fresh pages are faulted. That gives every thread a huge page,

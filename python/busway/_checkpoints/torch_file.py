@@ -3,13 +3,14 @@
 Each tensor becomes a place in the file.
 """
 
-import zlib
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from .. import _native
 from .unpickling import Copier, Refused, Unpickler
 
-MAX_PICKLE = 1_000_000_000
 # The files of PyTorch 1.5 and earlier start with a pickle of this number.
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 
@@ -19,12 +20,28 @@ def is_torch_file(start: bytes) -> bool:
     return start[4:9] != b"\0\0\0\0{" and (start.startswith(b"PK\3\4") or _LEGACY_MAGIC in start)
 
 
+@contextmanager
+def _gc_paused() -> Iterator[None]:
+    """Unpickling keeps all that it makes, so a collection would only cost a quarter of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class TorchFile:
     """Its `state` has a `StoredTensor` for each tensor, which tied ones share."""
 
     def __init__(self, path: str) -> None:
         self._file = _native.StoredFile(path)
-        data = self._archive() if self._file.bytes_at(0, 2) == b"PK" else self._legacy()
+        with _gc_paused():
+            self._unpickle()
+
+    def _unpickle(self) -> None:
+        data = self._file.open_archive() if self._file.bytes_at(0, 2) == b"PK" else self._legacy()
         unpickler = Unpickler(data, self._file.tensor)
         try:
             self.state = unpickler.load()
@@ -34,30 +51,11 @@ class TorchFile:
         self._max_size = _native.max_unshared_len(len(data)) if has_nodes else None
         self.tensors, self.were_on_gpu = self._file.tensors, self._file.were_on_gpu
 
-    def _pickle_at(self, start: int, limit: int = MAX_PICKLE) -> bytes:
-        try:
-            return self._file.pickle_at(start, min(limit, MAX_PICKLE))
-        except ValueError as error:
-            raise Refused(error) from None
-
-    def _archive(self) -> bytes:
-        members = self._file.open_archive()
-        if "data.pkl" not in members:
-            raise Refused("it is a zip archive that torch.save did not write. Unpack it first")
-        if "byteorder" in members and self._file.bytes_at(members["byteorder"][0], 3) == b"big":
-            raise Refused("it is from a big-endian machine. Use torch.load")
-        start, end, checksum = members["data.pkl"]
-        data = self._pickle_at(start, end - start)
-        # PyTorch can be told to leave the checksums out.
-        if checksum not in (0, zlib.crc32(data)):
-            raise Refused("its pickle is damaged. Fetch it again")
-        return data
-
     def _legacy(self) -> bytes:
         """Five pickles come first: a magic number, a version, the system, the state, the keys."""
         pickles: list[bytes] = []
         for _ in range(5):
-            pickles.append(self._pickle_at(sum(map(len, pickles))))
+            pickles.append(self._file.pickle_at(sum(map(len, pickles))))
         sizes: dict[str, int] = {}
 
         def measure(storage: tuple[Any, ...], *_rest: object) -> None:

@@ -1,6 +1,7 @@
 //! Tensors in files, and reading them into a framework's arrays.
 
 use std::{
+    iter,
     ops::Range,
     panic,
     path::PathBuf,
@@ -24,8 +25,8 @@ use crate::{
 /// Fewer tensors than this are allocated in less time than a read in parts would lose.
 const MIN_TO_OVERLAP: usize = 512;
 
-/// One in this many tensors is read while the rest are allocated, which takes about as long.
-const EARLY_SHARE: usize = 8;
+/// The tensors that are allocated before the first is read.
+const FIRST_PART: usize = 128;
 
 type Tensors<'py> = Vec<Bound<'py, StoredTensor>>;
 
@@ -83,66 +84,84 @@ pub fn read<'py>(
     let (positions, tensors): (Vec<_>, Vec<_>) = sorted.into_iter().unzip();
     let packed = |from: &Layout| target.layout_for(from, narrowing.0.of(from.dtype()));
     let layouts: Vec<_> = tensors.iter().map(|tensor| packed(tensor.layout())).collect();
-    let allocate = |part: Range<usize>| {
-        let (arrays, addresses) = target.allocate(gpu.unwrap_or(0), &layouts[part.clone()])?;
+    let mut arrays = Vec::with_capacity(tensors.len());
+    let mut allocate = |part: Range<usize>| {
+        let (new, addresses) = target.allocate(gpu.unwrap_or(0), &layouts[part.clone()])?;
+        arrays.extend(new);
         let read = |(at, address)| Read { tensor: tensors[at], address, layout: &layouts[at] };
-        Ok((arrays, Vec::from_iter(part.zip(addresses).map(read))))
+        Ok(Vec::from_iter(part.zip(addresses).map(read)))
     };
     // On another thread, the per-thread stream would be another stream.
     let is_per_thread = stream == Some(StreamRef::PER_THREAD.as_raw() as usize);
     // SAFETY: the arrays have these layouts. They live until we return, and a framework that showed
     // us its stream reuses their memory only in that stream's order.
-    let arrays = unsafe {
-        let (arrays, reads) = match gpu {
+    unsafe {
+        match gpu {
             Some(gpu) if tensors.len() >= MIN_TO_OVERLAP && !is_per_thread => {
-                let early = tensors.len() / EARLY_SHARE;
-                let (mut arrays, mut reads) = allocate(0..early)?;
-                let rest = || allocate(early..tensors.len());
-                let (more_arrays, more_reads) =
-                    read_during(&mut reads, gpu, stream, progress, rest)?;
-                arrays.extend(more_arrays);
-                reads.extend(more_reads);
-                (arrays, reads)
+                let load_len = layouts.iter().map(Layout::size).sum();
+                let parts = doubling_parts(tensors.len()).map(allocate);
+                read_while_making(parts, load_len, gpu, stream, progress)
             }
-            _ => allocate(0..tensors.len())?,
-        };
-        run(&reads, gpu, stream, progress).map(|()| arrays)?
-    };
+            _ => run(&allocate(0..tensors.len())?, gpu, stream, progress),
+        }
+    }?;
     let mut placed = Vec::from_iter(positions.into_iter().zip(arrays));
     placed.sort_by_key(|(position, _)| *position);
     Ok(placed.into_iter().map(|(_, array)| array).collect())
 }
 
-/// Does `reads` on another thread while this one calls `work`, and then empties `reads`.
-/// If no thread can start, they are left for the caller.
-unsafe fn read_during<T>(
-    reads: &mut Vec<Read<'_>>,
-    gpu: usize,
+/// Divides `0..len`. The first part is short, since the link is idle until that is allocated.
+fn doubling_parts(len: usize) -> impl Iterator<Item = Range<usize>> {
+    let next = move |last: &Range<usize>| (last.end < len).then(|| last.end..len.min(2 * last.end));
+    iter::successors(Some(0..len.min(FIRST_PART)), next)
+}
+
+/// Does the reads on another thread, while this one makes the next of `parts`.
+unsafe fn read_while_making<'a>(
+    parts: impl Iterator<Item = PyResult<Vec<Read<'a>>>>,
+    load_len: usize,
+    number: usize,
     stream: Option<usize>,
     progress: &Bound<'_, PyAny>,
-    work: impl FnOnce() -> PyResult<T>,
-) -> PyResult<T> {
-    let (py, gpu) = (progress.py(), Gpu::get(progress.py(), gpu)?);
-    let (sender, receiver) = mpsc::channel();
-    let read = move || {
-        let mut advance = |bytes| sender.send(bytes).map_err(|_| Error::Interrupted);
-        // SAFETY: passed on from the caller.
-        unsafe { read_to_gpu(reads, gpu, stream, &mut advance) }.map(|()| reads.clear())
+) -> PyResult<()> {
+    let (py, gpu) = (progress.py(), Gpu::get(progress.py(), number)?);
+    let ((part_sender, mut ready), (count_sender, counts)) = (mpsc::channel(), mpsc::channel());
+    let read = {
+        let ready = &mut ready;
+        move || -> busway::Result<()> {
+            let mut advance = |bytes| count_sender.send(bytes).map_err(|_| Error::Interrupted);
+            while let Ok(first) = ready.recv() {
+                // Each call has a fixed cost, so it takes all that are ready.
+                let reads = Vec::from_iter(iter::once(first).chain(ready.try_iter()).flatten());
+                // SAFETY: passed on from the caller.
+                unsafe { read_to_gpu(&reads, load_len, gpu, stream, &mut advance) }?;
+            }
+            Ok(())
+        }
     };
-    // This closure owns the receiver, so an error in it closes the channel and stops the reads.
-    let work_and_report = move || {
-        let made = work()?;
-        with_progress(progress, |advance| receiver.into_iter().try_for_each(advance))?;
-        Ok(made)
+    // This closure owns its ends of the channels, so an error in it stops the reads.
+    let make_and_report = move || {
+        for part in parts {
+            let _ = part_sender.send(part?);
+        }
+        drop(part_sender);
+        with_progress(progress, |advance| counts.into_iter().try_for_each(advance))
     };
-    let (made, was_read): (PyResult<T>, _) = thread::scope(|scope| {
+    let (was_made, was_read) = thread::scope(|scope| {
         let blocked = BlockedSignals::on_this_thread();
         let reader = thread::Builder::new().name("busway-load".into()).spawn_scoped(scope, read);
         drop(blocked);
-        (work_and_report(), py.detach(|| reader.map_or(Ok(Ok(())), |reader| reader.join())))
+        (make_and_report(), py.detach(|| reader.ok().map(|reader| reader.join())))
     });
-    let was_read = was_read.unwrap_or_else(|cause| panic::resume_unwind(cause));
-    made.and_then(|made| was_read.map(|()| made).map_err(exception))
+    let was_read = was_read.transpose().unwrap_or_else(|cause| panic::resume_unwind(cause));
+    was_made?;
+    match was_read {
+        Some(result) => result.map_err(exception),
+        // SAFETY: passed on from the caller. No thread could start, so all the reads are left.
+        None => unsafe {
+            run(&Vec::from_iter(ready.try_iter().flatten()), Some(number), stream, progress)
+        },
+    }
 }
 
 /// Reads each tensor into its export. Returns the positions of those that it cannot fill.
@@ -173,11 +192,12 @@ unsafe fn run(
     progress: &Bound<'_, PyAny>,
 ) -> PyResult<()> {
     let gpu = gpu.map(|number| Gpu::get(progress.py(), number)).transpose()?;
+    let load_len = reads.iter().map(|read| read.layout.size()).sum();
     // SAFETY: passed on from the caller.
     with_progress(progress, |advance| unsafe {
         match gpu {
-            None => load::read_all(reads, None, advance),
-            Some(gpu) => read_to_gpu(reads, gpu, stream, advance),
+            None => load::read_all(reads, load_len, None, advance),
+            Some(gpu) => read_to_gpu(reads, load_len, gpu, stream, advance),
         }
     })
 }
@@ -201,6 +221,7 @@ fn with_progress(
 /// On our own stream it also waits, since no framework knows of that one.
 unsafe fn read_to_gpu(
     reads: &[Read<'_>],
+    load_len: usize,
     gpu: &Gpu,
     stream: Option<usize>,
     progress: Progress<'_>,
@@ -208,7 +229,7 @@ unsafe fn read_to_gpu(
     // SAFETY: passed on from the caller, and the adapter guarantees the stream.
     unsafe {
         gpu.on_stream(stream, |on| {
-            load::read_all(reads, Some((gpu.engine, on)), progress)?;
+            load::read_all(reads, load_len, Some((gpu.engine, on)), progress)?;
             let _current = gpu.context.enter()?;
             Ok(if stream.is_none() { on.synchronize() } else { Ok(()) }?)
         })

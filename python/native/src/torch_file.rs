@@ -2,7 +2,7 @@
 
 use std::{
     collections::hash_map::Entry,
-    io::{self, BufRead, BufReader, Read as _, Seek, SeekFrom},
+    io::{self, Read, Seek, SeekFrom},
     ops::Range,
     path::PathBuf,
     sync::Arc,
@@ -50,29 +50,22 @@ impl StoredFile {
 
     fn bytes_at(&self, start: u64, len: u64) -> PyResult<Vec<u8>> {
         let mut bytes = Vec::new();
-        self.reader_at(start, len)?.read_to_end(&mut bytes)?;
+        self.reader_at(start)?.take(len).read_to_end(&mut bytes)?;
         Ok(bytes)
     }
 
-    /// Raises `ValueError` unless a whole pickle of at most `limit` bytes starts there.
-    fn pickle_at(&self, start: u64, limit: u64) -> PyResult<Vec<u8>> {
-        pickle::read(self.reader_at(start, limit)?).map_err(|error| match error {
-            pickle::ReadError::Io(error) => error.into(),
-            reason => PyValueError::new_err(reason.to_string()),
-        })
+    /// Raises `ValueError` unless a whole pickle starts there.
+    fn pickle_at(&self, start: u64) -> PyResult<Vec<u8>> {
+        let pickle = pickle::read(self.reader_at(start)?);
+        pickle.map_err(|error| exception(error.in_file(&self.file.path)))
     }
 
-    /// Adds the storages of a zip archive. Returns the start, end and CRC-32 of its other members.
-    fn open_archive(&mut self, py: Python<'_>) -> PyResult<HashMap<String, (u64, u64, u32)>> {
-        let mut others = HashMap::default();
-        for member in py.detach(|| archive::members(&self.file)).map_err(exception)? {
-            let Range { start, end } = member.bytes;
-            match member.name.strip_prefix("data/") {
-                Some(key) => self.add_storage(key.into(), start, end),
-                None => _ = others.insert(member.name, (start, end, member.crc32)),
-            }
-        }
-        Ok(others)
+    /// Adds the storages of a zip archive, and returns its pickle.
+    fn open_archive(&mut self, py: Python<'_>) -> PyResult<Vec<u8>> {
+        let (pickle, storages) = py.detach(|| archive::open(&self.file)).map_err(exception)?;
+        self.known.reserve(storages.len());
+        self.storages.extend(storages);
+        Ok(pickle)
     }
 
     fn add_storage(&mut self, key: String, start: u64, end: u64) {
@@ -124,9 +117,9 @@ impl StoredFile {
 
 impl StoredFile {
     /// The GIL keeps other threads from moving the file's position.
-    fn reader_at(&self, start: u64, len: u64) -> io::Result<impl BufRead> {
+    fn reader_at(&self, start: u64) -> io::Result<impl Read> {
         let mut file = &self.file.file;
         file.seek(SeekFrom::Start(start.min(self.file.len)))?;
-        Ok(BufReader::new(file.take(len)))
+        Ok(file)
     }
 }

@@ -14,7 +14,7 @@ use super::{
     convert::{self, Convert},
     gather::Gather,
 };
-use crate::{Error, Result};
+use crate::{Error, Result, plan};
 
 /// Gathering, reading and converting go through blocks that stay in a core's own cache.
 const BLOCK: usize = 128 * KIB;
@@ -35,6 +35,8 @@ struct InFile<'a> {
     file: &'a File,
     path: &'a Path,
     start: u64,
+    /// The bytes of all the batches that are read in a row with this one, where that is known.
+    load_len: usize,
 }
 
 /// Bytes to upload: a slice, an array that is gathered and narrowed on the way, or part of a file.
@@ -106,7 +108,15 @@ impl<'a> Source<'a> {
         to: Dtype,
     ) -> Result<Self> {
         let size = from.size() / from.dtype().size() * to.size();
-        Self::new(Origin::File(InFile { file, path, start: offset }), from.dtype(), to, size)
+        let origin = Origin::File(InFile { file, path, start: offset, load_len: 0 });
+        Self::new(origin, from.dtype(), to, size)
+    }
+
+    pub(crate) fn in_load_of(mut self, len: usize) -> Self {
+        if let Origin::File(file) = &mut self.origin {
+            file.load_len = len;
+        }
+        self
     }
 
     fn new(origin: Origin<'a>, from: Dtype, to: Dtype, size: usize) -> Result<Self> {
@@ -136,8 +146,9 @@ impl<'a> Source<'a> {
         }
     }
 
-    pub(crate) fn is_plain_file(&self) -> bool {
-        matches!(self.origin, Origin::File(..)) && self.convert.is_none()
+    pub(crate) fn is_in_long_read(&self, batch_len: usize) -> bool {
+        let is_long = |file: &InFile<'_>| batch_len.max(file.load_len) >= plan::LONG_READ;
+        matches!(&self.origin, Origin::File(file) if is_long(file)) && self.convert.is_none()
     }
 
     /// Writes `len` of the bytes that arrive, from `offset` on.

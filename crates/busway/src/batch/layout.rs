@@ -23,7 +23,8 @@ pub trait Part: Sync {
     fn device(&self) -> DevicePtr;
     fn size(&self) -> usize;
 
-    fn is_plain_file(&self) -> bool {
+    /// See [`plan::LONG_READ`].
+    fn is_in_long_read(&self, _batch_len: usize) -> bool {
         false
     }
 
@@ -116,8 +117,7 @@ impl<'a, P: Part> BatchLayout<'a, P> {
 impl<P: Part> Job for BatchLayout<'_, P> {
     unsafe fn run(&self, offset: usize, staged: *mut u8, len: usize, stores: Stores) {
         for (part, in_part, in_range, len) in self.within(offset, len) {
-            let is_long_read = self.len >= plan::LONG_READ && part.is_plain_file();
-            let stores = if is_long_read { Stores::Cached } else { stores };
+            let stores = if part.is_in_long_read(self.len) { Stores::Cached } else { stores };
             if self.failure.get().is_none()
                 // SAFETY: the caller guarantees the staged range, and the part its own.
                 && let Err(error) = unsafe { part.stage(in_part, staged.add(in_range), len, stores) }

@@ -50,8 +50,8 @@ impl Part for Upload<'_> {
         self.source.size()
     }
 
-    fn is_plain_file(&self) -> bool {
-        self.source.is_plain_file()
+    fn is_in_long_read(&self, batch_len: usize) -> bool {
+        self.source.is_in_long_read(batch_len)
     }
 
     unsafe fn stage(

@@ -64,12 +64,13 @@ pub fn can_fill(layout: &Layout, tensor: &FileTensor) -> bool {
 }
 
 /// Returns once the files have been read. On a GPU, the copies may still be on the stream, but not
-/// after an error.
+/// after an error. `load_len` is the size of the whole load, of which these reads may be a part.
 ///
 /// # Safety
 /// Each destination must be valid and unshared until the stream has run the copies.
 pub unsafe fn read_all(
     reads: &[Read<'_>],
+    load_len: usize,
     target: Target<'_>,
     progress: Progress<'_>,
 ) -> Result<()> {
@@ -80,7 +81,7 @@ pub unsafe fn read_all(
     let files = plain.chunk_by(|a, b| Arc::ptr_eq(a.tensor.file(), b.tensor.file()));
     // SAFETY: passed on from the caller.
     let result = unsafe {
-        (files.into_iter().try_for_each(|reads| read_file(reads, target, progress)))
+        (files.into_iter().try_for_each(|reads| read_file(reads, load_len, target, progress)))
             .and_then(|()| strided.iter().try_for_each(|read| gather(read, target, progress)))
     };
     if let (Err(_), Some((engine, stream))) = (&result, target) {
@@ -90,7 +91,12 @@ pub unsafe fn read_all(
 }
 
 /// The reads are of one file, and in its order.
-unsafe fn read_file(reads: &[&Read<'_>], target: Target<'_>, progress: Progress<'_>) -> Result<()> {
+unsafe fn read_file(
+    reads: &[&Read<'_>],
+    load_len: usize,
+    target: Target<'_>,
+    progress: Progress<'_>,
+) -> Result<()> {
     let run = |read: &&Read<'_>| {
         let (from, to) = (read.tensor.layout().dtype(), read.layout.dtype());
         let count = read.layout.size() / to.size();
@@ -114,7 +120,7 @@ unsafe fn read_file(reads: &[&Read<'_>], target: Target<'_>, progress: Progress<
     for (index, run) in runs.iter().enumerate() {
         let source =
             Source::file(&file.file, &file.path, run.offset, &run.layout(run.from)?, run.to);
-        batch.push((source?, run.address));
+        batch.push((source?.in_load_of(load_len), run.address));
         len += run.len();
         if len >= if is_cold { COLD_BATCH } else { BATCH } || index + 1 == runs.len() {
             // SAFETY: passed on from the caller.
@@ -143,7 +149,7 @@ unsafe fn gather(read: &Read<'_>, target: Target<'_>, progress: Progress<'_>) ->
     let whole = Read { tensor: &extent, address: bytes.as_mut_ptr() as u64, layout: &layout };
     // SAFETY: the buffer has room for the extent, and holds it before it is read. The caller guarantees the rest.
     unsafe {
-        read_file(&[&whole], None, &mut |_| progress(0))?;
+        read_file(&[&whole], len, None, &mut |_| progress(0))?;
         let source = Source::from_raw(bytes.as_ptr(), tensor.layout(), read.layout)?;
         deliver(vec![(source, read.address)], target)?;
     }
