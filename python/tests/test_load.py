@@ -76,7 +76,8 @@ def test_many_tensors_count_as_progress_and_can_be_interrupted(tmp_path, monkeyp
     state, counted = many_tensors(tmp_path), []
     monkeypatch.setattr(Progress, "advance", lambda _, nbytes: counted.append(nbytes))
     busway.load(tmp_path, framework="busway")
-    assert sum(counted) == sum(array.nbytes for array in state.values())
+    # The last call is made even where nothing is left to count.
+    assert len(counted) > 1 and sum(counted) == sum(array.nbytes for array in state.values())
     monkeypatch.setattr(Progress, "advance", Mock(side_effect=KeyboardInterrupt))
     with pytest.raises(KeyboardInterrupt):
         busway.load(tmp_path, framework="busway")

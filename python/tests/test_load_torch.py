@@ -13,6 +13,7 @@ from types import SimpleNamespace
 import busway
 import numpy
 import pytest
+from busway._checkpoints.gc_pause import without_collections
 from checkpoint_states import assert_same
 from conftest import DEVICE, fetched, run_python
 from offload_models import Layers, torch
@@ -186,6 +187,21 @@ def test_the_garbage_collector_is_left_as_it_was(tmp_path, request, is_enabled):
     with pytest.raises(ValueError, match="ReLU"):
         busway.load(tmp_path / "refused.pt", "cpu")
     assert gc.isenabled() == is_enabled
+
+
+def test_a_child_that_is_forked_while_the_collector_is_paused_has_it_running():
+    def fork():
+        if (child := os.fork()) == 0:
+            os._exit(gc.isenabled())
+        return gc.isenabled(), os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+    assert without_collections(fork) == (False, 1)
+
+
+def test_a_config_does_not_lower_the_limit_on_shared_values(tmp_path):
+    state = {"config": pytest.importorskip("omegaconf").OmegaConf.create({"rate": 1})}
+    torch.save(state | {"rows": [list(range(200)) * 5] * 9000}, tmp_path / "a.pt")
+    assert len(busway.load(tmp_path / "a.pt", "cpu")["rows"]) == 9000
 
 
 def test_shared_values_are_copied_once(tmp_path):

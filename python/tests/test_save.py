@@ -122,6 +122,23 @@ def test_slots_and_fields_are_kept_beside_the_value(tmp_path):
     assert (found[1]._Table__title, found[1].rows.tolist(), float(found[2])) == ("t", [1, 1], 2.5)
 
 
+class Frozen(Table):
+    def __hash__(self):
+        return 1
+
+    def __reduce__(self):
+        return Frozen, (dict(self),)
+
+
+def test_slots_that_hold_objects_or_that_pickle_would_not_copy_are_left_out(tmp_path):
+    cyclic, frozen, label = Table(a=1), Frozen(a=1), Label("cat")
+    cyclic.rows, frozen.rows, label.language = cyclic, 2, len
+    busway.save([cyclic, frozen, label], tmp_path)
+    found = busway.load(tmp_path)
+    assert_same(found, [{"a": 1}, frozen, "cat"])
+    assert not any(hasattr(it, "rows") for it in found)
+
+
 def test_a_key_of_a_subclass_or_an_enum_names_its_tensor(tmp_path):
     part = enum.Enum("Part", {"BIAS": "bias"}).BIAS
     busway.save({Token("net"): {Steps(7): numpy.ones(1), part: numpy.ones(1)}}, tmp_path)

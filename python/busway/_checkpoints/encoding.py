@@ -61,15 +61,29 @@ def slots_of(kind: type) -> dict[str, Any]:
     }
 
 
-def _attributes(value: Any) -> dict[str, Any]:
+def _are_simple(attributes: dict[str, Any]) -> bool:
+    return all(
+        it in (*_AS_THEY_ARE, float) or _is_array(it) or it is numpy.ndarray
+        for it in map(type, attributes.values())
+    )
+
+
+def _slots(value: Any) -> dict[str, Any] | None:
+    """The slots that are set and are no dataclass's fields, or `None` if they cannot be kept."""
     kind, found = type(value), {}
-    if dataclasses.is_dataclass(kind):
-        names = (field.name for field in dataclasses.fields(kind))
-        found = {name: getattr(value, name) for name in names if hasattr(value, name)}
     for name, slot in slots_of(kind).items():
-        with suppress(AttributeError):
-            found[name] = slot.__get__(value)
-    return found | getattr(value, "__dict__", {})
+        if name not in getattr(kind, "__dataclass_fields__", ()):
+            with suppress(AttributeError):
+                found[name] = slot.__get__(value)
+    # A class that pickles itself may have a slot that holds only in this process, such as a hash.
+    own = (
+        vars(base) for base in kind.__mro__ if base.__module__ not in ("builtins", "collections")
+    )
+    if found and any(
+        names.keys() & {"__reduce__", "__reduce_ex__", "__getstate__"} for names in own
+    ):
+        return None
+    return found if _are_simple(found) else None
 
 
 def _base64(data: bytes | bytearray) -> str:
@@ -191,7 +205,7 @@ class Encoder:
 
     def _scalar_subclass(self, value: Any, plain: Any, depth: int) -> Any:
         """Keeps the class of a string or a number, unless its attributes cannot be kept too."""
-        if not set(map(type, _attributes(value).values())) <= {*_AS_THEY_ARE, float}:
+        if _slots(value) is None or not _are_simple(getattr(value, "__dict__", {})):
             self._on_loss(value, "class")
             return plain
         return {"object": self._object(value, depth)["object"] | {"items": plain}}
@@ -226,9 +240,18 @@ class Encoder:
             )
             if found["factory"] is None and value.default_factory is not None:
                 self._on_loss(value, "factory")
-        if getattr(value, "__dict__", None) is value:
+        attributes = getattr(value, "__dict__", {})
+        if attributes is value:
             return {"object": found | {"attributes": "items"}}
-        return {"object": found | {"attributes": self._dict(_attributes(value), depth)}}
+        if dataclasses.is_dataclass(kind):
+            names = (field.name for field in dataclasses.fields(kind))
+            attributes = {n: getattr(value, n) for n in names if hasattr(value, n)} | attributes
+        if (slots := _slots(value)) is None:
+            self._on_loss(value, "slots")
+            # Its methods may need them. A hashable one may be a key, and so keeps its class.
+            if "items" in found and kind.__hash__ is None:
+                return found["items"]
+        return {"object": found | {"attributes": self._dict((slots or {}) | attributes, depth)}}
 
     def name_of(self, position: int) -> str:
         return dict(_paths(self._root, "")).get(position, "")[1:] or "tensor"

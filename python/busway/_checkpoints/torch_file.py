@@ -3,9 +3,6 @@
 Each tensor becomes a place in the file.
 """
 
-import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from .. import _native
@@ -20,27 +17,11 @@ def is_torch_file(start: bytes) -> bool:
     return start[4:9] != b"\0\0\0\0{" and (start.startswith(b"PK\3\4") or _LEGACY_MAGIC in start)
 
 
-@contextmanager
-def _gc_paused() -> Iterator[None]:
-    """Unpickling keeps all that it makes, so a collection would only cost a quarter of its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 class TorchFile:
     """Its `state` has a `StoredTensor` for each tensor, which tied ones share."""
 
     def __init__(self, path: str) -> None:
         self._file = _native.StoredFile(path)
-        with _gc_paused():
-            self._unpickle()
-
-    def _unpickle(self) -> None:
         data = self._file.open_archive() if self._file.bytes_at(0, 2) == b"PK" else self._legacy()
         unpickler = Unpickler(data, self._file.tensor)
         try:

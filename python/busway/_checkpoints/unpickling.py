@@ -3,7 +3,6 @@
 import io
 import pathlib
 import pickle
-import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from functools import partial
@@ -15,6 +14,7 @@ import numpy
 from .. import _native
 from .._tree import MAX_DEPTH
 from .decoding import numpy_value, torch_value
+from .gc_pause import without_collections
 from .omegaconf_nodes import Node, NodeClasses
 
 _STORAGES = {
@@ -143,6 +143,15 @@ class Unpickler(pickle.Unpickler):
         super().__init__(io.BufferedReader(io.BytesIO(data), 1 << 16), encoding="utf-8")
         self._tensor, self.node_classes = tensor, NodeClasses()
 
+    def load(self) -> Any:
+        # The memo keeps all that is made, so a collection would only cost time.
+        return without_collections(self._load_and_clear_memo)
+
+    def _load_and_clear_memo(self) -> Any:
+        value = super().load()
+        self.memo.clear()
+        return value
+
     def find_class(self, module: str, name: str) -> Any:
         full = f"{_MODULE_ALIASES.get(module, module)}.{name}"
         if full in _CLASSES:
@@ -168,6 +177,15 @@ class Unpickler(pickle.Unpickler):
             f"it needs {full!r}, and busway runs no code from a file. "
             "If you trust it, use torch.load(weights_only=False)"
         )
+
+
+def _pickled_size(value: Any) -> int:
+    """The least that it takes in a pickle, without the values that it holds."""
+    if isinstance(value, str | bytes | bytearray):
+        return 1 + len(value)
+    if isinstance(value, numpy.ndarray):
+        return 1 + int(value.nbytes)
+    return 1 + value.bit_length() // 8 if isinstance(value, int) else 1
 
 
 class Copier:
@@ -204,7 +222,7 @@ class Copier:
 
     def _add_sizes(self, values: Any) -> None:
         if self._max_size:
-            self._size += sum(map(sys.getsizeof, values))
+            self._size += sum(map(_pickled_size, values))
 
     def _count(self, size: int, depth: int) -> None:
         self._size, self._deepest = self._size + size, max(self._deepest, depth)
