@@ -8,7 +8,7 @@ import os
 import pathlib
 import random
 import sys
-from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
+from collections import Counter, OrderedDict, UserDict, defaultdict, deque, namedtuple
 from concurrent.futures import Future
 from types import SimpleNamespace
 
@@ -137,6 +137,27 @@ def test_slots_that_hold_objects_or_that_pickle_would_not_copy_are_left_out(tmp_
     found = busway.load(tmp_path)
     assert_same(found, [{"a": 1}, frozen, "cat"])
     assert not any(hasattr(it, "rows") for it in found)
+
+
+class CachedHash(Frozen):
+    def __hash__(self):
+        return self.rows
+
+
+class HashableMapping(UserDict):
+    def __hash__(self):
+        return 1
+
+
+@pytest.mark.parametrize("kind", [CachedHash, HashableMapping])
+def test_a_key_that_would_come_back_unhashable_is_refused(tmp_path, kind):
+    key, usable = kind(a=1), Frozen(a=1)
+    key.rows = usable.rows = 1
+    busway.save({usable: 1}, tmp_path)
+    for value in ({key: 1}, {(1, key): 1}, {key}):
+        with pytest.raises(TypeError, match=r"state\['x'\] has a key.*unhashable"):
+            busway.save({"x": value}, tmp_path)
+    assert busway.load(tmp_path) == {usable: 1}
 
 
 def test_a_key_of_a_subclass_or_an_enum_names_its_tensor(tmp_path):

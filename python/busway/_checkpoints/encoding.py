@@ -95,6 +95,7 @@ class Encoder:
 
     def __init__(self, state: Any) -> None:
         self.arrays: list[Any] = []
+        self._losses = 0
         try:
             self._root = self._encode(state, 0)
         except _Unsupported as error:
@@ -112,8 +113,10 @@ class Encoder:
             return self._dict(value, depth + 1)
         if kind is list:
             return self._items(value, range(len(value)), depth + 1)
-        if kind in (tuple, set, frozenset):
-            return {kind.__name__: self._items(value, range(len(value)), depth + 1)}
+        if kind is tuple:
+            return {"tuple": self._items(value, range(len(value)), depth + 1)}
+        if kind in (set, frozenset):
+            return {kind.__name__: self._keys(value, range(len(value)), depth + 1)}
         if kind is float:
             return value if math.isfinite(value) else {"float": str(value)}
         return self._rarer(value, depth + 1)
@@ -125,7 +128,22 @@ class Encoder:
     def _dict(self, mapping: Mapping[Any, Any], depth: int) -> Any:
         keys = list(mapping)
         values = self._items([*mapping.values()], keys, depth)
-        return {"dict": [self._items(keys, keys, depth), values]}
+        return {"dict": [self._keys(keys, keys, depth), values]}
+
+    def _keys(self, keys: Collection[Any], places: Any, depth: int) -> Any:
+        """A key that came back unhashable would keep the whole checkpoint from loading."""
+        losses, encoded = self._losses, self._items(keys, places, depth)
+        if self._losses > losses:
+            # That module imports this one.
+            from .decoding import decode
+
+            try:
+                set(decode(encoded, self.arrays))
+            except (AttributeError, TypeError):
+                raise _Unsupported(
+                    "has a key or a member that would come back unhashable. Make it a tuple"
+                ) from None
+        return encoded
 
     def _items(self, items: Collection[Any], keys: Any, depth: int) -> Any:
         kinds = set(map(type, items))
@@ -178,7 +196,8 @@ class Encoder:
         raise _Unsupported(f"is a {kind.__name__}, which cannot be saved without pickle. {fix}")
 
     def _on_loss(self, value: Any, part: str) -> None:
-        """Does nothing here. `ExactEncoder` refuses a value that would load without `part`."""
+        """`ExactEncoder` refuses a value that would load without `part`."""
+        self._losses += 1
 
     def _as_text(self, value: Any) -> dict[str, str] | None:
         kind = type(value)
