@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import busway
 import numpy
 import pytest
-from busway._checkpoints.gc_pause import without_collections
+from busway._checkpoints.gc_pause import with_gc_paused
 from checkpoint_states import assert_same
 from conftest import DEVICE, fetched, run_python
 from offload_models import Layers, torch
@@ -195,7 +195,7 @@ def test_a_child_that_is_forked_while_the_collector_is_paused_has_it_running():
             os._exit(gc.isenabled())
         return gc.isenabled(), os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
-    assert without_collections(fork) == (False, 1)
+    assert with_gc_paused(fork) == (False, 1)
 
 
 def test_a_config_does_not_lower_the_limit_on_shared_values(tmp_path):

@@ -109,12 +109,8 @@ def test_a_subclass_of_a_scalar_keeps_its_value(tmp_path, monkeypatch):
 
 def test_slots_and_fields_are_kept_beside_the_value(tmp_path):
     label, table, frequency = Label("cat"), Table(a=1), Frequency(2.5)
-    label.language, table._Table__title, table.rows, frequency.unit = (
-        "en",
-        "t",
-        numpy.ones(2),
-        "kHz",
-    )
+    label.language, frequency.unit = "en", "kHz"
+    table._Table__title, table.rows = "t", numpy.ones(2)
     busway.save([label, table, frequency], tmp_path)
     found = busway.load(tmp_path)
     assert_same(found, [label, table, frequency])

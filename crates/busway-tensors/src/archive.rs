@@ -130,7 +130,7 @@ impl<'a> Archive<'a> {
         })
     }
 
-    /// Returns a function that waits for the result.
+    /// Starts `work` on a thread, and returns a function that joins it.
     fn spawn<'scope, T: Send + 'scope>(
         &self,
         scope: &'scope Scope<'scope, '_>,

@@ -11,7 +11,7 @@ use std::{
 use crate::checkpoint::{corrupt, unreadable};
 
 const MAX_LEN: u64 = 1_000_000_000;
-const BLOCK: u64 = 64 << 10;
+const READ_SIZE: u64 = 64 << 10;
 
 /// A level of a state takes up to four of these: a call, its arguments, a list and a pair.
 const MAX_DEPTH: u32 = 500;
@@ -120,7 +120,7 @@ impl<R: Read> Input<R> {
 
     #[cold]
     fn read_more(&mut self) -> Result<()> {
-        match self.source.by_ref().take(BLOCK).read_to_end(&mut self.bytes)? {
+        match self.source.by_ref().take(READ_SIZE).read_to_end(&mut self.bytes)? {
             0 => Err(ReadError::Damaged),
             _ => Ok(()),
         }

@@ -61,29 +61,28 @@ def slots_of(kind: type) -> dict[str, Any]:
     }
 
 
-def _are_simple(attributes: dict[str, Any]) -> bool:
-    return all(
-        it in (*_AS_THEY_ARE, float) or _is_array(it) or it is numpy.ndarray
-        for it in map(type, attributes.values())
-    )
+def _are_scalars_or_arrays(attributes: dict[str, Any]) -> bool:
+    kinds = set(map(type, attributes.values()))
+    return all(map(_is_array, kinds - {*_AS_THEY_ARE, float, numpy.ndarray}))
 
 
-def _slots(value: Any) -> dict[str, Any] | None:
+def _has_custom_pickling(kind: type) -> bool:
+    bases = (base for base in kind.__mro__ if base.__module__ not in ("builtins", "collections"))
+    methods = {"__reduce__", "__reduce_ex__", "__getstate__"}
+    return any(vars(base).keys() & methods for base in bases)
+
+
+def _slots_to_save(value: Any) -> dict[str, Any] | None:
     """The slots that are set and are no dataclass's fields, or `None` if they cannot be kept."""
     kind, found = type(value), {}
     for name, slot in slots_of(kind).items():
         if name not in getattr(kind, "__dataclass_fields__", ()):
             with suppress(AttributeError):
                 found[name] = slot.__get__(value)
-    # A class that pickles itself may have a slot that holds only in this process, such as a hash.
-    own = (
-        vars(base) for base in kind.__mro__ if base.__module__ not in ("builtins", "collections")
-    )
-    if found and any(
-        names.keys() & {"__reduce__", "__reduce_ex__", "__getstate__"} for names in own
-    ):
+    # Custom pickling may leave out a slot that is valid only in this process, such as a hash.
+    if found and (_has_custom_pickling(kind) or not _are_scalars_or_arrays(found)):
         return None
-    return found if _are_simple(found) else None
+    return found
 
 
 def _base64(data: bytes | bytearray) -> str:
@@ -134,7 +133,7 @@ class Encoder:
         """A key that came back unhashable would keep the whole checkpoint from loading."""
         losses, encoded = self._losses, self._items(keys, places, depth)
         if self._losses > losses:
-            # That module imports this one.
+            # `decoding` imports this module, so it cannot be imported at the top.
             from .decoding import decode
 
             try:
@@ -196,7 +195,7 @@ class Encoder:
         raise _Unsupported(f"is a {kind.__name__}, which cannot be saved without pickle. {fix}")
 
     def _on_loss(self, value: Any, part: str) -> None:
-        """`ExactEncoder` refuses a value that would load without `part`."""
+        """Counts a value that will load without `part`. `ExactEncoder` refuses it instead."""
         self._losses += 1
 
     def _as_text(self, value: Any) -> dict[str, str] | None:
@@ -224,7 +223,8 @@ class Encoder:
 
     def _scalar_subclass(self, value: Any, plain: Any, depth: int) -> Any:
         """Keeps the class of a string or a number, unless its attributes cannot be kept too."""
-        if _slots(value) is None or not _are_simple(getattr(value, "__dict__", {})):
+        attributes = getattr(value, "__dict__", {})
+        if _slots_to_save(value) is None or not _are_scalars_or_arrays(attributes):
             self._on_loss(value, "class")
             return plain
         return {"object": self._object(value, depth)["object"] | {"items": plain}}
@@ -265,9 +265,10 @@ class Encoder:
         if dataclasses.is_dataclass(kind):
             names = (field.name for field in dataclasses.fields(kind))
             attributes = {n: getattr(value, n) for n in names if hasattr(value, n)} | attributes
-        if (slots := _slots(value)) is None:
+        if (slots := _slots_to_save(value)) is None:
             self._on_loss(value, "slots")
-            # Its methods may need them. A hashable one may be a key, and so keeps its class.
+            # The class's methods may need the slots, so a container is saved as a plain one.
+            # A hashable container may be a key, and so keeps its class.
             if "items" in found and kind.__hash__ is None:
                 return found["items"]
         return {"object": found | {"attributes": self._dict((slots or {}) | attributes, depth)}}

@@ -9,7 +9,7 @@ _Result = TypeVar("_Result")
 _is_paused = False
 
 
-def without_collections(work: Callable[[], _Result]) -> _Result:
+def with_gc_paused(work: Callable[[], _Result]) -> _Result:
     global _is_paused
     if not gc.isenabled():
         return work()
@@ -23,7 +23,7 @@ def without_collections(work: Callable[[], _Result]) -> _Result:
 
 
 def _resume_in_child() -> None:
-    """The thread that would have resumed it does not exist there."""
+    """A forked child lacks the thread that would have enabled the collector again."""
     global _is_paused
     if _is_paused:
         _is_paused = False

@@ -14,7 +14,7 @@ import numpy
 from .. import _native
 from .._tree import MAX_DEPTH
 from .decoding import numpy_value, torch_value
-from .gc_pause import without_collections
+from .gc_pause import with_gc_paused
 from .omegaconf_nodes import Node, NodeClasses
 
 _STORAGES = {
@@ -144,8 +144,8 @@ class Unpickler(pickle.Unpickler):
         self._tensor, self.node_classes = tensor, NodeClasses()
 
     def load(self) -> Any:
-        # The memo keeps all that is made, so a collection would only cost time.
-        return without_collections(self._load_and_clear_memo)
+        # The memo keeps every object alive, so a garbage collection would only cost time.
+        return with_gc_paused(self._load_and_clear_memo)
 
     def _load_and_clear_memo(self) -> Any:
         value = super().load()
@@ -180,7 +180,7 @@ class Unpickler(pickle.Unpickler):
 
 
 def _pickled_size(value: Any) -> int:
-    """The least that it takes in a pickle, without the values that it holds."""
+    """The fewest bytes that a value takes in a pickle, without the values that it holds."""
     if isinstance(value, str | bytes | bytearray):
         return 1 + len(value)
     if isinstance(value, numpy.ndarray):

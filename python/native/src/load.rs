@@ -25,7 +25,7 @@ use crate::{
 /// Fewer tensors than this are allocated in less time than a read in parts would lose.
 const MIN_TO_OVERLAP: usize = 512;
 
-/// The tensors that are allocated before the first is read.
+/// This many tensors are allocated before the first one is read.
 const FIRST_PART: usize = 128;
 
 type Tensors<'py> = Vec<Bound<'py, StoredTensor>>;
@@ -100,7 +100,7 @@ pub fn read<'py>(
             Some(gpu) if tensors.len() >= MIN_TO_OVERLAP && !is_per_thread => {
                 let load_len = layouts.iter().map(Layout::size).sum();
                 let parts = doubling_parts(tensors.len()).map(allocate);
-                read_while_making(parts, load_len, gpu, stream, progress)
+                read_while_allocating(parts, load_len, gpu, stream, progress)
             }
             _ => run(&allocate(0..tensors.len())?, gpu, stream, progress),
         }
@@ -116,22 +116,22 @@ fn doubling_parts(len: usize) -> impl Iterator<Item = Range<usize>> {
     iter::successors(Some(0..len.min(FIRST_PART)), next)
 }
 
-/// Does the reads on another thread, while this one makes the next of `parts`.
-unsafe fn read_while_making<'a>(
+/// Does the reads on another thread, while this one allocates the tensors of the next part.
+unsafe fn read_while_allocating<'a>(
     parts: impl Iterator<Item = PyResult<Vec<Read<'a>>>>,
     load_len: usize,
-    number: usize,
+    gpu_number: usize,
     stream: Option<usize>,
     progress: &Bound<'_, PyAny>,
 ) -> PyResult<()> {
-    let (py, gpu) = (progress.py(), Gpu::get(progress.py(), number)?);
+    let (py, gpu) = (progress.py(), Gpu::get(progress.py(), gpu_number)?);
     let ((part_sender, mut ready), (count_sender, counts)) = (mpsc::channel(), mpsc::channel());
     let read = {
         let ready = &mut ready;
         move || -> busway::Result<()> {
             let mut advance = |bytes| count_sender.send(bytes).map_err(|_| Error::Interrupted);
             while let Ok(first) = ready.recv() {
-                // Each call has a fixed cost, so it takes all that are ready.
+                // `read_to_gpu` has a fixed cost per call, so it gets all the parts that are ready.
                 let reads = Vec::from_iter(iter::once(first).chain(ready.try_iter()).flatten());
                 // SAFETY: passed on from the caller.
                 unsafe { read_to_gpu(&reads, load_len, gpu, stream, &mut advance) }?;
@@ -140,26 +140,26 @@ unsafe fn read_while_making<'a>(
         }
     };
     // This closure owns its ends of the channels, so an error in it stops the reads.
-    let make_and_report = move || {
+    let allocate_and_report = move || {
         for part in parts {
             let _ = part_sender.send(part?);
         }
         drop(part_sender);
         with_progress(progress, |advance| counts.into_iter().try_for_each(advance))
     };
-    let (was_made, was_read) = thread::scope(|scope| {
+    let (was_allocated, was_read) = thread::scope(|scope| {
         let blocked = BlockedSignals::on_this_thread();
         let reader = thread::Builder::new().name("busway-load".into()).spawn_scoped(scope, read);
         drop(blocked);
-        (make_and_report(), py.detach(|| reader.ok().map(|reader| reader.join())))
+        (allocate_and_report(), py.detach(|| reader.ok().map(|reader| reader.join())))
     });
     let was_read = was_read.transpose().unwrap_or_else(|cause| panic::resume_unwind(cause));
-    was_made?;
+    was_allocated?;
     match was_read {
         Some(result) => result.map_err(exception),
         // SAFETY: passed on from the caller. No thread could start, so all the reads are left.
         None => unsafe {
-            run(&Vec::from_iter(ready.try_iter().flatten()), Some(number), stream, progress)
+            run(&Vec::from_iter(ready.try_iter().flatten()), Some(gpu_number), stream, progress)
         },
     }
 }

@@ -112,6 +112,7 @@ impl<'a> Source<'a> {
         Self::new(origin, from.dtype(), to, size)
     }
 
+    /// Marks a file as part of a load of `len` bytes, which may make it a [long read](plan::LONG_READ).
     pub(crate) fn in_load_of(mut self, len: usize) -> Self {
         if let Origin::File(file) = &mut self.origin {
             file.load_len = len;

@@ -23,7 +23,7 @@ pub trait Part: Sync {
     fn device(&self) -> DevicePtr;
     fn size(&self) -> usize;
 
-    /// See [`plan::LONG_READ`].
+    /// Whether it is an unconverted file in a batch or a load of at least [`plan::LONG_READ`].
     fn is_in_long_read(&self, _batch_len: usize) -> bool {
         false
     }
