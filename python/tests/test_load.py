@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import time
 from unittest.mock import Mock
 
 import busway
@@ -72,12 +73,26 @@ def test_many_tensors_keep_their_names(tmp_path, framework):
     assert all(numpy.array_equal(fetched(loaded[name]), state[name]) for name in state)
 
 
-def test_many_tensors_count_as_progress_and_can_be_interrupted(tmp_path, monkeypatch):
-    state, counted = many_tensors(tmp_path), []
+def test_the_first_of_many_tensors_count_as_progress_and_can_be_interrupted(tmp_path, monkeypatch):
+    # No other test leaves this value in GPU memory.
+    marker, counted, allocated = 0x5EED1234, [], []
+    state = {str(at): numpy.full(3, marker, "int32") for at in range(1000)}
+    busway.save(state, tmp_path)
+    adapter = type(busway._frameworks.named("busway"))
+    empty = adapter.empty
+
+    def once_the_first_has_arrived(*given):
+        deadline = time.monotonic() + 60
+        while allocated and fetched(allocated[0])[0] != marker:
+            assert time.monotonic() < deadline, "nothing was read while the rest were allocated"
+        arrays, addresses = empty(*given)
+        allocated.extend(arrays)
+        return arrays, addresses
+
+    monkeypatch.setattr(adapter, "empty", once_the_first_has_arrived)
     monkeypatch.setattr(Progress, "advance", lambda _, nbytes: counted.append(nbytes))
     busway.load(tmp_path, framework="busway")
-    # The last call is made even where nothing is left to count.
-    assert len(counted) > 1 and sum(counted) == sum(array.nbytes for array in state.values())
+    assert 0 < counted[0] < sum(counted) == sum(array.nbytes for array in state.values())
     monkeypatch.setattr(Progress, "advance", Mock(side_effect=KeyboardInterrupt))
     with pytest.raises(KeyboardInterrupt):
         busway.load(tmp_path, framework="busway")
